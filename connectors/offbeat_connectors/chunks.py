@@ -1,0 +1,37 @@
+"""Byte strings of any length as a run of Kafka-sized records, and back."""
+
+import hashlib
+import struct
+from dataclasses import dataclass, field
+
+CHUNK_BYTES = 512 * 1024
+_HEAD = struct.Struct(">16sII")  # digest of the whole, this chunk's place, number of chunks
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
+def split(data: bytes) -> list[bytes]:
+    starts, digest = range(0, max(len(data), 1), CHUNK_BYTES), _digest(data)
+    return [_HEAD.pack(digest, place, len(starts)) + data[at : at + CHUNK_BYTES] for place, at in enumerate(starts)]
+
+
+@dataclass
+class Joiner:
+    """Chunks of different writers may interleave. A run that is cut short or damaged never comes out."""
+
+    _runs: dict[bytes, tuple[int, dict[int, bytes]]] = field(default_factory=dict)
+
+    def add(self, offset: int, record: bytes) -> tuple[int, bytes] | None:
+        """The offset of its first chunk and the whole, if `record` completes one."""
+        if len(record) < _HEAD.size:
+            return None
+        digest, place, count = _HEAD.unpack_from(record)
+        first, parts = self._runs.setdefault(digest, (offset, {}))
+        parts[place] = record[_HEAD.size :]
+        if len(parts) < count:
+            return None
+        del self._runs[digest]
+        data = b"".join(parts[place] for place in sorted(parts))
+        return (first, data) if _digest(data) == digest else None

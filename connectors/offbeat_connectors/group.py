@@ -1,0 +1,132 @@
+"""Membership of a consumer group, arranged so that a rebalance or a stop never interrupts a batch.
+
+One lock covers taking partitions on, handling a batch and letting partitions go. Polling happens outside it, since a
+poll waits for a rebalance and a rebalance waits for the lock.
+"""
+
+import asyncio
+import time
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
+
+Polled = dict[TopicPartition, list[ConsumerRecord]]
+
+
+class Handler(Protocol):
+    async def adopt(self, partitions: Collection[TopicPartition]) -> Mapping[TopicPartition, int]:
+        """Prepares for newly assigned partitions, and says at which offset each starts. One left out stays paused."""
+
+    async def handle(self, polled: Polled) -> None:
+        """Called after every poll, empty ones included, so that it can act on timers."""
+
+    async def release(self, *, stopping: bool) -> None:
+        """Makes progress durable, and forgets every partition."""
+
+    def patience(self) -> float:
+        """Seconds that the next poll may wait for a first record."""
+
+
+class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+    """A batch closes at `size` records, or `deadline` seconds after its first."""
+
+    def __init__(self, consumer: AIOKafkaConsumer, topic: str, size: int, deadline: float) -> None:
+        self.consumer = consumer
+        self.active: set[TopicPartition] = set()
+        self.joined = False
+        self.fetched_at = 0  # wall time of the newest batch's first record, in microseconds
+        self._topic, self._size, self._deadline = topic, size, deadline
+        self._assigned: set[TopicPartition] | None = None  # awaiting adoption
+        self._lock = asyncio.Lock()
+        self._failure: Exception | None = None
+        self._handler: Handler
+
+    async def run(self, handler: Handler, stop: asyncio.Event) -> None:
+        """Until `stop` is set; then lets the batch in hand finish, and releases."""
+        self._handler = handler
+        self.consumer.subscribe([self._topic], listener=self)
+        work, stopping = asyncio.create_task(self._work()), asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+            async with self._lock:
+                if work.done():
+                    work.result()
+                work.cancel()
+                await self._release(stopping=True)
+        finally:
+            self.active.clear()  # after a failure nothing may be committed or saved
+            work.cancel()
+            stopping.cancel()
+
+    async def commit(self, offsets: Mapping[TopicPartition, int | tuple[int, str]]) -> bool:
+        """False if the group has given the partitions to another member."""
+        try:
+            await self.consumer.commit(dict(offsets))
+        except errors.CommitFailedError:
+            return False
+        return True
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        async with self._lock:
+            self._assigned, self.joined = None, False
+            try:
+                await self._release(stopping=False)
+            except Exception as error:  # aiokafka would log it and carry on
+                self._failure = error
+
+    async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        self._assigned = set(assigned)
+        self.consumer.pause(*assigned)
+
+    async def _release(self, *, stopping: bool) -> None:
+        if self.active:
+            self.active.clear()
+            await self._handler.release(stopping=stopping)
+
+    async def _work(self) -> None:
+        while True:
+            polled, astray = await self._poll()
+            async with self._lock:
+                if self._failure:
+                    raise self._failure
+                try:
+                    # Records polled before a rebalance are dropped: adoption seeks back to them.
+                    await self._handler.handle(
+                        {part: records for part, records in polled.items() if part in self.active}
+                    )
+                    if self._assigned is not None:
+                        await self._adopt(self._assigned)
+                        self._assigned, self.joined = None, True
+                    elif astray & self.active:
+                        await self._adopt(astray & self.active)
+                except BaseException:
+                    self.active.clear()
+                    raise
+
+    async def _adopt(self, partitions: set[TopicPartition]) -> None:
+        if partitions:
+            for partition, offset in (await self._handler.adopt(partitions)).items():
+                self.consumer.seek(partition, offset)
+                self.consumer.resume(partition)
+                self.active.add(partition)
+
+    async def _poll(self) -> tuple[Polled, set[TopicPartition]]:
+        """A batch, and any partitions whose position the broker no longer has, which must be adopted afresh."""
+        polled: Polled = {}
+        count, wait, closes = 0, self._handler.patience(), None
+        while True:
+            try:
+                more = await self.consumer.getmany(timeout_ms=wait * 1000, max_records=self._size - count)
+            except errors.NoOffsetForPartitionError:  # fetched before it was paused
+                return polled, set()
+            except errors.OffsetOutOfRangeError as error:
+                return polled, set(error.args[0])
+            if closes is None:
+                closes, self.fetched_at = time.monotonic() + self._deadline, time.time_ns() // 1000
+            for partition, records in more.items():
+                polled.setdefault(partition, []).extend(records)
+                count += len(records)
+            wait = closes - time.monotonic()
+            if not more or count >= self._size or wait <= 0:
+                return polled, set()

@@ -1,0 +1,146 @@
+"""Kafka clients with every default that could lose data set explicitly."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, OffsetAndMetadata, TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+
+from offbeat_connectors.readings import ConnectorError
+
+MAX_RECORD_BYTES = 900 * 1024  # under the 1 MiB that brokers accept by default
+CLOSE_SECONDS = 3
+# A rebalance waits for every member to finish its batch and write its snapshots.
+REBALANCE_TIMEOUT_MS = 120_000
+
+# At DEBUG aiokafka logs keys and values. Below CRITICAL it repeats itself many times a second during an outage.
+logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    value: bytes
+    key: bytes | None = None
+    partition: int | None = None
+    headers: list[tuple[str, bytes]] | None = None
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    partitions: int
+    configs: Mapping[str, str] = field(default_factory=dict)
+
+
+class Cluster:
+    """One admin client and one producer, and a source of consumers."""
+
+    def __init__(self, bootstrap: str) -> None:
+        self._connection: dict[str, Any] = {"bootstrap_servers": bootstrap, "client_id": "offbeat"}
+        self._admin = AIOKafkaAdminClient(**self._connection)
+        self._producer = AIOKafkaProducer(
+            **self._connection, acks="all", enable_idempotence=True, compression_type="lz4", max_batch_size=256 * 1024
+        )
+
+    async def ensure(self, topics: Sequence[Topic]) -> dict[str, int]:
+        """Creates the topics that are missing. Returns each one's number of partitions."""
+        existing = set(await self._admin.list_topics())
+        if missing := [topic for topic in topics if topic.name not in existing]:
+            brokers = len((await self._admin.describe_cluster())["brokers"])
+            wanted = [NewTopic(t.name, t.partitions, min(brokers, 3), topic_configs=dict(t.configs)) for t in missing]
+            for name, code, *_ in (await self._admin.create_topics(wanted)).topic_errors:
+                if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
+                    raise ConnectorError(f'Kafka refused to create the topic "{name}": {errors.for_code(code).message}')
+        return {topic.name: len(await self._producer.partitions_for(topic.name)) for topic in topics}
+
+    async def send(self, records: Iterable[Outgoing]) -> list[int]:
+        """Returns the records' offsets once the brokers have every one, and raises if any was refused."""
+        deliveries = [
+            await self._producer.send(r.topic, r.value, r.key, r.partition, headers=r.headers) for r in records
+        ]
+        return [(await delivery).offset for delivery in deliveries]
+
+    async def committed(self, group: str, partitions: Sequence[TopicPartition]) -> dict[TopicPartition, Any]:
+        """The OffsetAndMetadata of those partitions that have one."""
+        while True:
+            try:
+                found: dict[TopicPartition, OffsetAndMetadata] = await self._admin.list_consumer_group_offsets(
+                    group, partitions=list(partitions)
+                )
+                return {partition: mark for partition, mark in found.items() if mark.offset >= 0}
+            except errors.KafkaError as error:
+                if not error.retriable:
+                    raise
+                await asyncio.sleep(0.2)
+
+    async def trim(self, partition: TopicPartition, before: int) -> None:
+        await self._admin.delete_records({partition: RecordsToDelete(before)})
+
+    @asynccontextmanager
+    async def consumer(self, group: str | None = None, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
+        """Hands over raw bytes, commits nothing by itself, and raises rather than skip a gap."""
+        consumer = AIOKafkaConsumer(
+            **self._connection,
+            group_id=group,
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            isolation_level="read_committed",
+            partition_assignment_strategy=(RangePartitionAssignor,),
+            rebalance_timeout_ms=REBALANCE_TIMEOUT_MS,
+            fetch_max_wait_ms=100,
+            metadata_max_age_ms=30_000,
+            **options,
+        )
+        try:
+            await consumer.start()
+            yield consumer
+        finally:
+            await _close(consumer.stop())
+
+    async def read_all(self, partition: TopicPartition) -> AsyncIterator[ConsumerRecord]:
+        """Everything that the partition holds now."""
+        async with self.consumer() as reader:
+            reader.assign([partition])
+            end = (await reader.end_offsets([partition]))[partition]
+            await reader.seek_to_beginning(partition)
+            while await reader.position(partition) < end:
+                try:
+                    for record in (await reader.getmany(timeout_ms=500)).get(partition, ()):
+                        yield record
+                except errors.OffsetOutOfRangeError:  # trimmed meanwhile
+                    await reader.seek_to_beginning(partition)
+
+    async def _start(self) -> None:
+        await self._admin.start()
+        await self._producer.start()
+
+    async def _stop(self) -> None:
+        await asyncio.gather(_close(self._producer.stop()), _close(self._admin.close()))
+
+
+@asynccontextmanager
+async def connect(bootstrap: str) -> AsyncIterator[Cluster]:
+    cluster = Cluster(bootstrap)
+    try:
+        try:
+            await cluster._start()
+        except errors.KafkaError:
+            raise ConnectorError(
+                f"cannot reach Kafka at {bootstrap}; check kafka.bootstrap, or start a broker with `make kafka`"
+            ) from None
+        yield cluster
+    except errors.KafkaError as error:
+        raise ConnectorError(f"Kafka at {bootstrap} failed: {type(error).__name__}") from error
+    finally:
+        await cluster._stop()
+
+
+async def _close(closing: Any) -> None:
+    """With the broker gone, aiokafka's clients can wait for ever."""
+    with suppress(TimeoutError, errors.KafkaError):
+        await asyncio.wait_for(closing, CLOSE_SECONDS)

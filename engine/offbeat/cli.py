@@ -1,0 +1,108 @@
+"""The command line's grammar. The work is in `commands`, imported late so that help and typos answer at once."""
+
+import logging
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from offbeat.errors import StateError, UsageError
+from offbeat.settings import Settings
+
+# Tracebacks stay plain: Rich's would print local variables, which hold readings.
+app = typer.Typer(
+    help="Streaming forecasts for irregular sensor feeds.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+File = Annotated[Path, typer.Argument(help="Readings: .parquet, .csv, .tsv or .jsonl.", metavar="FILE")]
+Config = Annotated[Path, typer.Option("--config", "-c", help="The settings file (TOML).")]
+ModelDir = Annotated[Path | None, typer.Option("--model", "-m", help="A folder written by `offbeat train`.")]
+
+
+class Feed(StrEnum):
+    WEATHER = "weather"
+    ICU = "icu"
+
+
+@app.command()
+def demo(
+    feed: Annotated[Feed, typer.Argument(help="Real weather readings, or a simulated ward.")] = Feed.WEATHER,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after replaying for this long.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For /metrics and the API.")] = 8750,
+) -> None:
+    """Run the whole engine with no broker, and watch its forecasts."""
+    from offbeat.demo.run import run_demo
+
+    run_demo(feed.value, seconds, port)
+
+
+@app.command()
+def run(config: Config, model: ModelDir = None) -> None:
+    """Serve forecasts from Kafka to Kafka."""
+    settings = Settings.load(config)
+    from offbeat import commands
+
+    commands.run(settings, model)
+
+
+@app.command()
+def publish(
+    file: File,
+    config: Config,
+    speed: Annotated[float | None, typer.Option(help="Times real time. Default: as fast as possible.")] = None,
+) -> None:
+    """Send a file of readings to the input topic, in time order."""
+    if speed is not None and not speed > 0:
+        raise UsageError("--speed must be above 0; leave it out to send as fast as possible")
+    settings = Settings.load(config)
+    from offbeat import commands
+
+    commands.publish(file, settings, speed)
+
+
+@app.command()
+def train(
+    file: File, config: Config, output: Annotated[Path, typer.Option("--output", "-o", help="The model's folder.")]
+) -> None:
+    """Fit a model to a file of readings."""
+    settings = Settings.load(config)
+    from offbeat import commands
+
+    commands.train(file, settings, output)
+
+
+@app.command()
+def backtest(
+    file: File,
+    config: Config,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for results.")],
+    model: ModelDir = None,
+    queries: Annotated[Path | None, typer.Option(help="Answer just these: entity, origin, variable, time.")] = None,
+    frozen: Annotated[bool, typer.Option("--frozen", help="Turn off all learning.")] = False,
+) -> None:
+    """Replay a file through the engine in time order."""
+    settings = Settings.load(config)
+    from offbeat import commands
+
+    commands.backtest(file, settings.without_learning() if frozen else settings, model, queries, output)
+
+
+def main() -> None:
+    os.umask(0o077)  # models, forecasts and state describe people
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("offbeat").setLevel(logging.INFO)
+    try:
+        app()
+    except Exception as error:
+        # Looked up, not imported: if a package is not loaded, the error is not its own.
+        foreign = (("offbeat_connectors.readings", "ConnectorError"), ("offbeat_models.contract", "ModelError"))
+        expected = [getattr(sys.modules[module], name) for module, name in foreign if module in sys.modules]
+        if not isinstance(error, (UsageError, StateError, *expected)):
+            raise
+        sys.exit(f"offbeat: {error}")

@@ -1,0 +1,1 @@
+"""`offbeat demo`: the whole engine, a feed and a live table, with no broker."""

@@ -1,0 +1,267 @@
+"""One journal partition's windows, forecasts and scores. No I/O and no clock.
+
+The state is a pure function of the batches applied, however they are grouped into calls. Only `forecast` takes the
+wall time, and it changes nothing but which entities are still owed a forecast.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from offbeat.arrays import NEVER, Ints, Records, owners
+from offbeat.clocks import ROW, Clocks, Verdict
+from offbeat.entities import Entities
+from offbeat.features import Queries
+from offbeat.forecaster import Forecaster
+from offbeat.forecasts import FORECAST_TABLE, Forecasts
+from offbeat.grid import Grid, Windows
+from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.scoring import Scorer, Scores
+from offbeat.settings import Settings
+from offbeat.store import WindowStore
+from offbeat.variables import Variables, number_names
+from offbeat_connectors.readings import CLOSE, SET
+
+TICKS_PER_LOOKBACK = 4
+# One pass through features and the model takes at most this much, which bounds memory and keeps it in cache.
+PASS_WINDOWS = 256
+PASS_CELLS = 1_000_000
+REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
+
+
+def tick_period(settings: Settings) -> int:
+    """Idle entities age once per period of arrival time in which the journal has a batch."""
+    return max(settings.forecast.lookback // TICKS_PER_LOOKBACK, 1)
+
+
+@dataclass
+class Applied:
+    """What some batches did. A held reading is in none of these until it is decided."""
+
+    accepted: int = 0
+    repeated: int = 0  # rows that Intake journalled twice
+    thinned: int = 0
+    resets: int = 0
+    rejected: pl.DataFrame = field(default_factory=REJECTED.to_frame)
+    scores: list[Scores] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(self, settings: Settings, forecaster: Forecaster | None = None, variables: Sequence[str] = ()) -> None:
+        self.settings = settings
+        self.forecaster = forecaster or Forecaster(settings)
+        self.variables = Variables(settings.variables, settings.limits.variables, variables)
+        self.entities = Entities(settings.limits.entities)
+        self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
+        self.store = WindowStore(settings.forecast.lookback, self.variables)
+        self.scorer = Scorer(settings.forecast, self.variables)
+        self.offset = -1  # of the last batch applied
+        self.tick_time = NEVER  # arrival time of the last tick
+        self.next_record: dict[str, int] = {}  # by source, in order of first appearance
+
+    def apply(self, batches: Sequence[JournalBatch]) -> Applied:
+        applied, period, first = Applied(), tick_period(self.settings), 0
+        for index, batch in enumerate(batches):
+            # An outage, however long, is one tick, so windows outlive it. A clock that was set back is adopted.
+            ticks = batch.arrival // period - self.tick_time // period
+            if ticks > 0:
+                self._take(batches[first:index], applied)
+                self._tick(applied)
+                first = index
+            if ticks > 0 or ticks < -TICKS_PER_LOOKBACK:
+                self.tick_time = batch.arrival
+            self.offset = self.offset + 1 if batch.offset is None else batch.offset
+        self._take(batches[first:], applied)
+        return applied
+
+    def next_due(self, now: int) -> int | None:
+        """The wall time at which `forecast` next has something to give."""
+        _, due = self._owed(now)
+        return int(due.min()) if len(due) else None
+
+    def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
+        """Forecasts for changed entities, longest waiting first. Call it until it gives None."""
+        slots, due = self._owed(now)
+        slots = slots[due <= now] if throttle else slots
+        if not len(slots):
+            return None
+        table = self.entities.table
+        slots = slots[np.argsort(table["waiting"][slots], kind="stable")]
+        slots = slots[next(self._passes(slots))]
+        forecasts = self._forecasts(slots, self.settings.forecast.horizons, now)
+        table["waiting"][slots], table["issued"][slots] = NEVER, now
+        return forecasts
+
+    def peek(self, entity: str, horizons: Sequence[int], now: int) -> Forecasts | None:
+        """One entity's forecast at any horizons, with no effect on what is published. None if it is unknown."""
+        slot = self.entities.slots.get(entity)
+        if slot is None or self.entities.table["clock"][slot] == NEVER:
+            return None
+        return self._forecasts(np.array([slot]), tuple(horizons), now)
+
+    def answer(self, queries: pl.DataFrame) -> pl.DataFrame:
+        """Adds value, lower and upper to (entity, origin, variable, time). No origin may precede its entity's clock."""
+        asked = queries.select("entity", "origin").unique(maintain_order=True).with_row_index("window")
+        window = queries.join(asked, ["entity", "origin"], maintain_order="left")["window"].to_numpy().astype(np.int64)
+        slots, origins = number_names(asked["entity"], self.entities.slots), asked["origin"].dt.epoch("us").to_numpy()
+        if (origins[slots >= 0] < self.entities.table["clock"][slots[slots >= 0]]).any():
+            raise ValueError("a query's origin is before its entity's newest reading, which it must not see")
+        slots[slots < 0] = len(self.entities.names)  # an unused slot, whose window is empty
+        # The model may know variables that this engine has not met. Numbering them in a copy leaves the state alone.
+        names = [*self.variables.names, *queries["variable"].unique(maintain_order=True)]
+        variables = Variables(self.settings.variables, len(names), names)
+        everything = Queries(window, variables.find(queries["variable"]), queries["time"].dt.epoch("us").to_numpy())
+        columns = {name: np.empty(len(queries)) for name in ("value", "lower", "upper")}
+        for part in self._passes(slots):
+            inside = (part.start <= window) & (window < part.stop)
+            chosen = everything.keep(inside)
+            series = self.forecaster.describe(self.store.cut(slots[part], origins[part]), variables)
+            answers = self.forecaster.answer(series, Queries(chosen.window - part.start, chosen.variable, chosen.time))
+            for name, column in columns.items():
+                column[inside] = getattr(answers, name)
+        return queries.with_columns(**columns).fill_nan(None).select(FORECAST_TABLE.names())
+
+    def grid(self, entity: str) -> Grid:
+        """The entity's window, densely. Its columns are `variables.names`."""
+        return self.windows(np.array([self.entities.slots[entity]])).grid(0, len(self.variables))
+
+    def windows(self, slots: Ints) -> Windows:
+        return self.store.cut(slots, self.entities.table["clock"][slots])
+
+    def _owed(self, now: int) -> tuple[Ints, Ints]:
+        table = self.entities.table
+        slots = np.flatnonzero(table["waiting"] != NEVER)
+        issued = table["issued"][slots]
+        return slots, np.where(issued > now, now, issued + self.settings.forecast.min_interval)
+
+    def _passes(self, slots: Ints) -> Iterator[slice]:
+        cells, start = self.store.sizes(slots).cumsum(), 0
+        while start < len(slots):
+            fitting = int(np.searchsorted(cells, cells[start] + PASS_CELLS, side="right"))
+            stop = min(fitting, start + PASS_WINDOWS)
+            yield slice(start, stop)
+            start = stop
+
+    def _forecasts(self, slots: Ints, horizons: tuple[int, ...], now: int) -> Forecasts:
+        windows, forecaster = self.windows(slots), self.forecaster
+        series = forecaster.describe(windows, self.variables)
+        return Forecasts(
+            entities=[self.entities.names[slot] for slot in slots],
+            origins=windows.origin,
+            horizons=horizons,
+            series=series,
+            answers=forecaster.answer(series, series.at_horizons(windows.origin, horizons)),
+            model=forecaster.name,
+            offset=self.offset,
+            issued_at=now,
+            waiting_since=self.entities.table["waiting"][slots],
+            heard_at=self.entities.table["arrived"][slots],
+        )
+
+    def _take(self, batches: Sequence[JournalBatch], applied: Applied) -> None:
+        lengths = np.array([len(batch.rows) for batch in batches], np.int64)
+        if not lengths.sum():
+            return
+        frame = pl.concat([batch.rows for batch in batches], rechunk=True)
+        rows = np.empty(len(frame), ROW)
+        rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
+        rows["record"] = frame["record"].fill_null(-1).to_numpy()
+        rows["source"], fresh = self._first_sightings(frame["source"], rows["record"])
+        if not fresh.all():
+            applied.repeated += int((~fresh).sum())
+            frame, rows = frame.filter(fresh), rows[fresh]
+        rows["slot"], rows["variable"] = self.entities.admit(frame["entity"]), self.variables.admit(frame["variable"])
+        rows["time"], rows["action"] = frame["time"].to_physical().to_numpy(), frame["action"].to_numpy()
+        rows["value"] = frame["value"].to_numpy()
+        crowded = (rows["slot"] < 0) | ((rows["variable"] < 0) & (rows["action"] != CLOSE))
+        if crowded.any():
+            reason = pl.Series("reason", np.where(rows["slot"][crowded] < 0, "too_many_entities", "too_many_variables"))
+            applied.rejected = pl.concat([applied.rejected, frame.filter(crowded).with_columns(reason)])
+            rows = rows[~crowded]
+        self._enact(self.clocks.judge(rows), applied)
+
+    def _first_sightings(self, sources: pl.Series, records: Ints) -> tuple[Ints, Records]:
+        """Each row's source as a number (-1 for none), and whether its record is past all earlier ones from there."""
+        for name in sources.drop_nulls().unique(maintain_order=True):
+            self.next_record.setdefault(name, 0)
+        names = list(self.next_record)
+        numbers = number_names(sources, {name: number for number, name in enumerate(names)})
+        fresh = np.ones(len(records), bool)
+        for number in np.unique(numbers[numbers >= 0]):
+            own = numbers == number
+            expected = np.maximum.accumulate(np.append(self.next_record[names[number]], records[own] + 1))
+            fresh[own] = records[own] >= expected[:-1]
+            self.next_record[names[number]] = int(expected[-1])
+        return numbers, fresh
+
+    def _tick(self, applied: Applied) -> None:
+        used, table = self.entities.used(), self.entities.table
+        table["idle"][used] += 1
+        # The first tick may come just after a reading, so it does not count. An owed forecast does not delay expiry,
+        # since whether one is owed is not in the journal.
+        expired = used[(table["idle"][used] - 1) * tick_period(self.settings) >= self.settings.forecast.idle_limit]
+        if len(expired):
+            self._enact(self.clocks.forget(expired), applied)
+            self.store.clear(expired)
+            self.entities.release(expired)
+
+    def _enact(self, verdict: Verdict, applied: Applied) -> None:
+        applied.accepted += verdict.accepted
+        applied.resets += verdict.resets
+        if verdict.rejected:
+            applied.rejected = pl.concat([applied.rejected, self._describe_rejected(verdict)])
+        paused: list[Records] = []
+        windows: list[Windows] = []
+        cells = count = 0
+
+        def score() -> None:
+            applied.scores.append(self.scorer.observe(np.concatenate(paused), Windows.concat(windows), self.forecaster))
+            paused.clear()
+            windows.clear()
+
+        for pausing, changes in _rounds(verdict.changes, self.scorer.pauses(verdict.changes)):
+            slots = pausing["slot"].astype(np.int64)
+            for part in self._passes(slots):
+                paused.append(pausing[part])
+                windows.append(self.store.cut(slots[part], pausing["before"][part]))
+                cells, count = cells + len(windows[-1].cells), count + len(windows[-1])
+                if cells >= PASS_CELLS or count >= PASS_WINDOWS:
+                    score()
+                    cells = count = 0
+            applied.thinned += self.store.write(changes)
+        if paused:
+            score()
+
+    def _describe_rejected(self, verdict: Verdict) -> pl.DataFrame:
+        sources = [*self.next_record, None]
+        described = [
+            (
+                self.entities.names[row.slot],
+                row.time,
+                self.variables.names[row.variable],
+                row.value if row.action == SET else None,
+                row.action,
+                sources[row.source],
+                row.record,
+                reason,
+            )
+            for row, reason in verdict.rejected
+        ]
+        return pl.DataFrame(described, REJECTED, orient="row")
+
+
+def _rounds(changes: Records, pauses: Records) -> Iterator[tuple[Records, Records]]:
+    """Splits changes so that each entity pauses at most once per round, at its start. Gives (pausing, all)."""
+    if not pauses.any():
+        yield changes[:0], changes
+        return
+    order = np.argsort(changes["slot"], kind="stable")
+    changes, pauses = changes.take(order), pauses[order]
+    passed = pauses.cumsum()
+    opens_entity = np.diff(changes["slot"], prepend=-1) != 0
+    number = passed - np.maximum.accumulate(np.where(opens_entity, passed - pauses, 0))
+    order = np.argsort(number, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(number[order])) + 1):
+        yield changes.take(rows[pauses[rows]]), changes.take(rows)

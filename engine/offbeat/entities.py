@@ -1,0 +1,63 @@
+"""Gives each entity a slot, and keeps its few numbers in one table."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import polars as pl
+
+from offbeat.arrays import NEVER, Ints, Records, with_room
+from offbeat.variables import number_names
+
+ENTITY = np.dtype(
+    [
+        ("clock", np.int64),  # newest accepted event time
+        ("closed", np.int64),  # event time at or before which readings are rejected
+        ("arrived", np.int64),  # arrival time of the reading that set the clock
+        ("support", np.int64),  # how many times the clock has advanced
+        ("idle", np.int64),  # ticks of arrival time since it was last heard from
+        ("waiting", np.int64),  # arrival time of the oldest change that no forecast reflects yet
+        ("issued", np.int64),  # wall time of its last forecast
+    ]
+)
+_NEW = np.array((NEVER, NEVER, NEVER, 0, 0, NEVER, NEVER), ENTITY)
+
+
+class Entities:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._free: list[int] = []
+        self.slots: dict[str, int] = {}
+        self.names: list[str] = []  # by slot; "" where free
+        self._table: Records = np.zeros(0, ENTITY)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    @property
+    def table(self) -> Records:
+        return self._table[: len(self.names)]
+
+    def admit(self, names: pl.Series) -> Ints:
+        """Each name's slot, adding new names in order of appearance. -1 past the limit."""
+        new = [name for name in names.unique(maintain_order=True).to_list() if name not in self.slots]
+        self.add(new[: max(self._limit - len(self), 0)])
+        return number_names(names, self.slots)
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not self._free:
+                self._free.append(len(self.names))
+                self.names.append("")
+                self._table = with_room(self._table, len(self.names))
+            slot = self.slots[name] = self._free.pop()
+            self.names[slot], self._table[slot] = name, _NEW
+
+    def used(self) -> Ints:
+        return np.fromiter(self.slots.values(), np.int64, len(self.slots))
+
+    def release(self, slots: Ints) -> None:
+        self._table[slots] = _NEW
+        for slot in slots.tolist():
+            del self.slots[self.names[slot]]
+            self.names[slot] = ""
+            self._free.append(slot)

@@ -1,0 +1,87 @@
+"""A batch of forecasts, and its two outward forms: messages and a table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from offbeat.arrays import Ints
+from offbeat.features import Series
+from offbeat.forecaster import Answers
+from offbeat_connectors.readings import TIME
+
+FORECAST_TABLE = pl.Schema(
+    {"entity": pl.String(), "origin": TIME, "variable": pl.String(), "time": TIME}
+    | dict.fromkeys(("value", "lower", "upper"), pl.Float64())
+)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def to_datetime(micros: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=micros)
+
+
+@dataclass(frozen=True)
+class Forecasts:
+    """For each entity, every variable in its window at every horizon."""
+
+    entities: list[str]
+    origins: Ints
+    horizons: tuple[int, ...]
+    series: Series
+    answers: Answers  # by series, then horizon
+    model: str
+    offset: int
+    issued_at: int
+    waiting_since: Ints  # per entity: arrival time of the oldest change that this forecast is the first to reflect
+    heard_at: Ints  # per entity: arrival time of its newest reading
+
+    def __len__(self) -> int:
+        return len(self.entities)
+
+    def messages(self) -> Iterator[dict[str, Any]]:
+        series, answers = self.series, self.answers
+        seen = series.time[series.start[1:] - 1].tolist()
+        moments = {time: to_datetime(time) for time in set(seen)}
+        columns = (
+            column.reshape(-1, len(self.horizons)).tolist() for column in (answers.value, answers.lower, answers.upper)
+        )
+        entries = [
+            (
+                series.variables.names[number],
+                {"last_seen": moments[time], "value": value, "lower": lower, "upper": upper},
+            )
+            for number, time, value, lower, upper in zip(series.variable.tolist(), seen, *columns, strict=True)
+        ]
+        edges = np.searchsorted(series.window, np.arange(len(self) + 1)).tolist()
+        issued_at = to_datetime(self.issued_at)
+        for index, (entity, origin) in enumerate(zip(self.entities, self.origins.tolist(), strict=True)):
+            yield {
+                "entity": entity,
+                "origin": to_datetime(origin),
+                "issued_at": issued_at,
+                "model": self.model,
+                "offset": self.offset,
+                "times": [to_datetime(origin + horizon) for horizon in self.horizons],
+                "variables": dict(entries[edges[index] : edges[index + 1]]),
+            }
+
+    def encode(self) -> list[tuple[bytes, bytes]]:
+        """Key and JSON value for each entity."""
+        return [(message["entity"].encode(), msgspec.json.encode(message)) for message in self.messages()]
+
+    def table(self) -> pl.DataFrame:
+        series, count = self.series, len(self.horizons)
+        window = series.window.repeat(count)
+        columns = {
+            "entity": pl.Series(self.entities, dtype=pl.String).gather(window),
+            "origin": self.origins[window],
+            "variable": pl.Series(series.variables.names, dtype=pl.String).gather(series.variable.repeat(count)),
+            "time": (self.origins[series.window, None] + self.horizons).ravel(),
+            **vars(self.answers),
+        }
+        return pl.DataFrame(columns).cast(FORECAST_TABLE)

@@ -1,0 +1,77 @@
+"""Windows as plain data: each one's observed cells, in the order of its canonical pre-alignment (CPA) grid.
+
+A window's rows are its distinct times, and its mask is true exactly at its cells. It covers
+(origin - lookback, origin], and also holds each static variable's newest earlier reading.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from offbeat.arrays import Flags, Floats, Ints, Records, offsets, owners, ranges
+
+CELL = np.dtype([("time", np.int64), ("value", np.float64), ("variable", np.int32)])
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One window, densely."""
+
+    times: Ints  # (rows,) microseconds, ascending
+    values: Floats  # (rows, variables), 0 where unobserved
+    mask: Flags  # (rows, variables)
+
+
+@dataclass(frozen=True)
+class Windows:
+    origin: Ints  # (W,) microseconds
+    start: Ints  # (W + 1,) window w owns cells[start[w]:start[w + 1]]
+    cells: Records  # CELL, by window, time and variable
+
+    def __len__(self) -> int:
+        return len(self.origin)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        lengths = np.concatenate([np.diff(part.start) for part in parts])
+        origin = np.concatenate([part.origin for part in parts])
+        return cls(origin, offsets(lengths), np.concatenate([part.cells for part in parts]))
+
+    def take(self, chosen: Ints) -> Self:
+        lengths = np.diff(self.start)[chosen]
+        return type(self)(self.origin[chosen], offsets(lengths), self.cells.take(ranges(self.start[chosen], lengths)))
+
+    def keep(self, kept: Flags) -> Self:
+        """The same windows with only the flagged cells."""
+        return type(self)(self.origin, offsets(kept.astype(np.int64))[self.start], self.cells.compress(kept))
+
+    def cell_window(self) -> Ints:
+        return owners(np.diff(self.start))
+
+    def grid(self, window: int, variables: int) -> Grid:
+        cells = self.cells[self.start[window] : self.start[window + 1]]
+        times, row = np.unique(cells["time"], return_inverse=True)
+        grid = Grid(times, np.zeros((len(times), variables)), np.zeros((len(times), variables), bool))
+        grid.values[row, cells["variable"]] = cells["value"]
+        grid.mask[row, cells["variable"]] = True
+        return grid
+
+    def sub_windows(self, period: int, lookback: int) -> tuple[Ints, Ints]:
+        """Cuts each window by time period, backwards from its origin, so that the newest part is always whole.
+
+        Returns the parts' edges, oldest first, twice: as rows of the window's grid, and as positions in `cells`.
+        Both are (W, parts + 1), and part p lies between edges p and p + 1. Parts may be empty.
+        """
+        parts = -(-lookback // period)
+        window, time = self.cell_window(), self.cells["time"]
+        part = parts - 1 - np.minimum((self.origin[window] - time) // period, parts - 1)
+        opens_row = (np.diff(time, prepend=0) != 0) | (np.diff(window, prepend=-1) != 0)
+
+        def edges(counted: Ints) -> Ints:
+            counts = np.bincount(counted, minlength=len(self) * parts).reshape(len(self), parts)
+            return np.pad(counts.cumsum(axis=1), ((0, 0), (1, 0)))
+
+        key = window * parts + part
+        return edges(key[opens_row]), edges(key) + self.start[:-1, None]

@@ -1,0 +1,111 @@
+"""Prometheus metrics. Labels are reasons, variables, horizons and topics: never an entity or a value."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from offbeat.durations import SECOND
+from offbeat.engine import Applied, Engine
+from offbeat.forecasts import Forecasts
+from offbeat.intake import SKIPS, count_reasons
+from offbeat.scoreboard import Scoreboard
+from offbeat.settings import Settings
+from offbeat_connectors.readings import Fault
+
+LATENCY_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 30, 120)
+REASONS = (
+    *Fault,
+    *("name_too_long", "out_of_range", "future", "closed", "too_late", "clock_jump"),
+    *("too_many_entities", "too_many_variables"),
+)
+# Metric, the Tally's attribute, and help.
+_RECENT = (
+    ("offbeat_forecast_mae", "mae", "Recent mean absolute error, in the variable's unit."),
+    ("offbeat_forecast_relative_mae", "relative_mae", "Recent mean absolute error over that of persistence."),
+    ("offbeat_interval_coverage", "coverage", "Recent share of readings inside the published interval."),
+)
+_TOTALS = (
+    ("offbeat_scored", "count", "Forecasts scored."),
+    ("offbeat_absolute_error", "error", "Sum of absolute errors."),
+    ("offbeat_persistence_absolute_error", "naive_error", "Sum of persistence's absolute errors."),
+    ("offbeat_covered", "covered", "Scored readings inside the published interval."),
+)
+
+
+class Metrics(Collector):
+    def __init__(self, settings: Settings) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._idle_limit = settings.forecast.idle_limit
+        self._scoreboard = Scoreboard(settings.forecast.horizons)
+        self._scoreboard_lock = threading.Lock()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"offbeat_{name}_total", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"offbeat_{name}", meaning, labels, registry=registry)
+
+        self.readings = counter("readings", "Readings, retractions and closes applied.")
+        self.rejected = counter("rejected", "Records dead-lettered.", "reason")
+        self.skipped = counter("skipped", "Missing values and ignored variables.", "reason")
+        self.repeated = counter("repeated", "Readings dropped because a crash had them journalled twice.")
+        self.thinned = counter("thinned", "Applied readings later thinned from their window.")
+        self.resets = counter("entity_resets", "Entities reset by a run of consistently older readings.")
+        self.gaps = counter("gap_records", "Records deleted from a topic before they were read.", "topic")
+        self.forecasts = counter("forecasts", "Forecast messages acknowledged.")
+        self.latency = Histogram(
+            "offbeat_forecast_latency_seconds",
+            "From fetching the oldest input record that a forecast newly reflects to the forecast's acknowledgement.",
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self.lag = gauge("consumer_lag", "Input records not yet read, in this worker's partitions.")
+        self.journal_lag = gauge("journal_lag", "Journal batches not yet applied, in this worker's partitions.")
+        self.entities = gauge("entities", "Entities remembered.")
+        self.held = gauge("held_readings", "Readings far from their entity's clock, awaiting a decision.")
+        self.model = gauge("model_info", "1 for the model being served.", "model")
+        self.count_set_aside(dict.fromkeys(REASONS, 0), dict.fromkeys(SKIPS, 0))
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def count_set_aside(self, rejected: Mapping[str, int], skipped: Mapping[str, int]) -> None:
+        for counter, counts in ((self.rejected, rejected), (self.skipped, skipped)):
+            for reason, count in counts.items():
+                counter.labels(reason).inc(count)
+
+    def count_applied(self, applied: Applied, now: int) -> None:
+        self.readings.inc(applied.accepted)
+        self.repeated.inc(applied.repeated)
+        self.thinned.inc(applied.thinned)
+        self.resets.inc(applied.resets)
+        self.count_set_aside(count_reasons(applied.rejected), {})
+        with self._scoreboard_lock:
+            for scores in applied.scores:
+                self._scoreboard.add(scores, now)
+
+    def count_published(self, forecasts: Forecasts, now: int) -> None:
+        self.forecasts.inc(len(forecasts))
+        for seconds in ((now - forecasts.waiting_since).clip(0) / SECOND).tolist():
+            self.latency.observe(seconds)
+
+    def show_engines(self, engines: Sequence[Engine], now: int) -> None:
+        self.entities.set(sum(len(engine.entities) for engine in engines))
+        self.held.set(sum(engine.clocks.held_count for engine in engines))
+        for engine in engines:
+            self.model.labels(engine.forecaster.name).set(1)
+        with self._scoreboard_lock:
+            self._scoreboard.forget_before(now - self._idle_limit)
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, described, recent in ((GaugeMetricFamily, _RECENT, True), (CounterMetricFamily, _TOTALS, False)):
+            with self._scoreboard_lock:
+                tallies = list(self._scoreboard.tallies(recent=recent))
+            for name, attribute, meaning in described:
+                family = kind(name, meaning, labels=("variable", "horizon"))
+                for variable, horizon, tally in tallies:
+                    if (value := getattr(tally, attribute)) is not None:
+                        family.add_metric((variable, horizon), value)
+                yield family

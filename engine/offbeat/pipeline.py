@@ -1,0 +1,66 @@
+"""Intake and one Engine, connected directly: for the backtest, the demo and users' own Python."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import polars as pl
+
+from offbeat.engine import Applied, Engine, tick_period
+from offbeat.forecaster import Forecaster
+from offbeat.forecasts import Forecasts
+from offbeat.intake import Checked, Intake, count_reasons
+from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.scoreboard import Scoreboard
+from offbeat.settings import Settings
+from offbeat.trained import TrainedModel
+from offbeat_connectors.columns import from_frame
+
+
+class Pipeline:
+    """Times are microseconds since 1970, and `now` is the caller's clock: the wall's, or a replay's."""
+
+    def __init__(self, settings: Settings, model: TrainedModel | None = None) -> None:
+        self.settings = settings
+        self.intake = Intake(settings)
+        self.engine = Engine(settings, Forecaster(settings, model))
+        self.scoreboard = Scoreboard(settings.forecast.horizons)
+        self.accepted = 0
+        self.thinned = 0
+        self.rejected: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
+        self._now: int | None = None
+
+    def feed(self, readings: pl.DataFrame | Sequence[bytes], now: int) -> list[Forecasts]:
+        """Takes JSON records, or a frame of entity, time, variable and value. Gives the forecasts now due."""
+        if isinstance(readings, pl.DataFrame):
+            decoded = from_frame(readings, self.settings.input.timezone)
+        else:
+            decoded = self.intake.decode(readings)
+        self.apply(self.check(decoded, now).readings, now)
+        return self.forecasts(now)
+
+    def check(self, decoded: pl.DataFrame, now: int | None = None) -> Checked:
+        checked = self.intake.check(decoded, now)
+        self.rejected += count_reasons(checked.rejected)
+        self.skipped += checked.skipped
+        return checked
+
+    def apply(self, checked: pl.DataFrame, now: int) -> Applied:
+        # The service journals an empty batch in every tick period. A gap is replayed as far as it can matter.
+        period, since = tick_period(self.settings), now if self._now is None else self._now
+        missed = range(since + period, min(now, since + self.settings.forecast.idle_limit + 3 * period), period)
+        ticks = [JournalBatch(arrival, ENTRIES.to_frame()) for arrival in missed]
+        applied = self.engine.apply([*ticks, self.intake.route(checked, now)[0]])
+        self._now = now
+        self.accepted += applied.accepted
+        self.thinned += applied.thinned
+        self.rejected += count_reasons(applied.rejected)
+        for scores in applied.scores:
+            self.scoreboard.add(scores, now)
+        return applied
+
+    def forecasts(self, now: int, *, throttle: bool = True) -> list[Forecasts]:
+        batches = []
+        while forecasts := self.engine.forecast(now, throttle=throttle):
+            batches.append(forecasts)
+        return batches

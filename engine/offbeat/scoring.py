@@ -1,0 +1,143 @@
+"""Scores forecasts against the readings that follow them, beside persistence.
+
+Origins are sampled by event time: the forecast standing at the end of each stride is the one scored. It is matched
+with the reading nearest its target time, within a tolerance, once the entity's clock has left the stride in which
+that tolerance ends. The reading is looked up in the window then, so late readings, corrections and retractions
+count as they stand. None of this depends on batching or on how often forecasts are published.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numba import njit
+
+from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
+from offbeat.clocks import FOREVER
+from offbeat.features import Series
+from offbeat.forecaster import Forecaster
+from offbeat.grid import Windows
+from offbeat.settings import ForecastSettings
+from offbeat.variables import Variables
+from offbeat_connectors.readings import CLOSE
+
+# `horizon` is a position in the settings' list, `time` the target time, and `naive` persistence's answer.
+PENDING = np.dtype(
+    [("time", np.int64), ("variable", np.int32), ("horizon", np.int32)]
+    + [(name, np.float64) for name in ("value", "lower", "upper", "naive")]
+)
+
+
+def stride(forecast: ForecastSettings) -> int:
+    """At most half a look-back, so that a matching reading is still in the window when it is looked up."""
+    return max(min(forecast.longest // 4, forecast.lookback // 2), 1)
+
+
+def tolerances(forecast: ForecastSettings) -> Ints:
+    return np.minimum(forecast.horizons, forecast.lookback) // 4
+
+
+@dataclass(frozen=True)
+class Scores:
+    variables: Variables
+    forecasts: Records  # PENDING
+    actual: Floats
+
+    def miss(self, column: str) -> Floats:
+        """Actual minus forecast, by the shortest arc for angles."""
+        return self.variables.change(self.forecasts["variable"], self.forecasts[column], self.actual)
+
+    def covered(self) -> Flags:
+        lower, upper = self.forecasts["lower"], self.forecasts["upper"]
+        variable, slack = self.forecasts["variable"], 1e-6 * abs(self.actual)
+        actual = np.where(self.variables.turn[variable] > 0, self.variables.confine(variable, self.actual), self.actual)
+        above, below = actual >= lower - slack, actual <= upper + slack
+        inside: Flags = np.where(lower <= upper, above & below, above | below)
+        return inside
+
+
+class Scorer:
+    def __init__(self, forecast: ForecastSettings, variables: Variables) -> None:
+        self._stride = stride(forecast)
+        self._tolerances = tolerances(forecast)
+        self._variables = variables
+        self.pending: dict[int, Records] = {}  # by slot
+
+    def pauses(self, changes: Records) -> Flags:
+        """Which changes must wait until `observe` has been given their entity's window as it stands."""
+        crossing = changes["clock"] // self._stride > changes["before"] // self._stride
+        paused: Flags = (changes["before"] != NEVER) & (crossing | (changes["action"] == CLOSE))
+        return paused
+
+    def observe(self, changes: Records, windows: Windows, forecaster: Forecaster) -> Scores:
+        """`windows` are those that stood just before the paused `changes`, in order within each entity."""
+        slots, closing = changes["slot"].astype(np.int64), changes["action"] == CLOSE
+        series = forecaster.describe(windows, self._variables)
+        new, new_window = self._forecast(series, windows.origin, closing, forecaster)
+        distinct, first_window = np.unique(slots, return_index=True)
+        old = [self.pending.pop(slot, new[:0]) for slot in distinct.tolist()]
+        forecasts = np.concatenate([*old, new], dtype=PENDING)
+        window = np.concatenate([first_window.repeat([len(rows) for rows in old]), new_window])
+
+        tolerance = self._tolerances[forecasts["horizon"]]
+        complete_until = np.where(closing, FOREVER, changes["time"])
+        settling = _first_complete(window, forecasts["time"] + tolerance, complete_until, _next_of_same(slots))
+        due = settling >= 0
+        self._keep(forecasts[~due], slots[window[~due]])
+
+        forecasts, settling, tolerance = forecasts[due], settling[due], tolerance[due]
+        # Readings after a close belong to whoever comes next.
+        latest = np.minimum(forecasts["time"] + tolerance, changes["time"][settling])
+        found = series.find(settling, forecasts["variable"].astype(np.int64))
+        cell = _nearest(
+            series.start, series.time, found, forecasts["time"].copy(), forecasts["time"] - tolerance, latest
+        )
+        return Scores(self._variables, forecasts[cell >= 0], series.value[cell[cell >= 0]])
+
+    def _forecast(self, series: Series, origins: Ints, closing: Flags, forecaster: Forecaster) -> tuple[Records, Ints]:
+        queries = series.at_horizons(origins, forecaster.forecast.horizons)
+        answers = forecaster.answer(series, queries)
+        rows = np.empty(len(queries.time), PENDING)
+        rows["time"], rows["variable"] = queries.time, queries.variable
+        rows["horizon"] = np.tile(np.arange(len(self._tolerances)), len(series.window))
+        rows["value"], rows["lower"], rows["upper"] = answers.value, answers.lower, answers.upper
+        rows["naive"] = series.features["last"].repeat(len(self._tolerances))
+        wanted = ~closing[queries.window]
+        return rows[wanted], queries.window[wanted]
+
+    def _keep(self, forecasts: Records, slots: Ints) -> None:
+        order = np.argsort(slots, kind="stable")
+        distinct, starts = np.unique(slots[order], return_index=True)
+        for slot, rows in zip(distinct.tolist(), np.split(order, starts[1:]), strict=False):
+            self.pending[slot] = forecasts.take(rows)
+
+
+def _next_of_same(slots: Ints) -> Ints:
+    order = np.argsort(slots, kind="stable")
+    following = np.full(len(slots), -1)
+    following[order[:-1]] = np.where(np.diff(slots[order]) == 0, order[1:], -1)
+    return following
+
+
+@njit(cache=True, nogil=True)
+def _first_complete(window: Ints, needed: Ints, complete_until: Ints, following: Ints) -> Ints:
+    """From each starting window on, the entity's first that has every reading up to `needed`; or -1."""
+    found = window.copy()
+    for i in range(len(found)):
+        while found[i] >= 0 and complete_until[found[i]] <= needed[i]:
+            found[i] = following[found[i]]
+    return found
+
+
+@njit(cache=True, nogil=True)
+def _nearest(start: Ints, time: Ints, series: Ints, target: Ints, earliest: Ints, latest: Ints) -> Ints:
+    """The cell of each series that is nearest its target, within bounds; or -1. A tie goes to the later cell."""
+    found = np.full(len(series), -1)
+    for i in range(len(series)):
+        if series[i] >= 0:
+            begin = start[series[i]]
+            after = begin + np.searchsorted(time[begin : start[series[i] + 1]], min(target[i], latest[i] + 1))
+            for cell in range(max(after - 1, begin), min(after + 1, start[series[i] + 1])):
+                closer = found[i] < 0 or abs(time[cell] - target[i]) <= abs(time[found[i]] - target[i])
+                if earliest[i] <= time[cell] <= latest[i] and closer:
+                    found[i] = cell
+    return found

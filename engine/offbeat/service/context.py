@@ -1,0 +1,51 @@
+"""What the service's loops share."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from aiokafka import TopicPartition
+
+from offbeat.metrics import Metrics
+from offbeat.settings import KafkaSettings, Settings
+from offbeat_connectors.kafka import MAX_RECORD_BYTES, Cluster, Outgoing
+
+log = logging.getLogger("offbeat")
+Result = TypeVar("Result")
+
+
+def wall_clock() -> int:
+    return time.time_ns() // 1000
+
+
+@dataclass
+class Context:
+    settings: Settings
+    kafka: KafkaSettings
+    cluster: Cluster
+    metrics: Metrics
+    partitions: int  # of the journal
+    # One thread runs all computation: Engines need no locks, and the event loop stays free for heartbeats.
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "compute"))
+
+    async def compute(self, work: Callable[..., Result], *arguments: object) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    def dead_letter(self, record: bytes | None, reason: str, topic: str, partition: int, offset: int) -> Outgoing:
+        """The record as it came, so that it can be mended and sent again. Headers say why and from where."""
+        facts = {"reason": reason, "topic": topic, "partition": partition, "offset": offset, "size": len(record or b"")}
+        headers = [(f"offbeat.{name}", str(fact).encode()) for name, fact in facts.items()]
+        return Outgoing(self.kafka.dead_letter_topic, (record or b"")[:MAX_RECORD_BYTES], headers=headers)
+
+    def report_gap(self, partition: TopicPartition, wanted: int, earliest: int) -> None:
+        log.error(
+            "%s partition %d: offsets %d to %d were deleted before they were read",
+            *partition,
+            wanted,
+            earliest - 1,
+        )
+        self.metrics.gaps.labels(partition.topic).inc(earliest - wanted)

@@ -1,0 +1,122 @@
+"""From the input topic to the journal.
+
+Per batch: journal records and dead letters are acknowledged, and then the input offsets are committed. A crash
+between the two repeats the batch; Engines drop the repeated rows by their source and offset.
+"""
+
+import secrets
+from collections.abc import Collection
+
+import polars as pl
+from aiokafka import TopicPartition
+
+from offbeat.engine import tick_period
+from offbeat.intake import Intake, count_reasons
+from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.service.context import Context, log, wall_clock
+from offbeat_connectors.group import Member, Polled
+from offbeat_connectors.kafka import MAX_RECORD_BYTES, Outgoing
+
+# Intake pauses while any journal partition has this many records that no Engine has committed.
+MAX_BACKLOG = 64
+
+
+def parse_source(source: str) -> tuple[str, int]:
+    topic, partition, _ = source.split("/")
+    return topic, int(partition)
+
+
+class IntakeLoop:
+    def __init__(self, context: Context, member: Member) -> None:
+        self._context = context
+        self._member = member
+        self._intake = Intake(context.settings, context.partitions)
+        # A token kept in the group's offset commits. If the topic is recreated or an operator resets the offsets, it
+        # is lost with them, so records that reuse old offsets get a new source and are not taken for repeats.
+        self._lineage: dict[TopicPartition, str] = {}
+        self.positions: dict[TopicPartition, int] = {}
+        self._written: dict[TopicPartition, int] = {}
+        self._digested: dict[TopicPartition, int] = {}
+        self._tick = wall_clock() // tick_period(context.settings)
+
+    def patience(self) -> float:
+        return 0.05 if self._member.consumer.paused() else 0.25
+
+    async def adopt(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+        context, consumer = self._context, self._member.consumer
+        marks = await context.cluster.committed(context.kafka.group, list(partitions))
+        earliest, latest = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
+        for partition in partitions:
+            offset, lineage = marks.get(partition, (earliest[partition], ""))
+            if offset < earliest[partition]:
+                context.report_gap(partition, offset, earliest[partition])
+            elif offset > latest[partition]:
+                log.error("%s partition %d is shorter than its committed offset; reading it afresh", *partition)
+                offset, lineage = 0, ""
+            self.positions[partition] = max(offset, earliest[partition])
+            self._lineage[partition] = lineage if lineage.isalnum() else secrets.token_hex(4)
+        if not await self._commit(partitions):
+            return {}  # a lineage must be on record before it is used; the coming rebalance tries again
+        return {partition: self.positions[partition] for partition in partitions}
+
+    async def handle(self, polled: Polled) -> None:
+        context = self._context
+        if polled:
+            await self._append(await context.compute(self._prepare, polled, self._member.fetched_at))
+            self.positions |= {partition: records[-1].offset + 1 for partition, records in polled.items()}
+            await self._commit(polled)
+        if not self._member.active:
+            return
+        now = wall_clock()
+        if self._tick != (tick := now // tick_period(context.settings)):
+            self._tick = tick
+            (record,) = JournalBatch(now, ENTRIES.to_frame()).encode(MAX_RECORD_BYTES)
+            await self._append(
+                [Outgoing(context.kafka.journal_topic, record, None, n) for n in range(context.partitions)]
+            )
+        await self._hold_back()
+
+    async def release(self, *, stopping: bool) -> None:
+        """Every batch was committed as it was handled."""
+        self.positions.clear()
+        self._lineage.clear()
+
+    def _prepare(self, polled: Polled, arrival: int) -> list[Outgoing]:
+        context = self._context
+        records = [record for records in polled.values() for record in records]
+        sources = pl.Series([f"{part.topic}/{part.partition}/{self._lineage[part]}" for part in polled])
+        decoded = self._intake.decode([record.value for record in records]).with_columns(
+            source=sources.gather([place for place, part in enumerate(polled.values()) for _ in part]),
+            record=pl.Series([record.offset for record in records], dtype=pl.Int64),
+        )
+        checked = self._intake.check(decoded.with_row_index("place"), wall_clock())
+        context.metrics.count_set_aside(count_reasons(checked.rejected), checked.skipped)
+        outgoing = [
+            Outgoing(context.kafka.journal_topic, data, partition=owner)
+            for owner, batch in self._intake.route(checked.readings, arrival).items()
+            for data in batch.encode(MAX_RECORD_BYTES)
+        ]
+        for place, reason in checked.rejected.select("place", "reason").iter_rows():
+            bad = records[place]
+            outgoing.append(context.dead_letter(bad.value, reason, bad.topic, bad.partition, bad.offset))
+        return outgoing
+
+    async def _append(self, outgoing: list[Outgoing]) -> None:
+        for record, offset in zip(outgoing, await self._context.cluster.send(outgoing), strict=True):
+            if record.partition is not None:
+                self._written[TopicPartition(record.topic, record.partition)] = offset
+
+    async def _commit(self, partitions: Collection[TopicPartition]) -> bool:
+        return await self._member.commit({part: (self.positions[part], self._lineage[part]) for part in partitions})
+
+    async def _hold_back(self) -> None:
+        """Back-pressure: a backlog waits in the input topic, so the journal stays small."""
+
+        def backlogged() -> bool:
+            return any(offset - self._digested.get(part, 0) >= MAX_BACKLOG for part, offset in self._written.items())
+
+        if backlogged():
+            marks = await self._context.cluster.committed(self._context.kafka.engine_group, list(self._written))
+            self._digested = {partition: mark.offset for partition, mark in marks.items()}
+        consumer = self._member.consumer
+        (consumer.pause if backlogged() else consumer.resume)(*self._member.active)

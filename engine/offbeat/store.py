@@ -1,0 +1,193 @@
+"""Every entity's window, updated in place.
+
+All cells live in one arena. A slot (one entity) owns a stretch of it, sorted by time and variable, with room to
+grow at the end. What a slot holds depends only on the changes written to it, in their order.
+"""
+
+import numpy as np
+from numba import njit
+
+from offbeat.arrays import Ints, Records, offsets, ranges, with_room
+from offbeat.grid import CELL, Windows
+from offbeat.variables import AMOUNT, STATIC, Variables
+from offbeat_connectors.readings import CLOSE, RETRACT, SET
+
+PERIODS_PER_LOOKBACK = 1440
+# An amount keeps its non-zero readings apart, so that one sent twice or corrected still counts once.
+# Past this many in one thinning period, the oldest is added to its neighbour.
+MAX_AMOUNTS_PER_PERIOD = 64
+
+# A CLOSE drops the cells up to its time. `before` and `clock` are the entity's clock before and after the change.
+CHANGE = np.dtype(
+    [
+        ("time", np.int64),
+        ("value", np.float64),
+        ("before", np.int64),
+        ("clock", np.int64),
+        ("slot", np.int32),
+        ("variable", np.int32),
+        ("action", np.uint8),
+    ]
+)
+_STRETCH = np.dtype([("start", np.int64), ("stop", np.int64), ("limit", np.int64)])
+
+
+def thinning_period(lookback: int) -> int:
+    return max(lookback // PERIODS_PER_LOOKBACK, 1)
+
+
+class WindowStore:
+    def __init__(self, lookback: int, variables: Variables) -> None:
+        self._lookback = lookback
+        self._variables = variables
+        self._arena: Records = np.empty(0, CELL)
+        self._stretches: Records = np.zeros(0, _STRETCH)
+        self._used = 0
+
+    def __len__(self) -> int:
+        """The number of cells held."""
+        return int((self._stretches["stop"] - self._stretches["start"]).sum())
+
+    @property
+    def nbytes(self) -> int:
+        return self._arena.nbytes + self._stretches.nbytes
+
+    def write(self, changes: Records) -> int:
+        """Applies CHANGE records in order. Returns how many readings were thinned."""
+        if len(changes):
+            self._stretches = with_room(self._stretches, changes["slot"].max() + 1)
+        period, thinned = thinning_period(self._lookback), 0
+        while True:
+            done, self._used, dropped = _write(
+                self._arena, self._stretches, self._used, changes, self._variables.kind, self._lookback, period
+            )
+            thinned += dropped
+            if done == len(changes):
+                return thinned
+            changes = changes[done:]
+            self._compact()
+
+    def clear(self, slots: Ints) -> None:
+        self._stretches[slots[slots < len(self._stretches)]] = 0
+
+    def sizes(self, slots: Ints) -> Ints:
+        self._stretches = with_room(self._stretches, slots.max(initial=-1) + 1)
+        sizes: Ints = self._stretches["stop"][slots] - self._stretches["start"][slots]
+        return sizes
+
+    def cut(self, slots: Ints, origins: Ints) -> Windows:
+        """A copy of each slot's window as seen from an origin at or after its clock."""
+        sizes = self.sizes(slots)
+        whole = Windows(origins, offsets(sizes), self._arena.take(ranges(self._stretches["start"][slots], sizes)))
+        current = whole.cells["time"] > np.repeat(origins - self._lookback, sizes)
+        return (
+            whole if current.all() else whole.keep(current | (self._variables.kind[whole.cells["variable"]] == STATIC))
+        )
+
+    def _compact(self) -> None:
+        """Repacks into a new arena, with enough spare for the largest window to move once."""
+        sizes = self._stretches["stop"] - self._stretches["start"]
+        self._used = int(_capacity(sizes)[sizes > 0].sum())
+        arena = np.empty(self._used + self._used // 3 + 2 * int(sizes.max()) + 4096, CELL)
+        _repack(self._arena, arena, self._stretches)
+        self._arena = arena
+
+
+@njit(cache=True, nogil=True)
+def _capacity(size: Ints) -> Ints:
+    return size + size // 4 + 8
+
+
+@njit(cache=True, nogil=True)
+def _move(source: Records, target: Records, stretch: Records, to: int) -> int:
+    size = stretch["stop"] - stretch["start"]
+    for i in range(size):
+        target[to + i] = source[stretch["start"] + i]
+    stretch["start"], stretch["stop"], stretch["limit"] = to, to + size, to + _capacity(size)
+    return int(stretch["limit"])
+
+
+@njit(cache=True, nogil=True)
+def _repack(source: Records, target: Records, stretches: Records) -> None:
+    used = 0
+    for stretch in stretches:
+        if stretch.stop > stretch.start:
+            used = _move(source, target, stretch, used)
+        else:
+            stretch.start = stretch.stop = stretch.limit = 0
+
+
+@njit(cache=True, nogil=True)
+def _remove(arena: Records, stretch: Records, at: int) -> None:
+    stretch["stop"] -= 1
+    for i in range(at, stretch["stop"]):
+        arena[i] = arena[i + 1]
+
+
+@njit(cache=True, nogil=True)
+def _thin(arena: Records, stretch: Records, at: int, period: int, is_amount: bool) -> int:
+    """Keeps the newest of the variable's cells in the period of the cell `at`. Returns how many went."""
+    variable, opens = arena[at].variable, arena[at].time // period * period
+    while at + 1 < stretch["stop"] and arena[at + 1].time < opens + period:
+        at += 1
+    kept = dropped = oldest_kept = 0
+    while at >= stretch["start"] and arena[at].time >= opens:
+        if arena[at].variable == variable:
+            if kept == 0 or (is_amount and arena[at].value != 0 and kept < MAX_AMOUNTS_PER_PERIOD):
+                kept, oldest_kept = kept + 1, at
+            else:
+                if is_amount:
+                    arena[oldest_kept].value += arena[at].value
+                _remove(arena, stretch, at)
+                dropped, oldest_kept = dropped + 1, oldest_kept - 1
+        at -= 1
+    return dropped
+
+
+@njit(cache=True, nogil=True)
+def _expire(arena: Records, stretch: Records, cutoff: int, kind: Ints, keep_statics: bool) -> None:
+    end = stretch["start"]
+    while end < stretch["stop"] and arena[end].time <= cutoff:
+        end += 1
+    start = end
+    for i in range(end - 1, stretch["start"] - 1, -1):
+        survives = keep_statics and kind[arena[i].variable] == STATIC
+        for later in range(start, end):
+            survives = survives and arena[later].variable != arena[i].variable
+        if survives:
+            start -= 1
+            arena[start] = arena[i]
+    stretch["start"] = start
+
+
+@njit(cache=True, nogil=True)
+def _write(
+    arena: Records, stretches: Records, used: int, changes: Records, kind: Ints, lookback: int, period: int
+) -> tuple[int, int, int]:
+    """Stops early if the arena is full. Returns the changes done, the arena's used length, and the cells thinned."""
+    thinned = 0
+    for done in range(len(changes)):
+        change = changes[done]
+        stretch = stretches[change.slot]
+        if change.action == CLOSE:
+            _expire(arena, stretch, change.time, kind, False)
+            continue
+        if stretch.stop == stretch.limit:
+            if used + _capacity(stretch.stop - stretch.start) > len(arena):
+                return done, used, thinned
+            used = _move(arena, arena, stretch, used)
+        at = stretch.stop  # most readings belong at the end
+        while at > stretch.start and (arena[at - 1].time, arena[at - 1].variable) >= (change.time, change.variable):
+            at -= 1
+        present = at < stretch.stop and arena[at].time == change.time and arena[at].variable == change.variable
+        if change.action == RETRACT and present:
+            _remove(arena, stretch, at)
+        elif change.action == SET:
+            if not present:
+                for i in range(stretch.stop, at, -1):
+                    arena[i] = arena[i - 1]
+                stretch.stop += 1
+            arena[at].time, arena[at].variable, arena[at].value = change.time, change.variable, change.value
+            thinned += _thin(arena, stretch, at, period, kind[change.variable] == AMOUNT)
+            _expire(arena, stretch, change.clock - lookback, kind, True)
+    return len(changes), used, thinned

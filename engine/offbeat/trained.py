@@ -1,0 +1,64 @@
+"""A network with its encoder: everything that serving needs, and its form on disk."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from offbeat.durations import format_duration
+from offbeat.encoding import Encoder
+from offbeat.errors import UsageError
+from offbeat.settings import Settings, VariableSettings
+from offbeat.variables import KINDS
+from offbeat_connectors.files import replacing
+from offbeat_models import Model, ModelError, storage
+
+FILE_NAME = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    network: Model
+    encoder: Encoder
+
+    @cached_property
+    def version(self) -> str:
+        """Names the weights and scalers, in forecasts."""
+        return hashlib.sha256(self.to_bytes()).hexdigest()[:8]
+
+    def to_bytes(self) -> bytes:
+        return storage.dump(self.network, asdict(self.encoder))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        network, notes = storage.load(data)
+        return cls(network, msgspec.convert(notes, Encoder))
+
+    def save(self, folder: str | Path) -> None:
+        with replacing(Path(folder) / FILE_NAME) as draft:
+            draft.write_bytes(self.to_bytes())
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Self:
+        path = Path(folder) / FILE_NAME
+        try:
+            return cls.from_bytes(path.read_bytes())
+        except OSError as error:
+            raise UsageError(f"cannot read the model {path}: {error.strerror}; `offbeat train` makes one") from None
+        except ModelError as error:
+            raise UsageError(f"cannot use the model {path}: {error}") from None
+
+    def misfit(self, settings: Settings) -> str | None:
+        """Why this model cannot serve under `settings`, if it cannot."""
+        encoder = self.encoder
+        if encoder.lookback != settings.forecast.lookback:
+            return f'it was trained with forecast.lookback = "{format_duration(encoder.lookback)}"'
+        if encoder.horizon < settings.forecast.longest:
+            return f'it was trained for forecast.horizons of up to "{format_duration(encoder.horizon)}"'
+        for scaler in encoder.scalers:
+            if scaler.kind != KINDS[settings.variables.get(scaler.variable, VariableSettings()).kind]:
+                return f'it was trained with variables.{scaler.variable}.kind = "{list(KINDS)[scaler.kind]}"'
+        return None

@@ -1,0 +1,79 @@
+"""The variables that an engine has met, numbered, with what the settings say about each."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import polars as pl
+
+from offbeat.arrays import Floats, Ints
+from offbeat.settings import VariableSettings
+
+LEVEL, ANGLE, AMOUNT, COUNTER, STATIC = range(5)
+KINDS = {"level": LEVEL, "angle": ANGLE, "amount": AMOUNT, "counter": COUNTER, "static": STATIC}
+
+
+def shortest_arc(difference: Floats, turn: Floats) -> Floats:
+    return (difference + turn / 2) % turn - turn / 2
+
+
+class Variables:
+    """Numbers are local to one instance: anything stored or sent uses names."""
+
+    def __init__(self, declared: Mapping[str, VariableSettings], limit: int, names: Iterable[str] = ()) -> None:
+        self._declared = declared
+        self._limit = limit
+        self._numbers: dict[str, int] = {}
+        self.names: list[str] = []
+        self.kind: Ints = np.empty(0, np.int64)
+        self.low: Floats = np.empty(0)  # bounds of a forecast
+        self.high: Floats = np.empty(0)
+        self.turn: Floats = np.empty(0)  # an angle's full circle; 0 for other kinds
+        self._add(dict.fromkeys([*names, *declared]))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def admit(self, names: pl.Series) -> Ints:
+        """Each name's number, adding new names in order of appearance. -1 for a null, or past the limit."""
+        new = [name for name in names.drop_nulls().unique(maintain_order=True) if name not in self._numbers]
+        self._add(new[: max(self._limit - len(self), 0)])
+        return self.find(names)
+
+    def find(self, names: pl.Series) -> Ints:
+        return number_names(names, self._numbers)
+
+    def change(self, variable: Ints, start: Floats, end: Floats) -> Floats:
+        """`end - start`, by the shortest arc for angles."""
+        difference, turn = end - start, self.turn[variable]
+        angular = turn > 0
+        difference[angular] = shortest_arc(difference[angular], turn[angular])
+        return difference
+
+    def confine(self, variable: Ints, values: Floats) -> Floats:
+        """Brings forecasts into their variables' ranges: angles by wrapping, others by clipping."""
+        low, turn = self.low[variable], self.turn[variable]
+        angular, values = turn > 0, values.copy()
+        values[angular] = low[angular] + (values[angular] - low[angular]) % turn[angular]
+        return values.clip(low, self.high[variable])
+
+    def _add(self, names: Iterable[str]) -> None:
+        described = []
+        for name in names:
+            self._numbers[name] = len(self.names)
+            self.names.append(name)
+            declared = self._declared.get(name, VariableSettings())
+            kind = KINDS[declared.kind]
+            low, high = declared.range or ((0, 360) if kind == ANGLE else (-np.inf, np.inf))
+            if kind in (AMOUNT, COUNTER):
+                low = 0 if kind == COUNTER else max(low, 0)
+            described.append((kind, low, high, high - low if kind == ANGLE else 0))
+        if described:
+            columns = zip((self.kind, self.low, self.high, self.turn), zip(*described, strict=True), strict=True)
+            self.kind, self.low, self.high, self.turn = (np.append(old, new) for old, new in columns)
+
+
+def number_names(names: pl.Series, numbers: Mapping[str, int]) -> Ints:
+    """Looks each distinct name up once. -1 where it is absent."""
+    distinct = names.unique()
+    found = pl.Series([numbers.get(name, -1) for name in distinct.to_list()], dtype=pl.Int64)
+    return names.replace_strict(distinct, found, return_dtype=pl.Int64).to_numpy(writable=True)

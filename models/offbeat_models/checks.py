@@ -1,0 +1,170 @@
+"""The checks that every model must pass. Each takes a model and raises AssertionError if it breaks the contract.
+
+for check in CHECKS:
+    check(roughen(build("kafnet", SHAPE)))
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offbeat_models import storage
+from offbeat_models.contract import Batch, Model, Shape
+from offbeat_models.registry import build
+from offbeat_models.training import Lesson, Schedule, fit, pinball_loss
+from offbeat_models.worker import Worker
+
+SHAPE = Shape(variables=7, features=5, leans=3, query_features=2)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The recipe for one random window and its queries."""
+
+    seed: int
+    rows: int = 20
+    density: float = 0.3
+    queries: int = 12
+
+
+def random_batch(shape: Shape, windows: Sequence[Window]) -> Batch:
+    """A window comes out the same whatever its companions."""
+    parts = [_random_window(shape, window, place) for place, window in enumerate(windows)]
+    joined = {field.name: torch.cat([part[field.name] for part in parts]) for field in fields(Batch)}
+    joined["series_start"] = torch.nn.functional.pad(joined["series_start"].cumsum(0), (1, 0))
+    return Batch(**joined)
+
+
+def _random_window(shape: Shape, window: Window, place: int) -> dict[str, Tensor]:
+    rng = np.random.default_rng(window.seed)
+    mask = rng.random((window.rows, shape.variables)) < window.density
+    mask = mask[mask.any(axis=1)]
+    times = np.sort(rng.uniform(rng.uniform(0, 0.9), 1, len(mask)))
+    variable, row = np.nonzero(mask.T)
+    observed, counts = np.unique(variable, return_counts=True)
+    arrays = {
+        "span": np.array([[times[0], times[-1]] if len(times) else [1.0, 0.0]]),
+        "series_window": np.full(len(observed), place),
+        "series_variable": observed,
+        "series_start": counts,
+        "features": rng.normal(size=(len(observed), shape.features)),
+        "step": rng.uniform(0.1, 1, len(observed)),
+        "leans": rng.normal(size=(len(observed), shape.leans)),
+        "cell_time": times[row],
+        "cell_value": rng.normal(size=len(row)),
+        "cell_row": row,
+        "query_window": np.full(window.queries, place),
+        "query_variable": rng.integers(shape.variables, size=window.queries),
+        "query_time": rng.uniform(1, 1.5, window.queries),
+        "query_features": rng.normal(size=(window.queries, shape.query_features)),
+    }
+    return {
+        name: torch.tensor(a, dtype=torch.float32 if a.dtype.kind == "f" else torch.int64) for name, a in arrays.items()
+    }
+
+
+def roughen(model: Model, seed: int = 0) -> Model:
+    """A copy with noise on every weight, so that layers which start at zero cannot hide a fault."""
+    rough, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in rough.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.05)
+    return rough
+
+
+def _answers(model: Model, batch: Batch) -> Tensor:
+    return torch.from_numpy(Worker(model, "cpu").run(batch))
+
+
+def _same(found: Tensor, expected: Tensor) -> None:
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def _varied(shape: Shape) -> Batch:
+    return random_batch(shape, [Window(seed, rows) for seed, rows in enumerate([20, 0, 1, 2, 300, 7])])
+
+
+def answers_are_finite_and_ordered(model: Model) -> None:
+    """For any number of rows, none included, and for variables with no reading."""
+    for batch in (_varied(model.shape), random_batch(model.shape, [Window(0, rows=0)])):
+        answers = _answers(model, batch)
+        assert answers.shape == (len(batch.query_time), len(model.quantiles))
+        assert answers.isfinite().all()
+        assert (answers.diff(dim=1) >= 0).all()
+
+
+def no_queries_give_no_answers(model: Model) -> None:
+    assert _answers(model, random_batch(model.shape, [Window(0, queries=0)])).shape == (0, len(model.quantiles))
+
+
+def companions_do_not_matter(model: Model) -> None:
+    windows = [Window(1), Window(2, rows=0), Window(3, rows=200), Window(4, rows=1, density=1)]
+    alone = [_answers(model, random_batch(model.shape, [window])) for window in windows]
+    _same(_answers(model, random_batch(model.shape, windows)), torch.cat(alone))
+    _same(_answers(model, random_batch(model.shape, windows[::-1])), torch.cat(alone[::-1]))
+
+
+def other_queries_do_not_matter(model: Model) -> None:
+    batch = _varied(model.shape)
+    chosen = torch.arange(0, len(batch.query_time), 5).flip(0)
+    fewer = {
+        field.name: getattr(batch, field.name)[chosen] for field in fields(batch) if field.name.startswith("query")
+    }
+    _same(_answers(model, replace(batch, **fewer)), _answers(model, batch)[chosen])
+
+
+def readings_matter(model: Model) -> None:
+    batch = random_batch(model.shape, [Window(0, density=1)])
+    assert not torch.allclose(_answers(model, replace(batch, cell_value=batch.cell_value + 3)), _answers(model, batch))
+
+
+def inference_is_repeatable_and_changes_nothing(model: Model) -> None:
+    batch, before = _varied(model.shape), storage.dump(model, {})
+    assert torch.equal(_answers(model, batch), _answers(model, batch))
+    assert storage.dump(model, {}) == before
+    assert all(torch.equal(getattr(batch, f.name), getattr(_varied(model.shape), f.name)) for f in fields(batch))
+
+
+def serving_matches_training(model: Model) -> None:
+    batch = _varied(model.shape)
+    _same(_answers(model, batch), model.eval()(batch).detach())
+
+
+def saving_round_trips(model: Model) -> None:
+    loaded, notes = storage.load(storage.dump(model, {"kept": [1, 2]}))
+    assert notes == {"kept": [1, 2]}
+    assert torch.equal(_answers(loaded, _varied(model.shape)), _answers(model, _varied(model.shape)))
+
+
+def seeds_reproduce(model: Model) -> None:
+    first, again, other = (
+        storage.dump(build(model.name, model.shape, seed, **model.options), {}) for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def training_lowers_the_loss_of_a_copy(model: Model) -> None:
+    batch, before = _varied(model.shape), storage.dump(model, {})
+    lesson = Lesson(batch, 2 * batch.query_time, torch.full_like(batch.query_time, 1 / len(batch.query_time)))
+    trained = fit(model, [lesson] * 40, Schedule(40, rate=0.01, weight_decay=0), "cpu")
+    old, new = (pinball_loss(_answers(m, batch), lesson.target, lesson.weight, m.quantiles) for m in (model, trained))
+    assert new < 0.5 * old
+    assert storage.dump(model, {}) == before
+
+
+CHECKS: tuple[Callable[[Model], None], ...] = (
+    answers_are_finite_and_ordered,
+    no_queries_give_no_answers,
+    companions_do_not_matter,
+    other_queries_do_not_matter,
+    readings_matter,
+    inference_is_repeatable_and_changes_nothing,
+    serving_matches_training,
+    saving_round_trips,
+    seeds_reproduce,
+    training_lowers_the_loss_of_a_copy,
+)
