@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def ward_model():
+    """A briefly trained KAFNet for the simulated ward, with a 24 h look-back and horizons up to 4 h."""
+    import torch
+
+    from helpers import checked, make_settings
+    from offbeat.demo import ward
+    from offbeat.history import History
+    from offbeat.training import train
+
+    torch.set_num_threads(1)
+    settings = make_settings(training={"max_steps": 150}, model={"device": "cpu"})
+    return train(History(checked(ward.readings(beds=8, hours=300, seed=1), settings), settings), settings)
+
+
+@pytest.fixture(scope="session")
+def model_dir(ward_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    ward_model.save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory):
+    from local_kafka import LocalKafka, missing_tools
+
+    if advice := missing_tools():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
+    with LocalKafka(tmp_path_factory.mktemp("kafka")) as kafka:
+        yield kafka

@@ -1,0 +1,65 @@
+import json
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import polars as pl
+
+from offbeat import Intake, Settings
+from offbeat.durations import HOUR, SECOND
+from offbeat_connectors.columns import from_frame
+
+MINUTE = 60 * SECOND
+EPOCH = datetime(2026, 3, 1, tzinfo=UTC)
+T0 = int(EPOCH.timestamp()) * SECOND
+WARD_TOML = '[forecast]\nlookback = "24h"\nhorizons = ["1h", "4h"]\nmin_interval = "0s"\n'
+
+
+def make_settings(lookback="24h", horizons=("1h", "4h"), forecast=None, **tables):
+    forecast = {"lookback": lookback, "horizons": list(horizons), "min_interval": "0s"} | (forecast or {})
+    return Settings.from_dict({"forecast": forecast, **tables})
+
+
+def at(hours):
+    return EPOCH + timedelta(hours=hours)
+
+
+def micros(hours):
+    return T0 + round(hours * HOUR)
+
+
+def record(hours, value=None, variable="HR", entity="a", **extra):
+    fields = {"entity": entity, "time": at(hours).isoformat(), "variable": variable, "value": value}
+    return json.dumps(fields | extra).encode()
+
+
+def frame(rows):
+    """Rows of (entity, hours, variable, value)."""
+    rows = [(entity, at(hours), variable, float(value)) for entity, hours, variable, value in rows]
+    return pl.DataFrame(rows, ["entity", "time", "variable", "value"], orient="row")
+
+
+def checked(readings, settings):
+    return Intake(settings).check(from_frame(readings, None)).readings
+
+
+def window(engine, entity="a"):
+    """{(variable, hours): value}, read through the dense grid and mask."""
+    grid = engine.grid(entity)
+    assert (np.diff(grid.times) > 0).all()
+    assert grid.mask.any(axis=1).all()
+    rows, columns = grid.mask.nonzero()
+    cells = zip(columns, grid.times[rows], grid.values[rows, columns], strict=True)
+    return {(engine.variables.names[column], (time - T0) / HOUR): value for column, time, value in cells}
+
+
+def messages(batches):
+    return [message for forecasts in batches for message in forecasts.messages()]
+
+
+def assert_same_forecasts(found, expected):
+    keys = ["entity", "origin", "variable", "time"]
+    found, expected = found.sort(keys), expected.sort(keys)
+    assert len(found) > 0
+    assert found.select(keys).equals(expected.select(keys))
+    numbers = ["value", "lower", "upper"]
+    np.testing.assert_allclose(found.select(numbers), expected.select(numbers), rtol=1e-5, atol=1e-5)

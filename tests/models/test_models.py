@@ -1,0 +1,120 @@
+"""Needs only offbeat_models, so that it runs on a bare GPU host."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from offbeat_models import ModelError, Shape, Worker, build, dense, storage
+from offbeat_models.attention import FrequencyBlock
+from offbeat_models.checks import CHECKS, SHAPE, Window, random_batch, roughen
+from offbeat_models.registry import MODELS
+from offbeat_models.training import Lesson, Schedule, fit
+
+KAFNETS = ["kafnet", "kafnet-published"]
+WINDOWS = [Window(seed, rows) for seed, rows in enumerate([30, 0, 1, 2, 150, 9])]
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_keeps_the_contract(name, check):
+    check(roughen(build(name, SHAPE)))
+
+
+@pytest.mark.parametrize("options", [{}, {"heads": 4, "blocks": 2, "width": 32}])
+@pytest.mark.parametrize("name", KAFNETS)
+def test_observed_cells_match_the_dense_oracle(name, options):
+    model, batch = roughen(build(name, SHAPE, **options)), random_batch(SHAPE, WINDOWS)
+    expected = dense.forward(model, dense.densify(batch, SHAPE.variables))
+    torch.testing.assert_close(torch.from_numpy(Worker(model, "cpu").run(batch)), expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(model(batch), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", KAFNETS)
+def test_gradients_match_the_dense_oracle(name):
+    model, batch = roughen(build(name, SHAPE)), random_batch(SHAPE, WINDOWS)
+    sparse = torch.autograd.grad(model(batch).mean(), list(model.parameters()))
+    expected = torch.autograd.grad(
+        dense.forward(model, dense.densify(batch, SHAPE.variables)).mean(), list(model.parameters())
+    )
+    torch.testing.assert_close(sparse, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("fill", [1000.0, float("nan")])
+@pytest.mark.parametrize("name", KAFNETS)
+def test_padding_does_not_leak(name, fill):
+    model, batch = roughen(build(name, SHAPE)), random_batch(SHAPE, WINDOWS)
+    padded = dense.forward(model, dense.densify(batch, SHAPE.variables, fill, extra_rows=5))
+    torch.testing.assert_close(padded, model(batch), rtol=0, atol=1e-5)
+
+
+def test_published_form_has_the_papers_size():
+    # The authors' code has 5,135 parameters, 18 of them in a layer that it never uses.
+    assert sum(p.numel() for p in build("kafnet-published", Shape(41, 0, 0, 0)).parameters()) == 5135 - 18
+
+
+def test_attention_stays_bounded_when_its_denominator_would_cross_zero():
+    torch.manual_seed(0)
+    block, tokens = FrequencyBlock(16, 1, 64), torch.randn(500, 41, 16)
+    with torch.no_grad():
+        block.project.weight[:32] *= 300
+        assert (block(tokens) - tokens).abs().max() < 50
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_narrow_kernel_far_from_all_data_still_sees_the_nearest_reading(grad):
+    layer, batch = build("kafnet", SHAPE).aggregate, random_batch(SHAPE, [Window(0)])
+    batch = replace(batch, cell_time=batch.cell_time.clamp(min=0.9))
+    layer.log_widths.data.fill_(-6)
+    with torch.set_grad_enabled(grad):
+        assert (layer(batch)[:, 0].abs() > 1e-4).all()
+
+
+def test_served_convolution_tells_zero_from_missing():
+    layer = roughen(build("kafnet", SHAPE)).aggregate
+    adjacent = random_batch(SHAPE, [Window(0, density=1)])
+    adjacent = replace(adjacent, cell_value=0 * adjacent.cell_value)
+    assert not torch.allclose(layer(adjacent), layer(replace(adjacent, cell_row=2 * adjacent.cell_row)))
+
+
+def test_a_nan_target_stops_training_by_name():
+    batch = random_batch(SHAPE, [Window(0)])
+    poisoned = Lesson(batch, batch.query_time * float("nan"), torch.ones_like(batch.query_time))
+    with pytest.raises(ModelError, match="diverged"):
+        fit(build("kafnet", SHAPE), [poisoned], Schedule(1, 0.01, 0), "cpu")
+
+
+def test_damaged_and_newer_models_are_refused(monkeypatch):
+    data = storage.dump(build("kafnet", SHAPE), {})
+    flipped = data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:]
+    for damaged in (flipped, data[:100], b""):
+        with pytest.raises(ModelError, match="damaged"):
+            storage.load(damaged)
+    monkeypatch.setattr(storage, "FORMAT", 0)
+    with pytest.raises(ModelError, match="upgrade"):
+        storage.load(data)
+
+
+def test_an_absent_gpu_is_named():
+    with pytest.raises(ModelError, match="cuda:99"):
+        Worker(build("kafnet", SHAPE), "cuda:99")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", MODELS)
+def test_cuda_matches_the_cpu_and_trains(name):
+    model, batch = roughen(build(name, SHAPE)), random_batch(SHAPE, WINDOWS)
+    expected = Worker(model, "cpu").run(batch)
+    torch.testing.assert_close(Worker(model, "cuda").run(batch), expected, rtol=1e-4, atol=1e-4)
+    lesson = Lesson(batch, batch.query_time, torch.ones_like(batch.query_time))
+    assert (Worker(fit(model, [lesson] * 5, Schedule(5, 0.01, 0), "cuda"), "cpu").run(batch) != expected).any()
+
+
+def test_the_package_stands_alone():
+    code = (
+        "import sys, offbeat_models.checks, offbeat_models.dense;"
+        "print([m for m in ('offbeat', 'offbeat_connectors', 'polars', 'pydantic', 'aiokafka') if m in sys.modules])"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

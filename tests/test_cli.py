@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+
+from helpers import WARD_TOML
+from local_kafka import free_port
+from offbeat import cli
+from offbeat.demo import ward
+
+
+@pytest.fixture
+def offbeat(tmp_path, monkeypatch):
+    """Runs the command line in this process, in a folder with settings and readings. Gives its exit code or message."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ward.toml").write_text(WARD_TOML + "[training]\nmax_steps = 5\n")
+    (tmp_path / "kafka.toml").write_text(
+        WARD_TOML + f'[kafka]\nbootstrap = "127.0.0.1:{free_port()}"\n[http]\nport = 0\n'
+    )
+    ward.readings(beds=2, hours=30).write_csv(tmp_path / "ward.csv")
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["offbeat", *line.split()])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code
+
+    return run
+
+
+def test_train_then_backtest(offbeat, tmp_path):
+    count = len(pl.read_csv("ward.csv"))
+    with (tmp_path / "ward.csv").open("a") as file:
+        file.write("x,noon,HR,1\nx,2025-01-01T00:00:00Z,HR,NaN\n")
+    assert offbeat("train ward.csv -c ward.toml -o model") == 0
+    assert offbeat("backtest ward.csv -c ward.toml -m model --frozen -o all") == 0
+    summary, forecasts = (
+        json.loads((tmp_path / "all/summary.json").read_text()),
+        pl.read_parquet("all/forecasts.parquet"),
+    )
+    assert (summary["accepted"], summary["rejected"], summary["skipped"]) == (
+        count,
+        {"bad_time": 1},
+        {"missing_value": 1},
+    )
+    assert forecasts.columns == ["entity", "origin", "variable", "time", "value", "lower", "upper"]
+
+    asked = forecasts.sample(20, seed=0).sort(pl.all())
+    asked.select("entity", "origin", "variable", "time").write_csv("queries.csv")
+    assert offbeat("backtest ward.csv -c ward.toml -m model --frozen --queries queries.csv -o some") == 0
+    assert pl.read_parquet("some/forecasts.parquet").sort(pl.all())["value"].to_list() == pytest.approx(asked["value"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train ward.csv -c absent.toml -o model", "cannot read the settings file absent.toml"),
+        ("train absent.csv -c ward.toml -o model", "cannot read absent.csv"),
+        ("train . -c ward.toml -o model", "cannot read ."),
+        ("train ward.toml -c ward.toml -o model", "cannot tell the format"),
+        ("train ward.csv -c ward.toml -o ward.csv", "cannot write to the folder"),
+        ("backtest ward.csv -c ward.toml -m absent -o out", "cannot read the model"),
+        ("backtest ward.csv -c ward.toml --queries ward.csv -o out", "no column named origin"),
+        ("run -c ward.toml", "[kafka]"),
+        ("run -c kafka.toml", "cannot reach Kafka"),
+        ("publish ward.csv -c kafka.toml", "cannot reach Kafka"),
+        ("publish ward.csv -c kafka.toml --speed 0", "--speed"),
+    ],
+)
+def test_a_mistake_gets_one_short_line(offbeat, line, message):
+    shown = offbeat(line)
+    assert message in shown
+    assert "\n" not in shown
+
+
+def test_readings_too_sparse_to_learn_from_are_explained(offbeat):
+    pl.read_csv("ward.csv").head(1).write_csv("one.csv")
+    assert "nothing to learn from" in offbeat("train one.csv -c ward.toml -o model")
+
+
+@pytest.mark.parametrize(
+    ("feed", "expected"), [("icu", ["SIMULATED", "sim-bed"]), ("weather", ["EWR", "temperature_f"])]
+)
+def test_the_demo_shows_forecasts(offbeat, capsys, monkeypatch, feed, expected):
+    monkeypatch.setattr("offbeat.demo.run.TRAINING_STEPS", 3)
+    assert offbeat(f"demo {feed} --seconds 0.3 --port 0") == 0
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in [*expected, "vs last"])
+
+
+def test_help_does_not_wait_for_torch_and_the_connectors_stand_alone():
+    for module, unwanted in (
+        ("offbeat.cli", "torch"),
+        ("offbeat_connectors.files, offbeat_connectors.kafka", "offbeat"),
+    ):
+        subprocess.run(
+            [sys.executable, "-c", f"import sys, {module}; assert {unwanted!r} not in sys.modules"], check=True
+        )

@@ -1,0 +1,175 @@
+"""The whole service, as separate processes, through a real Apache Kafka."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+import uuid
+
+import polars as pl
+import pytest
+from aiokafka import TopicPartition
+
+from helpers import assert_same_forecasts, record
+from offbeat import Pipeline
+from offbeat.backtest import replay
+from offbeat.demo import ward
+from offbeat.metrics import Metrics
+from offbeat.service.context import Context
+from offbeat.service.intake_loop import MAX_BACKLOG, IntakeLoop
+from offbeat_connectors import json_format
+from offbeat_connectors.columns import from_frame
+from offbeat_connectors.group import Member
+from offbeat_connectors.kafka import Topic
+from services import Deployment, as_table, eventually
+
+MARKER = "patient-zx81"
+
+
+@pytest.fixture
+def deployment(broker, tmp_path):
+    deployment = Deployment(broker.bootstrap, f"t{uuid.uuid4().hex[:8]}", tmp_path)
+    yield deployment
+    deployment.close()
+
+
+def assert_ends_like_the_backtest(deployment, readings, model):
+    table = pl.concat(replay(Pipeline(deployment.settings, model), readings))
+    expected = table.filter(pl.col("origin") == pl.col("origin").max().over("entity"))
+
+    def settled():
+        try:
+            assert_same_forecasts(as_table(deployment.latest().values()), expected)
+        except AssertionError:
+            return False
+        return True
+
+    eventually(settled, "every entity's last forecast to equal the backtest's")
+
+
+def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
+    readings = ward.readings(beds=6, hours=50, seed=5).with_columns(entity=MARKER + pl.col("entity"))
+    readings.write_parquet(tmp_path / "ward.parquet")
+    worker = deployment.start("-m", model_dir)
+    command = [sys.executable, "-m", "offbeat", "publish", tmp_path / "ward.parquet", "-c", deployment.config_file]
+    subprocess.run(command, check=True)
+    assert_ends_like_the_backtest(deployment, from_frame(readings, None), ward_model)
+    assert {message["model"] for message in deployment.latest().values()} == {ward_model.version}
+    assert worker.metric("readings_total") == len(readings)
+    assert worker.metric("forecast_latency_seconds_count") == worker.metric("forecasts_total") > 0
+    assert 0.5 < worker.metric("forecast_relative_mae", variable="HR", horizon="4h") < 1.1
+    assert (
+        worker.get("/api/forecast", entity=readings["entity"][-1], horizon="90m").json()["model"] == ward_model.version
+    )
+
+    bad = {
+        "bad_json": b'{"entity": "' + MARKER.encode(),
+        "missing_field": json.dumps({"entity": MARKER, "value": 1}).encode(),
+        "bad_time": record(0, 1, entity=MARKER, time="noon"),
+        "too_large": record(0, 1, entity=MARKER, padding="x" * 1_000_000),
+        "too_late": record(-100, 1, entity=MARKER),
+    }
+    good = [record(hour, 80, entity=MARKER) for hour in range(len(bad) + 2)]
+    mixed = [one for pair in zip(good, [*bad.values(), record(0, float("nan"))], strict=False) for one in pair]
+    deployment.send([*mixed, good[-1]], partition=0)
+    eventually(lambda: deployment.latest().get(MARKER, {}).get("origin") == "2026-03-01T06:00:00Z", "the last reading")
+    assert worker.metric("readings_total") == len(readings) + len(good)
+    assert worker.metric("skipped_total", reason="missing_value") == 1
+    assert [worker.metric("rejected_total", reason=reason) for reason in bad] == [1] * len(bad)
+    letters = {
+        dict(dead.headers)["offbeat.reason"].decode(): dead
+        for dead in deployment.read(f"{deployment.name}.dead-letters")
+    }
+    assert letters.keys() == bad.keys()
+    assert letters["bad_json"].value == bad["bad_json"]
+    assert dict(letters["too_late"].headers)["offbeat.topic"].decode() == deployment.kafka.input
+    eventually(lambda: worker.metric("consumer_lag") == 0, "the lag to clear")
+    assert MARKER not in worker.get("/metrics").text
+    assert worker.stop() == 0
+    assert MARKER not in worker.log
+
+
+def test_windows_survive_kills_wiped_disks_and_rebalances(deployment, ward_model, model_dir):
+    # Under a look-back long: input scattered over partitions arrives in any order, and every reading stays in view.
+    readings = from_frame(ward.readings(beds=30, hours=23, seed=6), None)
+    records = json_format.encode(readings)
+    parts = [records[index::8] for index in range(8)]
+    first = deployment.start("-m", model_dir)
+    journal = deployment.kafka.journal_topic
+    for part in parts[:3]:
+        deployment.send(part)
+        eventually(lambda: deployment.read(deployment.kafka.snapshot_topic), "a snapshot")
+    eventually(lambda: deployment.send(parts[0][:40]) or deployment.read(journal)[0].offset > 0, "a trimmed journal")
+
+    deployment.send(parts[3])
+    first.kill_and_wipe()
+    deployment.send(parts[4])
+    second, third = deployment.start("-m", model_dir, wait=False), deployment.start("-m", model_dir)
+    eventually(
+        lambda: second.ready() and second.metric("entities") and third.metric("entities"), "both to share the work"
+    )
+    deployment.send(parts[5])
+    second.process.send_signal(signal.SIGSTOP)
+    deployment.send(parts[6])
+    eventually(lambda: third.metric("entities") == readings["entity"].n_unique(), "the other worker to take over")
+    second.process.send_signal(signal.SIGCONT)
+    deployment.send(parts[7])
+    assert third.stop() == 0, third.log
+    assert_ends_like_the_backtest(deployment, readings, ward_model)
+    assert second.metric("gap_records_total") == 0
+    assert second.stop() == 0, second.log
+
+
+def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deployment, broker):
+    tables = '[forecast]\nlookback = "24h"\nhorizons = ["1h"]\nmin_interval = "1h"\n'
+    deployment.configure(tables, kafka='stop_timeout = "2s"\nsession_timeout = "4s"\n')
+    worker = deployment.start()
+    for count in (1, 2):  # the second reading's forecast is throttled, so it is still owed
+        deployment.send([record(count, count)])
+        eventually(lambda count=count: worker.metric("readings_total") == count and deployment.latest(), "the reading")
+    broker.process.send_signal(signal.SIGSTOP)
+    try:
+        assert worker.stop() == 1
+    finally:
+        broker.process.send_signal(signal.SIGCONT)
+    assert "could not stop cleanly" in worker.log
+    assert "Traceback" not in worker.log
+
+    worker = deployment.start()
+    eventually(lambda: deployment.latest()["a"]["variables"]["HR"]["value"] == [2], "the owed forecast")
+    assert worker.metric("readings_total") == 0  # replayed, and not counted again
+
+    # A recreated input topic reuses offsets, which must not be taken for repeats.
+    assert worker.stop() == 0
+    deployment.on_cluster(lambda cluster: cluster._admin.delete_topics([deployment.kafka.input]))
+    eventually(lambda: deployment.committed() == 0, "the old offsets to go")
+    for partition in range(3):
+        deployment.send([record(3 + partition, 3)], partition)
+    worker = deployment.start()
+    eventually(lambda: worker.metric("readings_total") == 3, "readings from the new topic")
+
+
+def test_intake_holds_back_while_no_engine_keeps_up(deployment):
+    kafka, total = deployment.kafka, MAX_BACKLOG + 20
+    deployment.send([record(index / 100, index) for index in range(total)], partition=0)
+
+    async def run(cluster):
+        await cluster.ensure([Topic(kafka.journal_topic, 1)])
+        context, stop = Context(deployment.settings, kafka, cluster, Metrics(deployment.settings), 1), asyncio.Event()
+        journal = TopicPartition(kafka.journal_topic, 0)
+        async with cluster.consumer(kafka.group) as consumer, cluster.consumer(kafka.engine_group) as engine:
+            member = Member(consumer, kafka.input, size=1, deadline=0)
+            intake = IntakeLoop(context, member)
+            running = asyncio.create_task(member.run(intake, stop))
+            await asyncio.to_thread(eventually, lambda: member.joined and consumer.paused(), "intake to pause")
+            held_at = sum(intake.positions.values())
+            engine.assign([journal])
+            await engine.commit({journal: held_at})
+            await asyncio.to_thread(eventually, lambda: sum(intake.positions.values()) == total, "intake to resume")
+            stop.set()
+            await running
+        return held_at
+
+    assert deployment.on_cluster(run) == MAX_BACKLOG + 1
+    assert deployment.committed() == total

@@ -1,0 +1,126 @@
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+import pytest
+
+from helpers import MINUTE, T0, make_settings, micros, record, window
+from offbeat import Pipeline, snapshot
+from offbeat.durations import HOUR, SECOND
+from offbeat_connectors.columns import from_frame
+from offbeat_connectors.readings import TIME
+
+KINDS = {"rain": {"kind": "amount"}, "height": {"kind": "static"}}
+NAMES = ["HR", "MAP", "rain", "height"]
+NOW = micros(10_000)
+COLUMNS = {"entity": pl.String, "time": TIME, "variable": pl.String, "value": pl.Float64}
+COLUMNS |= {"retract": pl.Boolean, "close": pl.Boolean}
+
+
+def naive_windows(rows, lookback=24 * HOUR):
+    """Rebuilds each entity's whole window after every row, with dictionaries and no cleverness."""
+    windows, clocks, closed = {}, {}, {}
+    for entity, time, variable, value, retract, close in rows:
+        cells = windows.setdefault(entity, {})
+        if close:
+            closed[entity] = max(closed.get(entity, time), time)
+            windows[entity] = {key: kept for key, kept in cells.items() if key[1] > time}
+        elif time <= closed.get(entity, 0):
+            continue
+        elif retract:
+            cells.pop((variable, time), None)
+        else:
+            cells[variable, time] = value
+            clocks[entity] = max(clocks.get(entity, time), time)
+            old = {key for key in cells if key[1] <= clocks[entity] - lookback}
+            old -= {max((key for key in old if key[0] == "height"), default=None)}
+            newest = {(name, when // MINUTE): when for name, when in sorted(cells)}
+            windows[entity] = {
+                (name, when): kept
+                for (name, when), kept in cells.items()
+                if (name, when) not in old and (newest[name, when // MINUTE] == when or (name == "rain" and kept))
+            }
+    return {
+        entity: {(name, (when - T0) / HOUR): value for (name, when), value in cells.items()}
+        for entity, cells in windows.items()
+    }
+
+
+def random_stream(rng, size):
+    """Late readings, replacements, retractions, closes and bursts, over several look-backs."""
+    rows, now = [], T0
+    for _ in range(size):
+        now += int(rng.choice([0, 7, 20, 600, 2400])) * SECOND
+        entity, variable, value = str(rng.integers(3)), str(rng.choice(NAMES)), float(rng.integers(3))
+        time, roll = now - int(rng.choice([0, 0, 0, 30, 3600, 40_000])) * SECOND, rng.random()
+        if roll < 0.2 and rows:
+            entity, time, variable, *_ = rows[-int(rng.integers(1, min(len(rows), 20) + 1))]
+        rows.append((entity, time, variable, value, roll < 0.1, roll > 0.997))
+    return rows
+
+
+def fed_in_batches(rows, rng, restarts=False):
+    pipeline = Pipeline(make_settings(variables=KINDS))
+    table = pl.DataFrame(rows, COLUMNS, orient="row")
+    edges = [0, *sorted(rng.integers(len(rows), size=rng.integers(12))), len(rows)]
+    for start, stop in pairwise(edges):
+        pipeline.apply(pipeline.check(from_frame(table[start:stop], None)).readings, NOW)
+        if restarts:
+            pipeline.engine = snapshot.load(snapshot.dump(pipeline.engine), pipeline.settings)
+    assert pipeline.accepted + pipeline.rejected.total() == len(rows)
+    return {entity: window(pipeline.engine, entity) for entity in pipeline.engine.entities.slots}
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_windows_match_a_naive_rebuild_under_any_batching(seed):
+    rng = np.random.default_rng(seed)
+    rows = random_stream(rng, 700)
+    assert fed_in_batches(rows, rng, restarts=seed % 2) == naive_windows(rows)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_distinct_readings_within_the_lookback_commute(seed):
+    rng = np.random.default_rng(seed)
+    times = T0 + rng.choice(np.r_[0:400, 50_000:50_200, 86_000:86_400], 600) * SECOND
+    keys = sorted({(str(rng.integers(2)), int(time), str(rng.choice(NAMES))) for time in times})
+    rows = [(*key, float(rng.integers(3)), False, False) for key in keys]
+    assert fed_in_batches([rows[i] for i in rng.permutation(len(rows))], rng) == naive_windows(rows)
+
+
+def test_the_window_is_open_at_its_old_end():
+    pipeline = Pipeline(make_settings())
+    pipeline.feed([record(0, 1), record(0.5, 2), record(24, 3)], NOW)
+    assert window(pipeline.engine) == {("HR", 0.5): 2, ("HR", 24): 3}
+
+
+def test_a_fast_feed_is_bounded_and_keeps_its_rain():
+    pipeline, size = Pipeline(make_settings(variables=KINDS)), 150_000
+    times = pl.Series(T0 + np.arange(size) * SECOND // 2).cast(TIME)
+    rain = np.random.default_rng(0).choice([0, 0.25], size, p=[0.2, 0.8])
+    for name, values in (("HR", np.arange(size)), ("rain", rain)):
+        pipeline.feed(pl.DataFrame({"entity": "a", "time": times, "variable": name, "value": values}), NOW)
+    cells = window(pipeline.engine)
+    assert [value for (name, _), value in cells.items() if name == "HR"] == list(range(119, size, 120))
+    assert sum(value for (name, _), value in cells.items() if name == "rain") == rain.sum()
+    assert len(cells) + pipeline.thinned == 2 * size
+    assert len(cells) <= 65 * size / 120
+
+
+def test_memory_levels_off_as_entities_come_and_go():
+    pipeline, sizes = Pipeline(make_settings("4h", ["1h"])), []
+    for hour in range(120):
+        rows = [record(hour + part / 4, 1, entity=f"{hour // 6}-{bed}") for bed in range(40) for part in range(4)]
+        pipeline.feed(rows, micros(hour + 1))
+        engine = pipeline.engine
+        sizes.append((engine.store.nbytes, len(engine.entities.names), len(engine.scorer.pending)))
+    assert (np.max(sizes[60:], axis=0) <= np.max(sizes[:60], axis=0)).all()
+
+
+def test_sub_windows_are_cut_backwards_from_the_origin():
+    pipeline = Pipeline(make_settings())
+    hours = [1, 4, 4.5, 14, 14.5, 24]
+    pipeline.feed([record(h, 1, name) for h in hours for name in ("HR", "MAP")] + [record(3, 1, entity="b")], NOW)
+    windows = pipeline.engine.windows(np.array([0, 1]))
+    rows, cells = windows.sub_windows(10 * HOUR, 24 * HOUR)
+    assert rows.tolist() == [[0, 2, 4, 6], [0, 0, 0, 1]]  # (0, 4], (4, 14], (14, 24]
+    assert cells.tolist() == [[0, 4, 8, 12], [12, 12, 12, 13]]
