@@ -15,7 +15,7 @@ def ward_model():
 
     torch.set_num_threads(1)
     settings = make_settings(training={"max_steps": 150}, model={"device": "cpu"})
-    return train(History(checked(ward.readings(beds=8, hours=300, seed=1), settings), settings), settings)
+    return train(History.of(checked(ward.readings(beds=8, hours=300, seed=1), settings), settings), settings)
 
 
 @pytest.fixture(scope="session")

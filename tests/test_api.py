@@ -17,7 +17,7 @@ def served(now=6, **tables):
     metrics.count_applied(
         pipeline.apply(pipeline.check(pipeline.intake.decode(records)).readings, micros(6)), micros(6)
     )
-    metrics.show_engines([pipeline.engine], micros(now))
+    metrics.show_engines([pipeline.engine], "baseline", micros(now))
 
     async def peek(entity, horizons):
         return pipeline.engine.peek(entity, horizons, micros(now))

@@ -151,7 +151,7 @@ def test_a_model_is_refused_under_settings_it_was_not_trained_for(ward_model, se
 @pytest.mark.parametrize("name", ["kafnet", "kafnet-published"])
 def test_training_is_repeatable_and_both_forms_serve(name):
     settings = make_settings(training={"max_steps": 3}, model={"name": name, "max_variables": 4, "device": "cpu"})
-    first, again = (train(History(checked(STREAM, settings), settings), settings) for _ in range(2))
+    first, again = (train(History.of(checked(STREAM, settings), settings), settings) for _ in range(2))
     assert first.version == again.version
     table = last_forecasts(Pipeline(settings, first).feed(STREAM, NOW))
     assert table["variable"].n_unique() == 6

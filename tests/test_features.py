@@ -55,7 +55,7 @@ def test_training_windows_are_the_windows_that_the_engine_serves():
         .with_columns(entity=0)
         .filter((pl.col("variable") != "Temp") | (pl.col("time").dt.day() == 1))
     )
-    history = History(checked(readings, settings), settings)
+    history = History.of(checked(readings, settings), settings)
     examples = history.draw(np.random.default_rng(0), 12)
     for index, origin in enumerate(examples.windows.origin):
         pipeline = Pipeline(settings)
@@ -71,6 +71,6 @@ def test_training_honours_replacement_retraction_and_closes():
     settings = make_settings()
     rows = frame([("a", h, "HR", v) for h, v in [(0, 1), (1, 99), (1, 2), (2, 3), (2, 0), (2.5, 0), (3, 4), (4, 5)]])
     rows = rows.with_columns(retract=pl.int_range(8) == 4, close=pl.int_range(8) == 5)
-    history = History(checked(rows, settings), settings)
+    history = History.of(checked(rows, settings), settings)
     assert history.cells["value"].tolist() == [1, 2, 4, 5]
     assert history.start.tolist() == [0, 2, 4]

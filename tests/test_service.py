@@ -96,10 +96,10 @@ def test_windows_survive_kills_wiped_disks_and_rebalances(deployment, ward_model
     records = json_format.encode(readings)
     parts = [records[index::8] for index in range(8)]
     first = deployment.start("-m", model_dir)
-    journal = deployment.kafka.journal_topic
+    journal = deployment.kafka.own("journal")
     for part in parts[:3]:
         deployment.send(part)
-        eventually(lambda: deployment.read(deployment.kafka.snapshot_topic), "a snapshot")
+        eventually(lambda: deployment.read(deployment.kafka.own("snapshots")), "a snapshot")
     eventually(lambda: deployment.send(parts[0][:40]) or deployment.read(journal)[0].offset > 0, "a trimmed journal")
 
     deployment.send(parts[3])
@@ -155,10 +155,10 @@ def test_intake_holds_back_while_no_engine_keeps_up(deployment):
     deployment.send([record(index / 100, index) for index in range(total)], partition=0)
 
     async def run(cluster):
-        await cluster.ensure([Topic(kafka.journal_topic, 1)])
+        await cluster.ensure([Topic(kafka.own("journal"), 1)])
         context, stop = Context(deployment.settings, kafka, cluster, Metrics(deployment.settings), 1), asyncio.Event()
-        journal = TopicPartition(kafka.journal_topic, 0)
-        async with cluster.consumer(kafka.group) as consumer, cluster.consumer(kafka.engine_group) as engine:
+        journal = TopicPartition(kafka.own("journal"), 0)
+        async with cluster.consumer(kafka.group) as consumer, cluster.consumer(kafka.own("engine")) as engine:
             member = Member(consumer, kafka.input, size=1, deadline=0)
             intake = IntakeLoop(context, member)
             running = asyncio.create_task(member.run(intake, stop))

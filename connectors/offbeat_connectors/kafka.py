@@ -102,18 +102,27 @@ class Cluster:
         finally:
             await _close(consumer.stop())
 
-    async def read_all(self, partition: TopicPartition) -> AsyncIterator[ConsumerRecord]:
+    async def has(self, topic: str) -> bool:
+        return topic in await self._admin.list_topics()
+
+    def read_all(self, partition: TopicPartition) -> AsyncIterator[ConsumerRecord]:
         """Everything that the partition holds now."""
+        return self._read(partition, start=0, forever=False)
+
+    def tail(self, partition: TopicPartition, start: int) -> AsyncIterator[ConsumerRecord]:
+        return self._read(partition, start, forever=True)
+
+    async def _read(self, partition: TopicPartition, start: int, *, forever: bool) -> AsyncIterator[ConsumerRecord]:
         async with self.consumer() as reader:
             reader.assign([partition])
+            reader.seek(partition, start)
             end = (await reader.end_offsets([partition]))[partition]
-            await reader.seek_to_beginning(partition)
-            while await reader.position(partition) < end:
+            while forever or await reader.position(partition) < end:
                 try:
                     for record in (await reader.getmany(timeout_ms=500)).get(partition, ()):
                         yield record
-                except errors.OffsetOutOfRangeError:  # trimmed meanwhile
-                    await reader.seek_to_beginning(partition)
+                except errors.OffsetOutOfRangeError:  # that part has been trimmed
+                    reader.seek(partition, (await reader.beginning_offsets([partition]))[partition])
 
     async def _start(self) -> None:
         await self._admin.start()

@@ -36,6 +36,8 @@ class VariableForecast(BaseModel):
     value: list[float]
     lower: list[float]
     upper: list[float]
+    mean: list[float] | None = Field(default=None, description="For amounts and counters.")
+    chance: list[float] | None = Field(default=None, description="Of more than zero, for amounts and counters.")
 
 
 class ForecastReply(BaseModel):
@@ -105,7 +107,7 @@ def create_app(backend: Backend) -> FastAPI:
             raise HTTPException(503, "not ready: starting, restoring windows, stopping, or waiting for Kafka")
         return {"status": "ready"}
 
-    @app.get("/api/forecast", dependencies=[Depends(_guard(backend.settings.http))])
+    @app.get("/api/forecast", dependencies=[Depends(_guard(backend.settings.http))], response_model_exclude_none=True)
     async def forecast(
         entity: str,
         horizon: Annotated[str | None, Query(description='Such as "90m". Default: the configured ones.')] = None,

@@ -1,5 +1,6 @@
 """Replays readings through the engine in time order, with event time standing in for the wall clock."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,10 @@ import numpy as np
 import polars as pl
 
 from offbeat.engine import tick_period
+from offbeat.learning.drift import Episode
+from offbeat.learning.versions import Event
 from offbeat.pipeline import Pipeline
+from offbeat.report.chronicle import Chronicle
 
 OnProgress = Callable[[int, int], None]
 
@@ -19,34 +23,40 @@ def _period(column: str, length: int) -> pl.Expr:
 
 def replay(
     pipeline: Pipeline,
-    decoded: pl.DataFrame,
+    readings: pl.DataFrame,
     queries: pl.DataFrame | None = None,
     on_progress: OnProgress = lambda done, total: None,
+    chronicle: Chronicle | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """Gives forecast tables as it goes: the answers to `queries`, or else one forecast per changed entity and step.
+    """From checked readings, gives the answers to `queries`, or else one forecast per changed entity and period.
 
     The replay goes a period at a time. Within one, entities advance in rounds, each up to its own next origin:
-    entities do not affect each other, so any number of distinct origins costs few micro-batches.
+    entities do not affect each other, so any number of distinct origins costs few micro-batches. What is learned
+    takes effect only between periods, so no forecast has learned from anything after its origin.
     """
     forecast = pipeline.settings.forecast
     length = min(tick_period(pipeline.settings), forecast.horizons[0] if queries is None else forecast.longest)
-    readings = pipeline.check(decoded).readings.sort("time", maintain_order=True)
+    readings = readings.sort("time", maintain_order=True)
     readings = readings.with_columns(period=_period("time", length))
     if queries is None:
         readings, asked = readings.with_columns(round=0), {}
     else:
         readings, queries = _in_rounds(readings, queries.with_columns(period=_period("origin", length)))
         asked = _steps(queries)
-    fed, done = _steps(readings), 0
+    fed, done, now = _steps(readings), 0, None
     for step in sorted(fed.keys() | asked.keys()):
+        if step[0] != now:
+            pipeline.learn()
         now, rows = step[0], readings[fed.get(step, slice(0))]
-        pipeline.apply(rows, now)
+        applied = pipeline.apply(rows, now)
         if queries is None:
             yield from (forecasts.table() for forecasts in pipeline.forecasts(now, throttle=False))
         elif step in asked:
             yield pipeline.engine.answer(queries[asked[step]])
         done += len(rows)
         on_progress(done, len(readings))
+        if chronicle:
+            chronicle.note(pipeline.engine, applied, now, done / max(len(readings), 1))
 
 
 def _in_rounds(readings: pl.DataFrame, queries: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -81,6 +91,7 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
             "mae": tally.mae,
             "relative_mae": tally.relative_mae,
             "coverage": tally.coverage,
+            "brier_skill": tally.brier_skill,
         }
         for variable, horizon, tally in pipeline.scoreboard.tallies()
     ]
@@ -91,5 +102,7 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
         "skipped": dict(sorted(pipeline.skipped.items())),
         "thinned": pipeline.thinned,
         "relative_mae": pipeline.scoreboard.relative_mae(),
+        "decisions": Counter(item.action for item in pipeline.news if isinstance(item, Event)),
+        "episodes": Counter(item.kind for item in pipeline.news if isinstance(item, Episode) and item.end is None),
         "scores": scores,
     }

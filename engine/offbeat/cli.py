@@ -5,7 +5,7 @@ import os
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -91,6 +91,43 @@ def backtest(
     from offbeat import commands
 
     commands.backtest(file, settings.without_learning() if frozen else settings, model, queries, output)
+
+
+models = typer.Typer(help="List and choose the service's model versions.", no_args_is_help=True)
+app.add_typer(models, name="models")
+
+
+@models.command("list")
+def list_models(config: Config) -> None:
+    """Show the versions kept, their scores and the latest decisions."""
+    _models(config, None)
+
+
+@models.command()
+def pin(
+    config: Config, version: Annotated[str | None, typer.Argument(help="Default: the one serving.")] = None
+) -> None:
+    """Serve one version, and stop training, until `unpin`."""
+    _models(config, "pin", version)
+
+
+@models.command()
+def unpin(config: Config) -> None:
+    """Let training and promotion go on."""
+    _models(config, "unpin")
+
+
+@models.command()
+def rollback(config: Config) -> None:
+    """Go back to the version that served before this one."""
+    _models(config, "rollback")
+
+
+def _models(config: Path, command: Literal["pin", "unpin", "rollback"] | None, version: str | None = None) -> None:
+    settings = Settings.load(config)
+    from offbeat import commands
+
+    commands.models(settings, command, version)
 
 
 def main() -> None:

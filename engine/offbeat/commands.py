@@ -16,8 +16,12 @@ from offbeat.forecasts import FORECAST_TABLE
 from offbeat.history import History
 from offbeat.intake import Intake, count_reasons
 from offbeat.pipeline import Pipeline
+from offbeat.report.chronicle import Chronicle
+from offbeat.report.render import render
+from offbeat.service import models as catalogue
 from offbeat.service import publish as publishing
 from offbeat.service import run as service
+from offbeat.service.releases import Command
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.terminal import console, progress
 from offbeat.trained import TrainedModel
@@ -39,13 +43,18 @@ def publish(file: Path, settings: Settings, speed: float | None) -> None:
     console.print(f'Sent {len(readable):,} readings to "{kafka.input}".')
 
 
+def models(settings: Settings, command: Command | None, version: str | None) -> None:
+    kafka = _kafka(settings)
+    asyncio.run(catalogue.choose(kafka, command, version) if command else catalogue.show(kafka))
+
+
 def train(file: Path, settings: Settings, output: Path) -> None:
     choose_device(settings.model.device)
     checked = Intake(settings).check(_read(file, settings))
     _tell_rejected(checked.rejected)
     _make_folder(output)
     with progress("Training") as report:
-        model = training.train(History(checked.readings, settings), settings, report)
+        model = training.train(History.of(checked.readings, settings), settings, report)
     model.save(output)
     known, met = len(model.encoder.scalers), checked.readings["variable"].drop_nulls().n_unique()
     console.print(f"Saved model {model.version} to {output}: {known} variables, {len(checked.readings):,} readings.")
@@ -55,14 +64,16 @@ def train(file: Path, settings: Settings, output: Path) -> None:
 
 def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path) -> None:
     torch.set_num_threads(1)
-    pipeline, decoded = Pipeline(settings, _model(model_dir)), _read(file, settings)
+    pipeline, chronicle = Pipeline(settings, _model(model_dir)), Chronicle()
+    checked = pipeline.check(_read(file, settings))
+    _tell_rejected(checked.rejected)
     asked = files.read_queries(queries, settings.input.timezone) if queries else None
     _make_folder(output)
     with progress("Replaying") as report, tempfile.TemporaryDirectory(dir=output) as scratch:
         # Forecasts go to disk as they come, since they can outnumber the readings many times over.
         parts: list[Path] = []
         tables, rows = [FORECAST_TABLE.to_frame()], 0
-        for table in replay(pipeline, decoded, asked, report):
+        for table in replay(pipeline, checked.readings, asked, report, chronicle):
             tables.append(table)
             if (rows := rows + len(table)) >= 500_000:
                 parts.append(Path(scratch) / f"{len(parts)}.parquet")
@@ -75,12 +86,14 @@ def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Pa
     summary = summarise(pipeline) | {"unanswered": unanswered}
     with files.replacing(output / "summary.json") as draft:
         draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    with files.replacing(output / "report.html") as draft:
+        draft.write_text(render(pipeline, chronicle, checked.readings, file.name), encoding="utf-8")
     console.print(f"Accepted {pipeline.accepted:,} readings; rejected {_listed(pipeline.rejected)}.")
     if unanswered:
         console.print(f"{unanswered:,} queries have no answer: no reading in the window, and unknown to the model.")
     if summary["relative_mae"]:
         console.print(f"Mean absolute error is {summary['relative_mae']:.3f} of persistence's.")
-    console.print(f"Results are in {output}.")
+    console.print(f"Results are in {output}; open {output / 'report.html'}.")
 
 
 def _kafka(settings: Settings) -> KafkaSettings:

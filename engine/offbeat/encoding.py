@@ -26,6 +26,7 @@ class Scaler:
     scale: float  # a typical distance from the centre
     step: float  # persistence's mean error
     fence: tuple[float, float]  # far outside everything seen in training
+    trace: float  # for an amount, half a small real one: less than this is forecast as none
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Encoder:
     lookback: int
     horizon: int  # the longest one trained for
     scalers: tuple[Scaler, ...]
+    experience: float  # how much data the model has learned from, in origins
 
     @property
     def shape(self) -> Shape:
@@ -54,9 +56,9 @@ class Encoder:
 
     @cached_property
     def _table(self) -> Floats:
-        """Centre, scale, step and fence per variable. The extra last row, number -1, serves unknown ones."""
-        rows = [(scaler.centre, scaler.scale, scaler.step, *scaler.fence) for scaler in self.scalers]
-        return np.array([*rows, (0, 1, 1, -np.inf, np.inf)])
+        """Centre, scale, step, fence and trace per variable. The extra last row, number -1, serves unknown ones."""
+        rows = [(scaler.centre, scaler.scale, scaler.step, *scaler.fence, scaler.trace) for scaler in self.scalers]
+        return np.array([*rows, (0, 1, 1, -np.inf, np.inf, 0)])
 
     def numbers(self, variables: Variables) -> Ints:
         """The model's number for each of `variables`, or -1."""
@@ -66,32 +68,42 @@ class Encoder:
         return self._table[:, 2].take(self.numbers(variables))
 
     def fence(self, variables: Variables) -> Floats:
-        return self._table[self.numbers(variables), 3:]
+        return self._table[self.numbers(variables), 3:5]
 
-    def encode(self, series: Series, queries: Queries, shown: Flags | None = None) -> Encoded:
+    def traces(self, variables: Variables) -> Floats:
+        return self._table[:, 5].take(self.numbers(variables))
+
+    def encode(
+        self, series: Series, queries: Queries, shown: Flags | None = None, nudge: Floats | None = None
+    ) -> Encoded:
         """`shown` hides series from the network, which training does to make it robust to missing variables."""
         numbers = self.numbers(series.variables)
         usable = numbers[series.variable] >= 0
         chosen = np.flatnonzero(usable if shown is None else usable & shown)
         window, variable = series.window[chosen], series.variable[chosen]
         features = {name: column[chosen] for name, column in series.features.items()}
-        centre, scale, step, low, high = self._table[numbers[variable]].T
+        centre, scale, step, low, high, _ = self._table[numbers[variable]].T
         turn = series.variables.turn[variable]
+        if nudge is not None:
+            centre = centre + scale * nudge[chosen]
         # Inputs stop at the fence, but `zero` absorbs the excess: a forecast still starts from the true last value.
         level = np.where(turn > 0, 0, (features["last"].clip(low, high) - centre) / scale)
-        zero = features["last"] - level * scale
+        # An amount is never carried forward: its forecast starts from none, and its last value is only a lean.
+        amount = series.variables.is_amount(variable)
+        zero = np.where(amount, centre, features["last"] - level * scale)
+        anchor = np.where(amount, -centre / scale, level)
         width = (high - low).clip(max=1e4 * scale) / scale
 
         lengths = np.diff(series.start)[chosen]
         cells = ranges(series.start[chosen], lengths)
-        bound = np.repeat(width, lengths)
-        cell_value = ((series.value[cells] - np.repeat(zero, lengths)) / np.repeat(scale, lengths)).clip(-bound, bound)
+        cell_value = 3 * _compress((series.value[cells] - np.repeat(zero, lengths)) / np.repeat(3 * scale, lengths))
         cell_time = self._position(series.time[cells] - np.repeat(series.newest[window], lengths))
         start = offsets(lengths)
         span = np.tile([1.0, 0.0], (len(series.newest), 1))
         np.minimum.at(span[:, 0], window, cell_time[start[:-1]])
         np.maximum.at(span[:, 1], window, cell_time[start[1:] - 1])
         leans = np.stack([*(features[name] / scale for name in _LEANS), -level], axis=1)
+        leans[amount] += (level - anchor)[amount, None]
 
         known = numbers[queries.variable] >= 0
         asked = queries.keep(known)
@@ -106,6 +118,7 @@ class Encoder:
             series_variable=torch.from_numpy(numbers[variable]),
             series_start=torch.from_numpy(start),
             features=_floats(self._inputs(features, level, step, turn, series.newest[window])),
+            anchor=_floats(anchor),
             step=_floats(step / scale),
             leans=_floats(leans.clip(-width[:, None], width[:, None])),
             cell_time=_floats(cell_time),

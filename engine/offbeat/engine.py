@@ -13,18 +13,20 @@ import polars as pl
 from offbeat.arrays import NEVER, Ints, Records, owners
 from offbeat.clocks import ROW, Clocks, Verdict
 from offbeat.entities import Entities
+from offbeat.evidence import Evidence, Witness
 from offbeat.features import Queries
 from offbeat.forecaster import Forecaster
-from offbeat.forecasts import FORECAST_TABLE, Forecasts
+from offbeat.forecasts import FORECAST_TABLE, NUMBERS, Forecasts
 from offbeat.grid import Grid, Windows
 from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.scoring import Scorer, Scores
+from offbeat.sensors import MIN_READINGS, WHOLE_ENTITY
 from offbeat.settings import Settings
 from offbeat.store import WindowStore
 from offbeat.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
 
-TICKS_PER_LOOKBACK = 4
+TICKS_PER_LOOKBACK = 24
 # One pass through features and the model takes at most this much, which bounds memory and keeps it in cache.
 PASS_WINDOWS = 256
 PASS_CELLS = 1_000_000
@@ -46,6 +48,7 @@ class Applied:
     resets: int = 0
     rejected: pl.DataFrame = field(default_factory=REJECTED.to_frame)
     scores: list[Scores] = field(default_factory=list)
+    evidence: Evidence | None = None
 
 
 class Engine:
@@ -57,23 +60,25 @@ class Engine:
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
         self.store = WindowStore(settings.forecast.lookback, self.variables)
         self.scorer = Scorer(settings.forecast, self.variables)
+        self.witness = Witness(settings.forecast, self.entities, self.variables)
         self.offset = -1  # of the last batch applied
         self.tick_time = NEVER  # arrival time of the last tick
         self.next_record: dict[str, int] = {}  # by source, in order of first appearance
 
     def apply(self, batches: Sequence[JournalBatch]) -> Applied:
-        applied, period, first = Applied(), tick_period(self.settings), 0
+        applied, period, first, opening = Applied(), tick_period(self.settings), 0, self.offset + 1
         for index, batch in enumerate(batches):
             # An outage, however long, is one tick, so windows outlive it. A clock that was set back is adopted.
             ticks = batch.arrival // period - self.tick_time // period
             if ticks > 0:
                 self._take(batches[first:index], applied)
-                self._tick(applied)
+                self._tick(batch.arrival, applied)
                 first = index
             if ticks > 0 or ticks < -TICKS_PER_LOOKBACK:
                 self.tick_time = batch.arrival
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
         self._take(batches[first:], applied)
+        applied.evidence = self.witness.testify(opening, self.offset)
         return applied
 
     def next_due(self, now: int) -> int | None:
@@ -113,7 +118,7 @@ class Engine:
         names = [*self.variables.names, *queries["variable"].unique(maintain_order=True)]
         variables = Variables(self.settings.variables, len(names), names)
         everything = Queries(window, variables.find(queries["variable"]), queries["time"].dt.epoch("us").to_numpy())
-        columns = {name: np.empty(len(queries)) for name in ("value", "lower", "upper")}
+        columns = {name: np.empty(len(queries)) for name in NUMBERS}
         for part in self._passes(slots):
             inside = (part.start <= window) & (window < part.stop)
             chosen = everything.keep(inside)
@@ -196,7 +201,7 @@ class Engine:
             self.next_record[names[number]] = int(expected[-1])
         return numbers, fresh
 
-    def _tick(self, applied: Applied) -> None:
+    def _tick(self, arrival: int, applied: Applied) -> None:
         used, table = self.entities.used(), self.entities.table
         table["idle"][used] += 1
         # The first tick may come just after a reading, so it does not count. An owed forecast does not delay expiry,
@@ -206,18 +211,26 @@ class Engine:
             self._enact(self.clocks.forget(expired), applied)
             self.store.clear(expired)
             self.entities.release(expired)
+        quiet = np.flatnonzero((table["idle"] > 1) & (table["support"] >= MIN_READINGS))
+        quiet = quiet[[WHOLE_ENTITY not in self.witness.sensors.open.get(slot, ()) for slot in quiet.tolist()]]
+        for part in self._passes(quiet):
+            self.witness.sensors.inspect_quiet(quiet[part], self.windows(quiet[part]), arrival)
 
     def _enact(self, verdict: Verdict, applied: Applied) -> None:
         applied.accepted += verdict.accepted
         applied.resets += verdict.resets
         if verdict.rejected:
             applied.rejected = pl.concat([applied.rejected, self._describe_rejected(verdict)])
+        self.witness.see_changes(verdict.changes)
         paused: list[Records] = []
         windows: list[Windows] = []
         cells = count = 0
 
         def score() -> None:
-            applied.scores.append(self.scorer.observe(np.concatenate(paused), Windows.concat(windows), self.forecaster))
+            changes, series = np.concatenate(paused), self.forecaster.describe(Windows.concat(windows), self.variables)
+            scores, settling = self.scorer.observe(changes, series, self.forecaster)
+            applied.scores.append(scores)
+            self.witness.see_strides(changes, series, scores, settling)
             paused.clear()
             windows.clear()
 

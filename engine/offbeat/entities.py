@@ -1,5 +1,6 @@
 """Gives each entity a slot, and keeps its few numbers in one table."""
 
+import hashlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,6 +11,7 @@ from offbeat.variables import number_names
 
 ENTITY = np.dtype(
     [
+        ("key", np.int64),  # a hash of its name, which stands for it in training data
         ("clock", np.int64),  # newest accepted event time
         ("closed", np.int64),  # event time at or before which readings are rejected
         ("arrived", np.int64),  # arrival time of the reading that set the clock
@@ -19,7 +21,11 @@ ENTITY = np.dtype(
         ("issued", np.int64),  # wall time of its last forecast
     ]
 )
-_NEW = np.array((NEVER, NEVER, NEVER, 0, 0, NEVER, NEVER), ENTITY)
+_NEW = np.array((0, NEVER, NEVER, NEVER, 0, 0, NEVER, NEVER), ENTITY)
+
+
+def key_of(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)
 
 
 class Entities:
@@ -51,6 +57,7 @@ class Entities:
                 self._table = with_room(self._table, len(self.names))
             slot = self.slots[name] = self._free.pop()
             self.names[slot], self._table[slot] = name, _NEW
+            self._table["key"][slot] = key_of(name)
 
     def used(self) -> Ints:
         return np.fromiter(self.slots.values(), np.int64, len(self.slots))

@@ -8,9 +8,10 @@ import polars as pl
 from numba import njit
 
 from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, owners
+from offbeat.counters import rises
 from offbeat.grid import Windows
 from offbeat.settings import ForecastSettings
-from offbeat.variables import Variables
+from offbeat.variables import COUNTER, Variables
 
 # Time constants of the decayed means, in longest horizons.
 DECAYS = {"decayed_short": 0.25, "decayed_medium": 1.0, "decayed_long": 3.0}
@@ -30,7 +31,7 @@ class Queries:
 class Series:
     """S series, ordered by window and variable, and their C cells, ordered by series and time.
 
-    An angle's values are unwrapped to lie within half a turn of its last one.
+    An angle's values are unwrapped to lie within half a turn of its last one. A counter's are its rises.
     """
 
     variables: Variables
@@ -60,7 +61,9 @@ def describe(windows: Windows, variables: Variables, forecast: ForecastSettings,
     """`fence` is (variables, 2): a lone reading outside it, in a series with others inside, is left out as a spike."""
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
-    window, variable, start, time, value, row = _regroup(windows.start, windows.cells, fence, variables.turn)
+    window, variable, start, time, value, row = _regroup(
+        windows.start, windows.cells, fence, variables.turn, variables.kind == COUNTER, variables.max_rate
+    )
     newest = np.full(len(windows), NEVER)
     np.maximum.at(newest, window, time[start[1:] - 1])
     newest = np.where(newest == NEVER, windows.origin, newest)
@@ -69,6 +72,7 @@ def describe(windows: Windows, variables: Variables, forecast: ForecastSettings,
     previous = np.maximum(last - 1, start[:-1])
     # Measured from each series' last reading, so that sums keep their precision whatever the level or the date.
     cells = {"series": series, "change": value - value[last][series], "lag": (time[last][series] - time).astype(float)}
+    cells["positive"] = (value > 0).astype(float)
     table = (
         pl.LazyFrame(cells)
         .set_sorted("series")
@@ -119,7 +123,7 @@ def _per_series(horizon: int) -> list[pl.Expr]:
     count, mean = pl.col("count"), pl.col("change") / pl.col("count")
     steps = (count - 1).clip(1)
     return [
-        pl.col("count", "extent", "lowest", "highest", "median"),
+        pl.col("count", "positive", "extent", "lowest", "highest", "median"),
         mean.alias("mean"),
         (pl.col("square") / count - mean * mean).clip(0).sqrt().alias("spread"),
         (pl.col("move") / steps).alias("roughness"),
@@ -131,7 +135,9 @@ def _per_series(horizon: int) -> list[pl.Expr]:
 
 
 @njit(cache=True, nogil=True)
-def _regroup(edges: Ints, cells: Records, fence: Floats, turn: Floats) -> tuple[Ints, Ints, Ints, Ints, Floats, Ints]:
+def _regroup(
+    edges: Ints, cells: Records, fence: Floats, turn: Floats, is_counter: Flags, max_rate: Floats
+) -> tuple[Ints, Ints, Ints, Ints, Floats, Ints]:
     size = len(cells)
     window, variable, start = np.empty(size, np.int64), np.empty(size, np.int64), np.zeros(size + 1, np.int64)
     time, value, row = np.empty(size, np.int64), np.empty(size), np.empty(size, np.int64)
@@ -152,20 +158,23 @@ def _regroup(edges: Ints, cells: Records, fence: Floats, turn: Floats) -> tuple[
             time[to], value[to], row[to] = cells[i].time, cells[i].value, grid_row
             cursor[cells[i].variable] += 1
         for v in range(len(turn)):
-            if not count[v]:
+            begin, end, low, high, count[v] = cursor[v] - count[v], cursor[v], fence[v, 0], fence[v, 1], 0
+            if is_counter[v] and begin < end:
+                value[begin:end] = rises(time[begin:end], value[begin:end], max_rate[v])
+                begin += 1
+            if begin == end:
                 continue
-            begin, end, low, high = cursor[v] - count[v], cursor[v], fence[v, 0], fence[v, 1]
             after_outlier = False
             for i in range(begin, end):
                 outlier = not low <= value[i] <= high
                 before_outlier = i + 1 < end and not low <= value[i + 1] <= high
-                if not outlier or after_outlier or before_outlier or count[v] == 1:
+                if not outlier or after_outlier or before_outlier or end - begin == 1:
                     time[kept], value[kept], row[kept] = time[i], value[i], row[i]
                     kept += 1
                 after_outlier = outlier
             if turn[v]:
                 for i in range(start[series], kept - 1):
                     value[i] -= turn[v] * np.floor((value[i] - value[kept - 1]) / turn[v] + 0.5)
-            window[series], variable[series], start[series + 1], count[v] = w, v, kept, 0
+            window[series], variable[series], start[series + 1] = w, v, kept
             series += 1
     return window[:series], variable[:series], start[: series + 1], time[:kept], value[:kept], row[:kept]

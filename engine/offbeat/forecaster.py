@@ -1,22 +1,39 @@
-"""Answers queries about windows, from a model or from the baseline. Every answer is finite, ordered and in range."""
+"""Answers queries about windows: a model or the baseline, blended and calibrated. Always finite and in range."""
 
+import copy
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Self
 
 import numpy as np
 
-from offbeat.arrays import Floats
+from offbeat.arrays import Flags, Floats, Records
+from offbeat.baseline import NORMAL_SCORES, baselines
 from offbeat.errors import UsageError
 from offbeat.features import Queries, Series, describe
 from offbeat.grid import Windows
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
-from offbeat.variables import Variables
+from offbeat.tuning import EXPERTS, Tuning
+from offbeat.variables import STATIC, Variables
 from offbeat_models import QUANTILES, Worker
 
 BASELINE = "baseline"
 MEDIAN = QUANTILES.index(0.5)
-_SCORES = np.array([NormalDist().inv_cdf(level) for level in QUANTILES])
+_LEVELS = np.array(QUANTILES)
+# Each quantile's share of the distribution's mean.
+_SHARES = np.diff([0, *(_LEVELS[1:] + _LEVELS[:-1]) / 2, 1])
+
+# What went into an answer before tuning, which is what the Learner learns from.
+WORKINGS = np.dtype(
+    [
+        ("experts", np.float32, EXPERTS),  # each one's forecast, less the answer's value
+        ("below", np.float32),  # half-widths of the interval, before stretching
+        ("above", np.float32),
+        ("chance", np.float32),
+        ("modelled", np.bool_),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -29,52 +46,87 @@ class Answers:
     value: Floats
     lower: Floats
     upper: Floats
+    mean: Floats  # for amounts; otherwise NaN
+    chance: Floats  # of an amount above zero; otherwise NaN
+    workings: Records  # WORKINGS
 
 
 class Forecaster:
+    """Never changed once made, so swapping one for another is atomic."""
+
     def __init__(self, settings: Settings, model: TrainedModel | None = None) -> None:
         if model and (reason := model.misfit(settings)):
             raise UsageError(f"the model does not fit these settings: {reason}. Change that, or train again")
         self.forecast = settings.forecast
         self.model = model
         self.name = model.version if model else BASELINE
+        self._tuning = Tuning()
         self._worker = Worker(model.network, settings.model.device) if model else None
         # Interpolating between quantiles on the normal scale makes each end a fixed mix of the grid.
         edge = NormalDist().inv_cdf(0.5 + settings.forecast.interval / 2)
-        self._ends = np.array([np.interp([-edge, edge], _SCORES, unit) for unit in np.eye(len(QUANTILES))])
+        self._ends = np.array([np.interp([-edge, edge], NORMAL_SCORES, unit) for unit in np.eye(len(QUANTILES))])
+
+    def tuned(self, tuning: Tuning) -> Self:
+        tuned = copy.copy(self)
+        tuned._tuning = tuning
+        return tuned
 
     def describe(self, windows: Windows, variables: Variables) -> Series:
         return describe(windows, variables, self.forecast, self.model.encoder.fence(variables) if self.model else None)
 
     def answer(self, series: Series, queries: Queries) -> Answers:
-        quantiles = self._baseline(series, queries)
+        variables, variable = series.variables, queries.variable
+        quantiles, rivals = baselines(series, queries, self.forecast.longest)
+        modelled = self._consult_model(series, queries, quantiles)
+        held = (variables.kind[variable] == STATIC) & np.isfinite(rivals[:, 0])
+        quantiles[held] = rivals[held] = rivals[held, :1]
+
+        amount = variables.is_amount(variable)
+        mean, chance = np.full((2, len(variable)), np.nan)
+        if amount.any():
+            trace = self.model.encoder.traces(variables)[variable[amount]] if self.model else np.zeros(amount.sum())
+            chance[amount] = _chance_above(quantiles[amount], trace)
+            quantiles[amount] *= quantiles[amount] > trace[:, None]
+            mean[amount] = quantiles[amount] @ _SHARES
+
+        lead = queries.time - series.newest[queries.window]
+        tuned = self._tuning.adjust(variables, variable, modelled, lead, chance)
+        median = quantiles[:, MEDIAN]
+        pulls = np.nan_to_num(np.column_stack([median, rivals]) - median[:, None])
+        shift = (tuned.weights * pulls).sum(axis=1)
+        below, above = np.maximum(abs((quantiles - median[:, None]) @ self._ends), tuned.floor[:, None]).T
+        value = median + shift
+        lower, upper = value - tuned.stretch * below, value + tuned.stretch * above
+
+        whole_circle = (variables.turn[variable] > 0) & (upper - lower >= variables.turn[variable])
+        value, lower, upper, mean = (variables.confine(variable, column) for column in (value, lower, upper, mean))
+        lower[whole_circle] = variables.low[variable[whole_circle]]
+        upper[whole_circle] = variables.high[variable[whole_circle]]
+        workings = np.empty(len(variable), WORKINGS)
+        workings["experts"] = variables.change(variable, value, median)[:, None] + pulls
+        workings["below"], workings["above"], workings["chance"], workings["modelled"] = below, above, chance, modelled
+        return Answers(value, lower, upper, mean, tuned.chance, workings)
+
+    def _consult_model(self, series: Series, queries: Queries, quantiles: Floats) -> Flags:
+        """Overwrites `quantiles` where the model has a finite answer, and says where that is."""
+        modelled = np.zeros(len(quantiles), bool)
         if self.model and self._worker:
             encoded = self.model.encoder.encode(series, queries)
             learned = encoded.zero[:, None] + self._worker.run(encoded.batch) * encoded.scale[:, None]
-            fallback = quantiles[encoded.known]
             if learned.shape[1] == 1:  # a point forecast borrows the baseline's spread
-                learned = learned + np.nan_to_num(fallback - fallback[:, MEDIAN, None])
-            quantiles[encoded.known] = np.where(np.isfinite(learned).all(axis=1, keepdims=True), learned, fallback)
+                spread = quantiles[encoded.known]
+                learned = learned + np.nan_to_num(spread - spread[:, MEDIAN, None])
+            modelled[encoded.known] = sound = (abs(learned) < 1e35).all(axis=1)
+            quantiles[modelled] = learned[sound]
+        return modelled
 
-        value = quantiles[:, MEDIAN]
-        below, above = ((quantiles - value[:, None]) @ self._ends).T
-        variables, variable = series.variables, queries.variable
-        lower, upper = variables.confine(variable, value + below), variables.confine(variable, value + above)
-        whole_circle = (variables.turn[variable] > 0) & (above - below >= variables.turn[variable])
-        lower[whole_circle], upper[whole_circle] = (
-            end[variable[whole_circle]] for end in (variables.low, variables.high)
-        )
-        return Answers(variables.confine(variable, value), lower, upper)
 
-    def _baseline(self, series: Series, queries: Queries) -> Floats:
-        """The last value, with a normal spread that grows like a random walk's, up to the window's own spread."""
-        found = series.find(queries.window, queries.variable)
-        last, age, spread, roughness, extent, count = (
-            np.append(series.features[name], np.nan)[found]
-            for name in ("last", "age", "spread", "roughness", "extent", "count")
-        )
-        lead = (queries.time - series.newest[queries.window]).clip(0) + age
-        walked = 1.25 * roughness * np.sqrt((lead * (count - 1) / extent.clip(1)).clip(1))
-        deviation = np.minimum(walked, 2 * spread) + 0.1 * abs(last) / count**2
-        quantiles: Floats = last[:, None] + deviation[:, None] * _SCORES
-        return quantiles
+def _chance_above(quantiles: Floats, threshold: Floats) -> Floats:
+    """Read off the quantiles, linearly between the two either side. Beyond the grid, half of the tail."""
+    under = (quantiles <= threshold[:, None]).sum(axis=1)
+    first = (under - 1).clip(0, len(QUANTILES) - 2)
+    low, high = np.take_along_axis(quantiles, first[:, None] + [0, 1], 1).T
+    level = _LEVELS[first] + np.diff(_LEVELS)[first] * (threshold - low) / np.where(high > low, high - low, 1)
+    level = np.select([under == 0, under == len(QUANTILES)], [_LEVELS[0] / 2, (1 + _LEVELS[-1]) / 2], level)
+    chance: Floats = np.where(np.isnan(low), np.nan, 1 - level)
+    return chance

@@ -14,9 +14,11 @@ from offbeat.features import Series
 from offbeat.forecaster import Answers
 from offbeat_connectors.readings import TIME
 
+NUMBERS = ("value", "lower", "upper")
+AMOUNT_NUMBERS = ("mean", "chance")
 FORECAST_TABLE = pl.Schema(
     {"entity": pl.String(), "origin": TIME, "variable": pl.String(), "time": TIME}
-    | dict.fromkeys(("value", "lower", "upper"), pl.Float64())
+    | dict.fromkeys(NUMBERS, pl.Float64())
 )
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -57,6 +59,11 @@ class Forecasts:
             )
             for number, time, value, lower, upper in zip(series.variable.tolist(), seen, *columns, strict=True)
         ]
+        amounts = np.flatnonzero(series.variables.is_amount(series.variable))
+        for name in AMOUNT_NUMBERS:
+            rows = getattr(answers, name).reshape(-1, len(self.horizons))[amounts].tolist()
+            for place, row in zip(amounts.tolist(), rows, strict=True):
+                entries[place][1][name] = row
         edges = np.searchsorted(series.window, np.arange(len(self) + 1)).tolist()
         issued_at = to_datetime(self.issued_at)
         for index, (entity, origin) in enumerate(zip(self.entities, self.origins.tolist(), strict=True)):
@@ -82,6 +89,6 @@ class Forecasts:
             "origin": self.origins[window],
             "variable": pl.Series(series.variables.names, dtype=pl.String).gather(series.variable.repeat(count)),
             "time": (self.origins[series.window, None] + self.horizons).ravel(),
-            **vars(self.answers),
+            **{name: getattr(self.answers, name) for name in NUMBERS},
         }
         return pl.DataFrame(columns).cast(FORECAST_TABLE)

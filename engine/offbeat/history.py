@@ -1,95 +1,136 @@
 """Past readings laid out so that a training window can be cut at any origin, with the targets that followed it."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import polars as pl
 from numba import njit
 
 from offbeat.arrays import Floats, Ints, Records, offsets, owners, ranges
+from offbeat.counters import rises
 from offbeat.features import Queries
 from offbeat.grid import CELL, Windows
-from offbeat.settings import Settings
+from offbeat.settings import ForecastSettings, Settings
 from offbeat.store import thinning_period
-from offbeat.variables import AMOUNT, STATIC, Variables
-from offbeat_connectors.readings import CLOSE, SET
+from offbeat.variables import AMOUNT, COUNTER, STATIC, Variables
+from offbeat_connectors.readings import CLOSE, RETRACT
 
 MAX_TARGETS = 256  # per window, so that a fast feed costs no more than a slow one
+# `entity` is any number that tells entities apart. `cycle` counts the training runs that came before the row did.
+LOGGED = np.dtype(
+    [
+        ("entity", np.int64),
+        ("time", np.int64),
+        ("value", np.float64),
+        ("cycle", np.int32),
+        ("variable", np.int16),
+        ("action", np.uint8),
+    ]
+)
+
+
+def settle(log: Records, variables: Variables, lookback: int) -> Records:
+    """What stands of LOGGED rows, given in order of arrival, after replacement, retraction and thinning.
+
+    Sorted by entity, time and variable, with each close after the readings that it ends.
+    """
+    columns = {name: log[name] for name in ("entity", "time", "action")}
+    columns["variable"] = np.where(log["action"] == CLOSE, len(variables), log["variable"].astype(np.int64))
+    columns["unthinned"] = (np.append(variables.kind, -1)[columns["variable"]] == AMOUNT) & (log["value"] != 0)
+
+    def last_of(*keys: pl.Expr) -> pl.Expr:
+        return pl.any_horizontal(key.ne_missing(key.shift(-1)) for key in (pl.col("entity"), pl.col("variable"), *keys))
+
+    standing = (
+        pl.DataFrame(columns)
+        .with_row_index()
+        .sort("entity", "variable", "time", "index")
+        .filter(last_of(pl.col("time")) & (pl.col("action") != RETRACT))
+        .filter(last_of(pl.col("time") // thinning_period(lookback)) | pl.col("unthinned"))
+        .sort("entity", "time", "variable")
+    )
+    return log.take(standing["index"].to_numpy())
 
 
 @dataclass(frozen=True)
 class Examples:
     windows: Windows
+    life: Ints  # per window
     queries: Queries
     actual: Floats
 
 
 class History:
-    """`readings` is a checked readings frame in order of arrival.
+    """A close ends one life of an entity: no window or target reaches across it."""
 
-    Replacement, retraction and thinning apply as they do in a live window. A close ends one life of an entity:
-    no window or target reaches across it.
-    """
-
-    def __init__(self, readings: pl.DataFrame, settings: Settings) -> None:
-        self.forecast = settings.forecast
-        self.variables = Variables(settings.variables, settings.limits.variables)
-        table = self._settled(readings)
-        self.cells: Records = np.empty(len(table), CELL)
-        for column in ("time", "value", "variable"):
-            self.cells[column] = table[column].to_numpy()
-        life, time = table["life"].to_numpy().astype(np.int64), table["time"].to_numpy()
+    def __init__(self, log: Records, variables: Variables, forecast: ForecastSettings) -> None:
+        self.variables, self.forecast = variables, forecast
+        log = settle(log, variables, forecast.lookback)
+        closes = log["action"] == CLOSE
+        life = np.cumsum(closes | (log["entity"] != np.roll(log["entity"], 1)))[~closes]
+        life, log = np.cumsum(np.diff(life, prepend=life[:1]) != 0), log.compress(~closes)
         self.start = offsets(np.bincount(life))
-        self._statics = np.flatnonzero(self.variables.kind[self.cells["variable"]] == STATIC)
+        self.cells: Records = np.empty(len(log), CELL)
+        for column in ("time", "value", "variable"):
+            self.cells[column] = log[column]
+        self._cycle = log["cycle"]
+        self._statics = np.flatnonzero(variables.kind[log["variable"]] == STATIC)
+        self.quantity = self._quantities(life)
 
-        # An origin lies between a row and the next, within a horizon of the row, and has a target within a horizon.
-        gap = np.where(np.diff(life) == 0, np.diff(time), 0)
-        rows = np.flatnonzero((gap > 0) & (gap < 2 * self.forecast.longest))
-        self.row_life, self.row_time = life[rows], time[rows]
-        self._earliest = (gap[rows] - self.forecast.longest).clip(0)
-        self.duration = gap[rows].clip(max=self.forecast.longest) - self._earliest
+        # An origin lies between a row and the next, within a horizon of each.
+        gap = np.where(np.diff(life) == 0, np.diff(log["time"]), 0)
+        rows = np.flatnonzero((gap > 0) & (gap < 2 * forecast.longest))
+        self._row_life, self._row_time, self.row_cycle = life[rows], log["time"][rows], log["cycle"][rows]
+        self._earliest = (gap[rows] - forecast.longest).clip(0)
+        self._duration = gap[rows].clip(max=forecast.longest) - self._earliest
 
-    def _settled(self, readings: pl.DataFrame) -> pl.DataFrame:
-        timed = readings.select(
-            "entity",
-            "value",
-            "action",
-            pl.col("time").dt.epoch("us"),
-            variable=self.variables.admit(readings["variable"]),
-        )
-        closes = timed.filter(pl.col("action") == CLOSE).select("entity", "time", closed="time").sort("time")
-        period = pl.col("time") // thinning_period(self.forecast.lookback)
-        is_newest = pl.struct("entity", "variable", period).is_last_distinct()
-        is_amount = pl.col("variable").is_in(np.flatnonzero(self.variables.kind == AMOUNT))
-        return (
-            timed.filter(pl.col("variable") >= 0)
-            .unique(["entity", "variable", "time"], keep="last")
-            .filter(pl.col("action") == SET)
-            .sort("time")
-            .filter(is_newest | (is_amount & (pl.col("value") != 0)))
-            .join_asof(closes, on="time", by="entity", allow_exact_matches=False, check_sortedness=False)
-            .sort("entity", "time", "variable")
-            .select("time", "variable", "value", life=pl.struct("entity", "closed").rle_id())
-        )
+    @classmethod
+    def of(cls, readings: pl.DataFrame, settings: Settings) -> Self:
+        """From a checked readings frame, in order of arrival."""
+        variables = Variables(settings.variables, settings.limits.variables)
+        log = np.zeros(len(readings), LOGGED)
+        log["entity"], log["time"] = readings["entity"].rank("dense"), readings["time"].dt.epoch("us")
+        log["variable"], log["action"] = variables.admit(readings["variable"]), readings["action"]
+        log["value"] = readings["value"].to_numpy()
+        return cls(log.compress((log["variable"] >= 0) | (log["action"] == CLOSE)), variables, settings.forecast)
 
-    def draw(self, rng: np.random.Generator, count: int, weights: Floats | None = None) -> Examples:
-        """Examples at origins spread evenly over time, or in proportion to `weights` (one per `row_time`)."""
-        chance = np.cumsum(self.duration * (1.0 if weights is None else weights))
-        rows = np.searchsorted(chance, rng.random(count) * chance[-1], side="right")
-        origin = self.row_time[rows] + self._earliest[rows] + rng.integers(self.duration[rows])
-        life = self.row_life[rows]
+    def origins(self, since: int = 0) -> float:
+        """How much there is to learn from, from a cycle on: one origin per entity and quarter of a horizon."""
+        return float(self._duration[self.row_cycle >= since].sum(dtype=float)) / (self.forecast.longest / 4)
+
+    def chances(self, weights: Floats | float = 1.0) -> Floats:
+        """For `draw`: origins spread evenly over time, or in proportion to `weights` (one per `row_cycle`)."""
+        totals: Floats = np.cumsum(self._duration * weights)
+        return totals / totals[-1]
+
+    def draw(self, rng: np.random.Generator, count: int, chances: Floats, since: int = 0) -> Examples:
+        """Targets are only readings from the cycle `since` on."""
+        rows = np.searchsorted(chances, rng.random(count), side="right")
+        origin = self._row_time[rows] + self._earliest[rows] + rng.integers(self._duration[rows])
+        life = self._row_life[rows]
         reach = origin[:, None] + [-self.forecast.lookback, 0, self.forecast.longest]
         first, middle, end = _search(self.cells, self.start[life], self.start[life + 1], reach).T
-
         shown, start = _with_statics(self.cells, self._statics, self.start[life], first, middle, len(self.variables))
+
         available = end - middle
         taken = available.clip(max=MAX_TARGETS)
-        window = owners(taken)
-        place = ranges(np.zeros_like(taken), taken)
-        picked = np.where(available[window] > MAX_TARGETS, rng.integers(available[window]), place)
-        targets = self.cells.take(middle[window] + picked)
-        queries = Queries(window, targets["variable"].astype(np.int64), targets["time"])
-        return Examples(Windows(origin, start, self.cells.take(shown)), queries, targets["value"])
+        window, place = owners(taken), ranges(np.zeros_like(taken), taken)
+        cell = middle[window] + np.where(available[window] > MAX_TARGETS, rng.integers(available[window]), place)
+        variable = self.cells["variable"][cell].astype(np.int64)
+        usable = np.isfinite(self.quantity[cell]) & (self._cycle[cell] >= since)
+        usable &= self.variables.kind[variable] != STATIC
+        queries = Queries(window, variable, self.cells["time"][cell]).keep(usable)
+        return Examples(Windows(origin, start, self.cells.take(shown)), life, queries, self.quantity[cell[usable]])
+
+    def _quantities(self, life: Ints) -> Floats:
+        """What is forecast of each cell: its value, or a counter's rise."""
+        quantity: Floats = self.cells["value"].copy()
+        for counter in np.flatnonzero(self.variables.kind == COUNTER):
+            own = np.flatnonzero(self.cells["variable"] == counter)
+            for run in np.split(own, np.flatnonzero(np.diff(life[own])) + 1):
+                quantity[run] = rises(self.cells["time"][run], quantity[run], self.variables.max_rate[counter])
+        return quantity
 
 
 @njit(cache=True, nogil=True)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +12,9 @@ from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
 from offbeat.forecasts import Forecasts
 from offbeat.intake import SKIPS, count_reasons
+from offbeat.learning.drift import Episode
+from offbeat.learning.learner import Learner
+from offbeat.learning.versions import Action, Event
 from offbeat.scoreboard import Scoreboard
 from offbeat.settings import Settings
 from offbeat_connectors.readings import Fault
@@ -26,6 +30,7 @@ _RECENT = (
     ("offbeat_forecast_mae", "mae", "Recent mean absolute error, in the variable's unit."),
     ("offbeat_forecast_relative_mae", "relative_mae", "Recent mean absolute error over that of persistence."),
     ("offbeat_interval_coverage", "coverage", "Recent share of readings inside the published interval."),
+    ("offbeat_chance_skill", "brier_skill", "Recent Brier skill, against climatology, of an amount's chance."),
 )
 _TOTALS = (
     ("offbeat_scored", "count", "Forecasts scored."),
@@ -67,6 +72,15 @@ class Metrics(Collector):
         self.entities = gauge("entities", "Entities remembered.")
         self.held = gauge("held_readings", "Readings far from their entity's clock, awaiting a decision.")
         self.model = gauge("model_info", "1 for the model being served.", "model")
+        self.episodes = counter("drift_episodes", "Drift episodes opened.", "variable", "kind")
+        self.decisions = counter("model_decisions", "Models promoted, refused, rolled back and so on.", "action")
+        self.training_runs = counter("training_runs", "Training runs ended, well or badly.")
+        self.training_failures = counter("training_failures", "Training runs that crashed, hung or diverged.")
+        self.learner = gauge("learner_active", "1 if this worker hosts the Learner.")
+        self.replay = gauge("replay_readings", "Readings in the Learner's replay store.")
+        self._serving: str | None = None
+        for action in get_args(Action):
+            self.decisions.labels(action)
         self.count_set_aside(dict.fromkeys(REASONS, 0), dict.fromkeys(SKIPS, 0))
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -91,11 +105,25 @@ class Metrics(Collector):
         for seconds in ((now - forecasts.waiting_since).clip(0) / SECOND).tolist():
             self.latency.observe(seconds)
 
-    def show_engines(self, engines: Sequence[Engine], now: int) -> None:
+    def count_news(self, news: Sequence[Episode | Event]) -> None:
+        for item in news:
+            if isinstance(item, Event):
+                self.decisions.labels(item.action).inc()
+                self.training_failures.inc(item.action == "failed")
+            elif item.end is None:
+                self.episodes.labels(item.variable or "", item.kind).inc()
+
+    def show_learner(self, learner: Learner | None) -> None:
+        self.learner.set(learner is not None)
+        self.replay.set(learner.replay.size if learner else 0)
+
+    def show_engines(self, engines: Sequence[Engine], model: str, now: int) -> None:
         self.entities.set(sum(len(engine.entities) for engine in engines))
         self.held.set(sum(engine.clocks.held_count for engine in engines))
-        for engine in engines:
-            self.model.labels(engine.forecaster.name).set(1)
+        if model != self._serving:
+            self._serving = model
+            self.model.clear()
+            self.model.labels(model).set(1)
         with self._scoreboard_lock:
             self._scoreboard.forget_before(now - self._idle_limit)
 

@@ -1,4 +1,4 @@
-"""Intake and one Engine, connected directly: for the backtest, the demo and users' own Python."""
+"""Intake, one Engine and the Learner, connected directly: for the backtest, the demo and users' own Python."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from offbeat.forecaster import Forecaster
 from offbeat.forecasts import Forecasts
 from offbeat.intake import Checked, Intake, count_reasons
 from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.learning import jobs
+from offbeat.learning.learner import Learner
 from offbeat.scoreboard import Scoreboard
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
@@ -23,6 +25,10 @@ class Pipeline:
         self.settings = settings
         self.intake = Intake(settings)
         self.engine = Engine(settings, Forecaster(settings, model))
+        self.learner = Learner(settings)
+        if model:
+            self.learner.give(model)
+        self.news = self.learner.news  # drift episodes and decisions about models, for the caller to take and clear
         self.scoreboard = Scoreboard(settings.forecast.horizons)
         self.accepted = 0
         self.thinned = 0
@@ -37,6 +43,7 @@ class Pipeline:
         else:
             decoded = self.intake.decode(readings)
         self.apply(self.check(decoded, now).readings, now)
+        self.learn()
         return self.forecasts(now)
 
     def check(self, decoded: pl.DataFrame, now: int | None = None) -> Checked:
@@ -57,7 +64,15 @@ class Pipeline:
         self.rejected += count_reasons(applied.rejected)
         for scores in applied.scores:
             self.scoreboard.add(scores, now)
+        if applied.evidence:
+            self.learner.observe(applied.evidence)
         return applied
+
+    def learn(self) -> None:
+        """Trains if that is due, which takes seconds, and has the Engine serve what has been learned so far."""
+        if job := self.learner.next_job():
+            self.learner.finish(job, jobs.run(job))
+        self.engine.forecaster = self.learner.release().forecaster(self.settings, self.engine.forecaster)
 
     def forecasts(self, now: int, *, throttle: bool = True) -> list[Forecasts]:
         batches = []

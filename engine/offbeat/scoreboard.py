@@ -18,6 +18,8 @@ class Tally:
     error: float  # sum of absolute errors
     naive_error: float  # the same for persistence
     covered: float
+    wet: float  # for an amount: readings above zero
+    brier: float  # and the sum of squared errors of the chance of that
 
     @property
     def mae(self) -> float:
@@ -32,21 +34,30 @@ class Tally:
     def coverage(self) -> float:
         return self.covered / self.count
 
+    @property
+    def brier_skill(self) -> float | None:
+        """1 is perfect, and 0 is no better than always giving the share of these readings that were above zero."""
+        climatology = self.wet * (1 - self.wet / self.count)
+        return 1 - self.brier / climatology if climatology > 1e-6 else None
+
 
 class Scoreboard:
     def __init__(self, horizons: Sequence[int]) -> None:
         self._labels = [format_duration(horizon) for horizon in horizons]
-        self._totals: dict[str, Floats] = {}  # (horizons, 4) in Tally's order
+        self._totals: dict[str, Floats] = {}  # (horizons, 6) in Tally's order
         self._recent: dict[str, Floats] = {}
         self._updated: dict[str, int] = {}
 
     def add(self, scores: Scores, now: int = 0) -> None:
         width, nothing = len(self._labels), np.zeros(1)
-        numbers, place = np.unique(scores.forecasts["variable"], return_inverse=True)
-        key = place * width + scores.forecasts["horizon"]
-        columns = (None, abs(scores.miss("value")), abs(scores.miss("naive")), scores.covered())
+        numbers, place = np.unique(scores.rows["variable"], return_inverse=True)
+        key = place * width + scores.rows["horizon"]
+        chance = scores.rows["chance"]
+        wet = np.isfinite(chance) & (scores.rows["actual"] > 0)
+        brier = (np.nan_to_num(chance) - wet) ** 2
+        columns = (None, abs(scores.miss("value")), abs(scores.miss("naive")), scores.covered(), wet, brier)
         sums = np.stack([np.bincount(key, column, len(numbers) * width) for column in columns], axis=1)
-        for number, added in zip(numbers, sums.reshape(-1, width, 4), strict=True):
+        for number, added in zip(numbers, sums.reshape(-1, width, len(columns)), strict=True):
             name = scores.variables.names[number]
             self._totals[name] = self._totals.get(name, nothing) + added
             self._recent[name] = self._recent.get(name, nothing) * np.exp(-added[:, :1] / RECENT) + added

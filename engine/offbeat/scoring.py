@@ -14,17 +14,22 @@ from numba import njit
 from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
 from offbeat.clocks import FOREVER
 from offbeat.features import Series
-from offbeat.forecaster import Forecaster
-from offbeat.grid import Windows
+from offbeat.forecaster import WORKINGS, Forecaster
 from offbeat.settings import ForecastSettings
-from offbeat.variables import Variables
+from offbeat.variables import STATIC, Variables
 from offbeat_connectors.readings import CLOSE
 
 # `horizon` is a position in the settings' list, `time` the target time, and `naive` persistence's answer.
-PENDING = np.dtype(
-    [("time", np.int64), ("variable", np.int32), ("horizon", np.int32)]
-    + [(name, np.float64) for name in ("value", "lower", "upper", "naive")]
-)
+_FORECAST = [
+    ("time", np.int64),
+    ("variable", np.int16),
+    ("horizon", np.int16),
+    *((name, np.float64) for name in ("value", "lower", "upper", "naive")),
+    ("chance", np.float32),
+    ("workings", WORKINGS),
+]
+PENDING = np.dtype(_FORECAST)
+SCORED = np.dtype([*_FORECAST, ("actual", np.float64)])
 
 
 def stride(forecast: ForecastSettings) -> int:
@@ -39,17 +44,16 @@ def tolerances(forecast: ForecastSettings) -> Ints:
 @dataclass(frozen=True)
 class Scores:
     variables: Variables
-    forecasts: Records  # PENDING
-    actual: Floats
+    rows: Records  # SCORED
 
     def miss(self, column: str) -> Floats:
         """Actual minus forecast, by the shortest arc for angles."""
-        return self.variables.change(self.forecasts["variable"], self.forecasts[column], self.actual)
+        return self.variables.change(self.rows["variable"], self.rows[column], self.rows["actual"])
 
     def covered(self) -> Flags:
-        lower, upper = self.forecasts["lower"], self.forecasts["upper"]
-        variable, slack = self.forecasts["variable"], 1e-6 * abs(self.actual)
-        actual = np.where(self.variables.turn[variable] > 0, self.variables.confine(variable, self.actual), self.actual)
+        lower, upper, variable, actual = (self.rows[name] for name in ("lower", "upper", "variable", "actual"))
+        slack = 1e-6 * abs(actual)
+        actual = np.where(self.variables.turn[variable] > 0, self.variables.confine(variable, actual), actual)
         above, below = actual >= lower - slack, actual <= upper + slack
         inside: Flags = np.where(lower <= upper, above & below, above | below)
         return inside
@@ -68,11 +72,13 @@ class Scorer:
         paused: Flags = (changes["before"] != NEVER) & (crossing | (changes["action"] == CLOSE))
         return paused
 
-    def observe(self, changes: Records, windows: Windows, forecaster: Forecaster) -> Scores:
-        """`windows` are those that stood just before the paused `changes`, in order within each entity."""
+    def observe(self, changes: Records, series: Series, forecaster: Forecaster) -> tuple[Scores, Ints]:
+        """The scores now settled, and the change that settled each.
+
+        `series` are of the windows that stood just before the paused `changes`, in order within each entity.
+        """
         slots, closing = changes["slot"].astype(np.int64), changes["action"] == CLOSE
-        series = forecaster.describe(windows, self._variables)
-        new, new_window = self._forecast(series, windows.origin, closing, forecaster)
+        new, new_window = self._forecast(series, changes["before"], closing, forecaster)
         distinct, first_window = np.unique(slots, return_index=True)
         old = [self.pending.pop(slot, new[:0]) for slot in distinct.tolist()]
         forecasts = np.concatenate([*old, new], dtype=PENDING)
@@ -91,7 +97,9 @@ class Scorer:
         cell = _nearest(
             series.start, series.time, found, forecasts["time"].copy(), forecasts["time"] - tolerance, latest
         )
-        return Scores(self._variables, forecasts[cell >= 0], series.value[cell[cell >= 0]])
+        scored = np.empty((cell >= 0).sum(), SCORED)
+        scored[list(PENDING.names or ())], scored["actual"] = forecasts[cell >= 0], series.value[cell[cell >= 0]]
+        return Scores(self._variables, scored), settling[cell >= 0]
 
     def _forecast(self, series: Series, origins: Ints, closing: Flags, forecaster: Forecaster) -> tuple[Records, Ints]:
         queries = series.at_horizons(origins, forecaster.forecast.horizons)
@@ -101,7 +109,8 @@ class Scorer:
         rows["horizon"] = np.tile(np.arange(len(self._tolerances)), len(series.window))
         rows["value"], rows["lower"], rows["upper"] = answers.value, answers.lower, answers.upper
         rows["naive"] = series.features["last"].repeat(len(self._tolerances))
-        wanted = ~closing[queries.window]
+        rows["chance"], rows["workings"] = answers.chance, answers.workings
+        wanted = ~closing[queries.window] & (self._variables.kind[queries.variable] != STATIC)
         return rows[wanted], queries.window[wanted]
 
     def _keep(self, forecasts: Records, slots: Ints) -> None:

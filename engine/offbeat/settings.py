@@ -25,6 +25,8 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from offbeat.durations import SECOND, parse_duration
 from offbeat.errors import UsageError
 
+OWN_TOPICS = ("journal", "snapshots", "evidence", "learner-snapshots", "versions")
+
 
 def _topic_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,200}", name):
@@ -74,6 +76,7 @@ class ModelSettings(Table):
     name: Literal["kafnet", "kafnet-published"] = "kafnet"
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     width: int | None = Field(default=None, ge=4, le=512, multiple_of=2)
+    kernels: int = Field(default=4, ge=0, le=64)
     max_variables: int = Field(default=128, ge=1, le=1024)
 
 
@@ -84,6 +87,9 @@ class TrainingSettings(Table):
 
 class LearningSettings(Table):
     enabled: bool = True
+    every: PositiveDuration | None = None
+    replay_readings: int = Field(default=1_000_000, ge=1000)
+    keep_versions: int = Field(default=10, ge=2, le=100)
 
 
 class InputSettings(Table):
@@ -102,6 +108,7 @@ class VariableSettings(Table):
     kind: Literal["level", "angle", "amount", "counter", "static"] = "level"
     range: tuple[float, float] | None = None
     missing: tuple[float, ...] = ()
+    max_rate: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
     def _sound_range(self) -> Self:
@@ -109,6 +116,8 @@ class VariableSettings(Table):
             raise ValueError("range must be [low, high], with low below high")
         if self.range and self.kind == "angle" and math.isinf(self.range[1] - self.range[0]):
             raise ValueError("an angle's range is one full circle, such as [0, 360]")
+        if self.max_rate and self.kind != "counter":
+            raise ValueError('max_rate applies only where kind = "counter"')
         return self
 
 
@@ -129,6 +138,7 @@ class KafkaSettings(Table):
     output: TopicName = "forecasts"
     group: TopicName = "offbeat"
     dead_letter: TopicName | None = None
+    alerts: TopicName | None = None
     partitions: int = Field(default=4, ge=1, le=1024)
     snapshot_interval: PositiveDuration = 60 * SECOND
     session_timeout: PositiveDuration = 10 * SECOND
@@ -145,26 +155,22 @@ class KafkaSettings(Table):
 
     @model_validator(mode="after")
     def _distinct_topics(self) -> Self:
-        topics = [self.input, self.output, self.dead_letter_topic, self.journal_topic, self.snapshot_topic]
+        topics = [self.input, self.output, self.dead_letter_topic, self.alerts_topic, *map(self.own, OWN_TOPICS)]
         if repeated := [topic for topic in topics if topics.count(topic) > 1]:
             raise ValueError(f'the topic "{repeated[0]}" is given two jobs; each needs its own')
         return self
 
     @property
     def dead_letter_topic(self) -> str:
-        return self.dead_letter or f"{self.group}.dead-letters"
+        return self.dead_letter or self.own("dead-letters")
 
     @property
-    def journal_topic(self) -> str:
-        return f"{self.group}.journal"
+    def alerts_topic(self) -> str:
+        return self.alerts or self.own("alerts")
 
-    @property
-    def snapshot_topic(self) -> str:
-        return f"{self.group}.snapshots"
-
-    @property
-    def engine_group(self) -> str:
-        return f"{self.group}.engine"
+    def own(self, name: str) -> str:
+        """The name of one of this deployment's own topics or consumer groups."""
+        return f"{self.group}.{name}"
 
 
 class HttpSettings(Table):

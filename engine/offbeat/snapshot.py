@@ -1,11 +1,9 @@
-"""An Engine's state as bytes: NumPy arrays and a JSON header in an .npz archive, with no pickles.
+"""An Engine's state as bytes.
 
 A snapshot names its journal offset and holds nothing of the worker that wrote it. Windows are written back through
 the store, so they take on a changed look-back or variable kind.
 """
 
-import io
-import json
 import logging
 
 import numpy as np
@@ -13,14 +11,13 @@ import numpy as np
 from offbeat.arrays import NEVER, owners
 from offbeat.clocks import ROW, Row
 from offbeat.engine import Engine
-from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
+from offbeat.packing import pack, unpack
 from offbeat.scoring import PENDING
 from offbeat.settings import Settings
 from offbeat.store import CHANGE
 from offbeat_connectors.readings import SET
 
-FORMAT = 1
 log = logging.getLogger(__name__)
 
 
@@ -30,38 +27,31 @@ def dump(engine: Engine) -> bytes:
     pending = [engine.scorer.pending.get(slot, np.empty(0, PENDING)) for slot in slots.tolist()]
     held = [row._replace(slot=place) for place, slot in enumerate(slots) for row in engine.clocks.held.get(slot, ())]
     header = {
-        "format": FORMAT,
         "offset": engine.offset,
         "tick_time": engine.tick_time,
         "next_record": engine.next_record,
         "horizons": engine.settings.forecast.horizons,
         "variables": engine.variables.names,
         "entities": list(engine.entities.slots),
+        "faults": [
+            (place, variable, *fault)
+            for place, slot in enumerate(slots.tolist())
+            for variable, fault in engine.witness.sensors.open.get(slot, {}).items()
+        ],
     }
-    buffer = io.BytesIO()
-    np.savez(
-        buffer,
-        header=np.frombuffer(json.dumps(header).encode(), np.uint8),
-        entities=engine.entities.table[slots],
-        cells=windows.cells,
-        cell_counts=np.diff(windows.start),
-        pending=np.concatenate([np.empty(0, PENDING), *pending], dtype=PENDING),
-        pending_counts=np.array([len(rows) for rows in pending], np.int64),
-        held=np.array(held, ROW),
-    )
-    return buffer.getvalue()
-
-
-def offset_of(data: bytes) -> int:
-    """The offset of the last journal batch that the snapshot reflects."""
-    return int(json.loads(np.load(io.BytesIO(data))["header"].tobytes())["offset"])
+    arrays = {
+        "entities": engine.entities.table[slots],
+        "cells": windows.cells,
+        "cell_counts": np.diff(windows.start),
+        "pending": np.concatenate([np.empty(0, PENDING), *pending], dtype=PENDING),
+        "pending_counts": np.array([len(rows) for rows in pending], np.int64),
+        "held": np.array(held, ROW),
+    }
+    return pack("snapshot", header, arrays)
 
 
 def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) -> Engine:
-    arrays = np.load(io.BytesIO(data))
-    header = json.loads(arrays["header"].tobytes())
-    if header["format"] > FORMAT:
-        raise StateError(f"a snapshot has format {header['format']}, newer than this Offbeat; upgrade Offbeat")
+    header, arrays = unpack(data, "snapshot")
     engine = Engine(settings, forecaster, header["variables"])
     engine.offset, engine.tick_time, engine.next_record = header["offset"], header["tick_time"], header["next_record"]
     engine.entities.add(header["entities"])
@@ -77,6 +67,8 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine.store.write(changes)
     for row in arrays["held"].tolist():
         engine.clocks.hold(Row(*row))
+    for place, variable, kind, start, value in header["faults"]:
+        engine.witness.sensors.open.setdefault(place, {})[variable] = kind, start, value
     if tuple(header["horizons"]) == settings.forecast.horizons:
         parts = np.split(arrays["pending"], arrays["pending_counts"].cumsum()[:-1])
         engine.scorer.pending = {place: rows.copy() for place, rows in enumerate(parts) if len(rows)}

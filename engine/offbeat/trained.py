@@ -27,7 +27,11 @@ class TrainedModel:
     @cached_property
     def version(self) -> str:
         """Names the weights and scalers, in forecasts."""
-        return hashlib.sha256(self.to_bytes()).hexdigest()[:8]
+        return self.version_of(self.to_bytes())
+
+    @staticmethod
+    def version_of(data: bytes) -> str:
+        return hashlib.sha256(data).hexdigest()[:8]
 
     def to_bytes(self) -> bytes:
         return storage.dump(self.network, asdict(self.encoder))

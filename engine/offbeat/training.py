@@ -1,6 +1,7 @@
-"""Fits a model, scalers included, to past readings."""
+"""Fits a model, scalers included, to past readings: from nothing, or onwards from another model."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,66 +12,116 @@ from offbeat.errors import UsageError
 from offbeat.features import describe
 from offbeat.history import Examples, History
 from offbeat.settings import Settings
+from offbeat.survey import NO_FENCE, Survey
 from offbeat.trained import TrainedModel
 from offbeat_models import build
+from offbeat_models.registry import widened
 from offbeat_models.training import Lesson, Schedule, fit
 
 BATCH = 64
-RATE = 0.008
-WEIGHT_DECAY = 0.1
+RATE = 0.005
+MEMORY_EPOCHS = 3.0  # weight decay is set so that the weights forget over this many passes through the data
+WEIGHT_DECAYS = (0.05, 2.0)
 HIDDEN_SHARE = 0.1  # of series, hidden from the network in each lesson
 UNSEEN_WEIGHT = 0.1  # of targets whose variable has no reading in the window; the service never asks for these
-MIN_STEPS = 200
-CELL_BUDGET = 600_000_000  # over a whole run, so that dense windows do not make training endless
-SURVEY_CELLS = 4_000_000
-FENCE_WIDTHS = 3  # beyond the bulk of a variable's values, in widths of that bulk
+MIN_STEPS = 100
+CELL_BUDGET = 400_000_000  # over a whole run, so that dense windows do not make training endless
+
+TUNING_RATE = 0.002
+TUNING_EPOCHS = 20  # per new origin
+TUNING_STEPS = (10, 60)
+TUNING_CELL_BUDGET = 4_000_000
+TUNING_MEMORY_EPOCHS = 3.0
+RECENT_SHARE = 0.25
+RECENT_CYCLES = 7
+SCALER_PACE = 0.05  # the most that a scaler moves towards the replay store's in one run
+NEW_VARIABLE_READINGS = 50
 
 
-class Survey:
-    """A fixed sample of a history's examples: how often each variable is a target, and how far it moves."""
+def train(
+    history: History, settings: Settings, on_progress: Callable[[int, int], None] = lambda done, total: None
+) -> TrainedModel:
+    """Repeatable from `settings.seed`. `on_progress` hears the steps done and planned."""
+    rng, origins = np.random.default_rng(settings.seed), history.origins()
+    survey = Survey(history, rng, cells=4_000_000) if origins else None
+    if survey is None or not survey.readings:
+        raise UsageError(
+            "there is nothing to learn from: no entity has two readings close enough in time, "
+            "which is within twice the longest of forecast.horizons"
+        )
+    scalers = tuple(map(survey.scaler, sorted(survey.commonest()[: settings.model.max_variables])))
+    encoder = Encoder(settings.forecast.lookback, settings.forecast.longest, scalers, origins)
+    steps = max(int(settings.training.epochs * origins / BATCH), MIN_STEPS)
+    steps = min(steps, settings.training.max_steps, int(CELL_BUDGET / BATCH / survey.window_cells) + 1)
 
-    def __init__(self, history: History, rng: np.random.Generator) -> None:
-        self.history = history
-        self.window_cells = max(len(history.draw(rng, 64).windows.cells) / 64, 1)
-        self.size = int(np.clip(SURVEY_CELLS / self.window_cells, 256, 20_000))
-        examples = history.draw(rng, self.size)
-        series = describe(examples.windows, history.variables, history.forecast)
-        found = series.find(examples.queries.window, examples.queries.variable)
-        self._variable = examples.queries.variable[found >= 0]
-        last = series.features["last"][found[found >= 0]]
-        self._moves = abs(history.variables.change(self._variable, last, examples.actual[found >= 0]))
+    def lessons() -> Iterator[Lesson]:
+        for step, lesson in enumerate(_lessons(survey, encoder, history.chances(), rng), 1):
+            on_progress(step, steps)
+            yield lesson
 
-    def scalers(self, limit: int) -> tuple[Scaler, ...]:
-        """For the `limit` commonest variables, by name."""
-        names = self.history.variables.names
-        counts = np.bincount(self.history.cells["variable"], minlength=len(names))
-        commonest = sorted(np.flatnonzero(counts).tolist(), key=lambda number: (-counts[number], names[number]))[:limit]
-        return tuple(self._scaler(number) for number in sorted(commonest, key=lambda number: names[number]))
-
-    def _scaler(self, number: int) -> Scaler:
-        variables, cells = self.history.variables, self.history.cells
-        name, kind, turn = variables.names[number], int(variables.kind[number]), float(variables.turn[number])
-        values, moves = cells["value"][cells["variable"] == number], self._moves[self._variable == number]
-        # The bulk leaves out at least one value at each end, so that one wild reading cannot set a scale.
-        tail = min(max(0.002, 1.5 / len(values)), 0.5)
-        low, centre, high = np.quantile(values, [tail, 0.5, 1 - tail], method="nearest").tolist()
-        scale = float(abs(values.clip(low, high) - centre).mean()) or abs(centre) / 10 or 1.0
-        width = high - low or scale
-        fence = (low - FENCE_WIDTHS * width, high + FENCE_WIDTHS * width) if high > low else (-1e30, 1e30)
-        if turn:
-            centre, scale, width, fence = float(variables.low[number]) + turn / 2, turn / 4, turn, (-1e30, 1e30)
-        # A few imagined moves of one scale stand in where there are few real ones.
-        step = (float(moves.clip(max=width).sum()) + 2 * scale) / (len(moves) + 2)
-        return Scaler(name, kind, centre, scale, max(step, scale / 50), fence)
-
-    def emphasis(self) -> Floats:
-        """Each variable's weight in the loss: rare ones count for more per target, and for less in total."""
-        counts = np.bincount(self._variable, minlength=len(self.history.variables))
-        weight: Floats = 1 / np.sqrt(counts + 0.01 * counts.max() + 1)
-        return weight * self.size / max(float(weight @ counts), 1.0)
+    options = settings.model.model_dump(include={"width", "kernels"}, exclude_none=True)
+    network = build(settings.model.name, encoder.shape, settings.seed, **options)
+    schedule = Schedule(steps, RATE, _weight_decay(RATE, MEMORY_EPOCHS * origins))
+    return TrainedModel(fit(network, lessons(), schedule, settings.model.device), encoder)
 
 
-def lesson(
+def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Settings) -> TrainedModel:
+    """Takes in the rows of `cycle`, the newest, mixed with older ones. Scalers follow and new variables are added."""
+    rng = np.random.default_rng([settings.seed, cycle])
+    survey, new, stored = Survey(history, rng, cells=300_000), history.origins(since=cycle), history.origins()
+    experience = model.encoder.experience + new
+    # A model that has seen far more than the store holds would forget more than it learned, so it moves less.
+    boldness = min(stored / experience, 1.0) ** BOLD
+
+    scalers = [
+        _towards(old, survey.scaler(old.variable), SCALER_PACE * boldness) if old.variable in survey.readings else old
+        for old in model.encoder.scalers
+    ]
+    known = {scaler.variable for scaler in scalers}
+    fresh = [
+        name for name in survey.commonest() if name not in known and survey.readings[name] >= NEW_VARIABLE_READINGS
+    ]
+    scalers += map(survey.scaler, fresh[: max(settings.model.max_variables - len(scalers), 0)])
+    encoder = replace(model.encoder, scalers=tuple(scalers), experience=experience)
+
+    recent = np.exp((history.row_cycle - history.row_cycle.max()) / RECENT_CYCLES)
+    chances = RECENT_SHARE * history.chances(recent) + (1 - RECENT_SHARE) * history.chances()
+    steps = int(np.clip(TUNING_EPOCHS * new / BATCH, *TUNING_STEPS))
+    steps = min(steps, int(TUNING_CELL_BUDGET / BATCH / survey.window_cells) + 3)
+    schedule = Schedule(steps, TUNING_RATE * boldness, _weight_decay(TUNING_RATE, TUNING_MEMORY_EPOCHS * experience))
+    network = widened(model.network, len(scalers), settings.seed)
+    return TrainedModel(fit(network, _lessons(survey, encoder, chances, rng), schedule, settings.model.device), encoder)
+
+
+BOLD = 0.5
+JITTER = 4000
+MOV = 1
+
+
+def _weight_decay(rate: float, memory_origins: float) -> float:
+    return float(np.clip(BATCH / (rate * memory_origins), *WEIGHT_DECAYS))
+
+
+def _towards(old: Scaler, new: Scaler, share: float) -> Scaler:
+    """The weights can follow only small moves. A fence just widens, since the network does not depend on it."""
+    fences = [fence for fence in (old.fence, new.fence) if fence != NO_FENCE] or [NO_FENCE]
+    return replace(
+        new,
+        centre=old.centre + share * (new.centre - old.centre),
+        scale=old.scale * (new.scale / old.scale) ** share,
+        step=old.step * (new.step / old.step) ** share,
+        fence=(min(low for low, _ in fences), max(high for _, high in fences)),
+        trace=old.trace + share * (new.trace - old.trace),
+    )
+
+
+def _lessons(survey: Survey, encoder: Encoder, chances: Floats, rng: np.random.Generator) -> Iterator[Lesson]:
+    emphasis = survey.emphasis()
+    while True:
+        yield _lesson(survey.history.draw(rng, BATCH, chances), survey.history, encoder, emphasis, rng)
+
+
+def _lesson(
     examples: Examples, history: History, encoder: Encoder, emphasis: Floats, rng: np.random.Generator
 ) -> Lesson:
     variables = history.variables
@@ -81,38 +132,8 @@ def lesson(
     low, high = fence[examples.queries.variable].T
     usable = np.append(shown, True)[found] & (low <= examples.actual) & (examples.actual <= high)
     queries = examples.queries.keep(usable)
-    encoded = encoder.encode(series, queries, shown)
+    encoded = encoder.encode(series, queries, shown, rng.normal(0, min(JITTER / encoder.experience, 1), len(shown)) * series.features["moving"] ** MOV)
     variable, seen = queries.variable[encoded.known], found[usable][encoded.known] >= 0
     target = variables.change(variable, encoded.zero, examples.actual[usable][encoded.known]) / encoded.scale
     weight = emphasis[variable] * np.where(seen, encoded.scale / encoder.steps(variables)[variable], UNSEEN_WEIGHT)
     return Lesson(encoded.batch, torch.tensor(target).float(), torch.tensor(weight / len(examples.windows)).float())
-
-
-def train(
-    history: History, settings: Settings, on_progress: Callable[[int, int], None] = lambda done, total: None
-) -> TrainedModel:
-    """Repeatable from `settings.seed`. `on_progress` hears the steps done and planned."""
-    if not len(history.row_time):
-        raise UsageError(
-            "there is nothing to learn from: no entity has two readings close enough in time, "
-            "which is within twice the longest of forecast.horizons"
-        )
-    rng = np.random.default_rng(settings.seed)
-    survey = Survey(history, rng)
-    encoder = Encoder(
-        settings.forecast.lookback, settings.forecast.longest, survey.scalers(settings.model.max_variables)
-    )
-    # An epoch has one origin in each quarter of the longest horizon.
-    origins = history.duration.sum(dtype=float) / (settings.forecast.longest / 4)
-    steps = max(int(settings.training.epochs * origins / BATCH), MIN_STEPS)
-    steps = min(steps, settings.training.max_steps, int(CELL_BUDGET / BATCH / survey.window_cells) + 1)
-
-    def lessons() -> Iterator[Lesson]:
-        emphasis = survey.emphasis()
-        for step in range(steps):
-            on_progress(step + 1, steps)
-            yield lesson(history.draw(rng, BATCH), history, encoder, emphasis, rng)
-
-    options = settings.model.model_dump(include={"width"}, exclude_none=True)
-    network = build(settings.model.name, encoder.shape, settings.seed, **options)
-    return TrainedModel(fit(network, lessons(), Schedule(steps, RATE, WEIGHT_DECAY), settings.model.device), encoder)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import Floats, Ints
+from offbeat.arrays import Flags, Floats, Ints
 from offbeat.settings import VariableSettings
 
 LEVEL, ANGLE, AMOUNT, COUNTER, STATIC = range(5)
@@ -28,6 +28,7 @@ class Variables:
         self.low: Floats = np.empty(0)  # bounds of a forecast
         self.high: Floats = np.empty(0)
         self.turn: Floats = np.empty(0)  # an angle's full circle; 0 for other kinds
+        self.max_rate: Floats = np.empty(0)  # a counter's fastest possible rise, per hour
         self._add(dict.fromkeys([*names, *declared]))
 
     def __len__(self) -> int:
@@ -41,6 +42,10 @@ class Variables:
 
     def find(self, names: pl.Series) -> Ints:
         return number_names(names, self._numbers)
+
+    def is_amount(self, variable: Ints) -> Flags:
+        """A counter is forecast as the amounts by which it rises."""
+        return np.isin(self.kind, (AMOUNT, COUNTER))[variable]
 
     def change(self, variable: Ints, start: Floats, end: Floats) -> Floats:
         """`end - start`, by the shortest arc for angles."""
@@ -65,11 +70,12 @@ class Variables:
             kind = KINDS[declared.kind]
             low, high = declared.range or ((0, 360) if kind == ANGLE else (-np.inf, np.inf))
             if kind in (AMOUNT, COUNTER):
-                low = 0 if kind == COUNTER else max(low, 0)
-            described.append((kind, low, high, high - low if kind == ANGLE else 0))
+                low = 0 if kind == COUNTER else max(low, 0)  # a counter's forecasts are of its rises
+            described.append((kind, low, high, high - low if kind == ANGLE else 0, declared.max_rate or np.inf))
         if described:
-            columns = zip((self.kind, self.low, self.high, self.turn), zip(*described, strict=True), strict=True)
-            self.kind, self.low, self.high, self.turn = (np.append(old, new) for old, new in columns)
+            old = (self.kind, self.low, self.high, self.turn, self.max_rate)
+            columns = (np.append(*pair) for pair in zip(old, zip(*described, strict=True), strict=True))
+            self.kind, self.low, self.high, self.turn, self.max_rate = columns
 
 
 def number_names(names: pl.Series, numbers: Mapping[str, int]) -> Ints:

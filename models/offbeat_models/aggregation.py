@@ -1,18 +1,14 @@
 """KAFNet's first half on observed cells: pre-convolution, time embedding and temporal kernel aggregation.
 
 The kernels give unobserved cells no weight, and a width-3 convolution reads only a cell's two grid neighbours, so
-the dense grid is never needed. Training and CUDA use torch; CPU inference uses one fused loop.
+the dense grid is never needed. The CPU runs a fused loop; other devices run the same steps in torch.
 """
 
-import numpy as np
 import torch
-from numba import njit
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from offbeat_models.contract import Batch
-
-Floats = NDArray[np.float32]
+from offbeat_models.kernels import FusedPool
 
 
 class TimeEmbedding(nn.Module):
@@ -49,83 +45,44 @@ class KernelAggregation(nn.Module):
         self.log_widths = nn.Parameter(torch.full((kernels,), 0.0 if published else -2.0))
         self.gates = nn.Parameter(torch.zeros(kernels))
 
-    def forward(self, batch: Batch) -> Tensor:
-        """(S, K)"""
-        span = batch.span[batch.series_window]
-        first, length = span[:, 0].contiguous(), span[:, 1] - span[:, 0] + 1e-8
-        if not self.published:
-            first, length = torch.zeros_like(first), torch.ones_like(length)
-        sharpness = 0.5 / (self.log_widths.exp() + 1e-6) ** 2
-        pool = self._fused if span.is_cpu and not torch.is_grad_enabled() else self._differentiable
-        return pool(batch, first, length, sharpness) * torch.sigmoid(self.gates)
+    def forward(self, batch: Batch, *, fused: bool | None = None) -> Tensor:
+        """(S, K). `fused` chooses the CPU loop, which is the default on the CPU."""
+        series = batch.cell_series()
+        window, position = batch.series_window[series], batch.cell_time
+        if self.published:
+            first, last = batch.span.T
+            position = (position - first[window]) / (last - first + 1e-8)[window]
+        # The time term is the same along a grid row, so it is worked out once per row.
+        rows = window.new_zeros(len(batch.span)).scatter_reduce(0, window, batch.cell_row + 1, "amax")
+        row = (rows.cumsum(0) - rows)[window] + batch.cell_row
+        row_time = position.new_zeros(int(rows.sum())).scatter(0, row, batch.cell_time)
+        timing = (self.time_mix(self.time(row_time))[:, 0] + self.narrow.bias).index_select(0, row)
 
-    def _differentiable(self, batch: Batch, first: Tensor, length: Tensor, sharpness: Tensor) -> Tensor:
-        series, value = batch.cell_series(), batch.cell_value
-        follows = (series == series.roll(1)) & (batch.cell_row == batch.cell_row.roll(1) + 1)
-        precedes = follows.roll(-1)
-        taps = [torch.where(follows, value.roll(1), 0.0), value, torch.where(precedes, value.roll(-1), 0.0)]
-        if not self.published:
-            taps += [follows.float(), torch.ones_like(value), precedes.float()]
-        hidden = nn.functional.linear(torch.stack(taps, dim=1), self.widen.weight.flatten(1), self.widen.bias).relu()
-        smooth = nn.functional.linear(hidden, self.narrow.weight.flatten(1), self.narrow.bias)
-        smooth = smooth + self.time_mix(self.time(batch.cell_time))
-
-        position = (batch.cell_time - first[series]) / length[series]
-        logits = -((position[:, None] - self.centres) ** 2) * sharpness
-        zeros = logits.new_zeros(len(first), len(self.centres))
-        # Relative to each series' largest weight, so that a narrow kernel far from all data cannot underflow.
-        peak = zeros.scatter_reduce(0, series[:, None].expand_as(logits), logits.detach(), "amax", include_self=False)
-        weights = (logits - peak.index_select(0, series)).exp()
-        return zeros.index_add(0, series, weights * smooth) / zeros.index_add(0, series, weights)
-
-    def _fused(self, batch: Batch, first: Tensor, length: Tensor, sharpness: Tensor) -> Tensor:
-        taps = nn.functional.pad(self.widen.weight.flatten(1), (0, 3 if self.published else 0)).T.contiguous()
-        timing = self.time_mix(self.time(batch.cell_time))[:, 0] + self.narrow.bias
-        cells = (batch.series_start, batch.cell_row, batch.cell_time, batch.cell_value, timing, first, length)
-        weights = (taps, self.widen.get_parameter("bias"), self.narrow.weight.flatten(), self.centres, sharpness)
-        return torch.from_numpy(_pool(*(tensor.detach().numpy() for tensor in (*cells, *weights))))
+        taps = nn.functional.pad(self.widen.weight.flatten(1), (0, 3 if self.published else 0)).T
+        convolution = (timing, taps, self.widen.get_parameter("bias"), self.narrow.weight.flatten())
+        kernels = (self.centres, 0.5 / (self.log_widths.exp() + 1e-6) ** 2)
+        if position.is_cpu if fused is None else fused:
+            cells = (batch.series_start, batch.cell_row, position, batch.cell_value)
+            pooled: Tensor = FusedPool.apply(*cells, *convolution, *kernels)  # type: ignore[no-untyped-call]
+        else:
+            smooth = _convolve(series, batch.cell_row, batch.cell_value, *convolution)
+            pooled = _pool(series, len(batch.series_window), position, smooth, *kernels)
+        return pooled * torch.sigmoid(self.gates)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"})
-def _pool(
-    start: NDArray[np.int64],
-    row: NDArray[np.int64],
-    time: Floats,
-    value: Floats,
-    timing: Floats,
-    first: Floats,
-    length: Floats,
-    taps: Floats,
-    bias: Floats,
-    narrow: Floats,
-    centres: Floats,
-    sharpness: Floats,
-) -> Floats:
-    zero, one = np.float32(0), np.float32(1)
-    pooled = np.empty((len(first), len(centres)), np.float32)
-    smooth = np.empty(len(value), np.float32)
-    position = np.empty(len(value), np.float32)
-    for s in range(len(first)):
-        begin, end = start[s], start[s + 1]
-        for i in range(begin, end):
-            follows = one if i > begin and row[i] == row[i - 1] + 1 else zero
-            precedes = one if i + 1 < end and row[i + 1] == row[i] + 1 else zero
-            before, here, after = value[i - 1] if follows else zero, value[i], value[i + 1] if precedes else zero
-            total = timing[i]
-            for c in range(len(bias)):
-                hidden = bias[c] + taps[0, c] * before + taps[1, c] * here + taps[2, c] * after
-                hidden += taps[3, c] * follows + taps[4, c] + taps[5, c] * precedes
-                total += narrow[c] * (hidden if hidden > zero else zero)
-            smooth[i] = total
-            position[i] = (time[i] - first[s]) / length[s]
-        for k in range(len(centres)):
-            nearest = np.float32(np.inf)
-            for i in range(begin, end):
-                nearest = min(nearest, (position[i] - centres[k]) ** 2)
-            weighted, weights = zero, zero
-            for i in range(begin, end):
-                weight = np.exp((nearest - (position[i] - centres[k]) ** 2) * sharpness[k])
-                weighted += weight * smooth[i]
-                weights += weight
-            pooled[s, k] = weighted / weights
-    return pooled
+def _convolve(
+    series: Tensor, row: Tensor, value: Tensor, timing: Tensor, taps: Tensor, bias: Tensor, narrow: Tensor
+) -> Tensor:
+    follows = (series == series.roll(1)) & (row == row.roll(1) + 1)
+    observed = torch.stack([follows, torch.ones_like(follows), follows.roll(-1)], dim=1)
+    values = torch.where(observed, torch.stack([value.roll(1), value, value.roll(-1)], dim=1), 0.0)
+    return timing + (torch.cat([values, observed.float()], dim=1) @ taps + bias).relu() @ narrow
+
+
+def _pool(series: Tensor, count: int, position: Tensor, smooth: Tensor, centres: Tensor, sharpness: Tensor) -> Tensor:
+    logits = -((position[:, None] - centres) ** 2) * sharpness
+    zeros = logits.new_zeros(count, len(centres))
+    # Relative to each series' largest weight, so that a narrow kernel far from all data cannot underflow.
+    peak = zeros.scatter_reduce(0, series[:, None].expand_as(logits), logits.detach(), "amax", include_self=False)
+    weights = (logits - peak.index_select(0, series)).exp()
+    return zeros.index_add(0, series, weights * smooth[:, None]) / zeros.index_add(0, series, weights)

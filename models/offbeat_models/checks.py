@@ -52,6 +52,7 @@ def _random_window(shape: Shape, window: Window, place: int) -> dict[str, Tensor
         "series_variable": observed,
         "series_start": counts,
         "features": rng.normal(size=(len(observed), shape.features)),
+        "anchor": rng.normal(size=len(observed)),
         "step": rng.uniform(0.1, 1, len(observed)),
         "leans": rng.normal(size=(len(observed), shape.leans)),
         "cell_time": times[row],

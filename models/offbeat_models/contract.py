@@ -36,7 +36,8 @@ class Batch:
     series_variable: Tensor  # (S,)
     series_start: Tensor  # (S + 1,) series s owns cells start[s] to start[s + 1], at least one
     features: Tensor  # (S, Shape.features)
-    step: Tensor  # (S,) size of a typical change, in the units of `cell_value`
+    anchor: Tensor  # (S,) where a forecast starts from, usually the last value; standardised like the answers
+    step: Tensor  # (S,) size of a typical change, in the same units
     leans: Tensor  # (S, Shape.leans) changes worth considering, such as "back to the mean", in the same units
     cell_time: Tensor  # (C,)
     cell_value: Tensor  # (C,)
@@ -52,10 +53,6 @@ class Batch:
     def cell_series(self) -> Tensor:
         """(C,) the series that owns each cell."""
         return torch.repeat_interleave(self.series_start.diff(), output_size=len(self.cell_time))
-
-    def last_value(self) -> Tensor:
-        """(S,) each series' newest value."""
-        return self.cell_value[self.series_start[1:] - 1]
 
     def by_variable(self, per_series: Tensor, variables: int, absent: float = 0.0) -> Tensor:
         """Lays (S, ...) out as (W, variables, ...)."""

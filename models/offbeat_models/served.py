@@ -27,7 +27,7 @@ class Mixing(nn.Module):
 
 
 class AnchoredHead(nn.Module):
-    """Quantiles around the last value plus a change.
+    """Quantiles around the anchor plus a change.
 
     The change is a free term plus a share of each of the series' leans, so that returning to the mean takes the
     same weights whatever the distance. One gate scales it all: variables that mostly repeat need exactly no change.
@@ -54,5 +54,5 @@ class AnchoredHead(nn.Module):
         change = step * free + (shares * asked(batch.leans)).sum(dim=1, keepdim=True)
         ladder = nn.functional.pad(nn.functional.softplus(gaps).cumsum(dim=1), (1, 0))
         spread = ladder - ladder[:, QUANTILES.index(0.5), None]
-        result: Tensor = asked(batch.last_value()[:, None]) + torch.sigmoid(2 * gate) * change + step * spread
+        result: Tensor = asked(batch.anchor[:, None]) + torch.sigmoid(2 * gate) * change + step * spread
         return result

@@ -63,13 +63,21 @@ def test_attention_stays_bounded_when_its_denominator_would_cross_zero():
         assert (block(tokens) - tokens).abs().max() < 50
 
 
-@pytest.mark.parametrize("grad", [True, False])
-def test_a_narrow_kernel_far_from_all_data_still_sees_the_nearest_reading(grad):
+@pytest.mark.parametrize("name", KAFNETS)
+def test_the_fused_loop_matches_the_path_that_gpus_take(name):
+    layer, batch = roughen(build(name, SHAPE)).aggregate, random_batch(SHAPE, WINDOWS)
+    results = [layer(batch, fused=fused) for fused in (True, False)]
+    torch.testing.assert_close(*results)
+    gradients = [torch.autograd.grad(result.square().sum(), list(layer.parameters())) for result in results]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_narrow_kernel_far_from_all_data_still_sees_the_nearest_reading(fused):
     layer, batch = build("kafnet", SHAPE).aggregate, random_batch(SHAPE, [Window(0)])
     batch = replace(batch, cell_time=batch.cell_time.clamp(min=0.9))
     layer.log_widths.data.fill_(-6)
-    with torch.set_grad_enabled(grad):
-        assert (layer(batch)[:, 0].abs() > 1e-4).all()
+    assert (layer(batch, fused=fused)[:, 0].abs() > 1e-4).all()
 
 
 def test_served_convolution_tells_zero_from_missing():

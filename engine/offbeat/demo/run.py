@@ -18,6 +18,7 @@ from offbeat.durations import format_duration
 from offbeat.forecasts import Forecasts, to_datetime
 from offbeat.history import History
 from offbeat.intake import Intake, count_reasons
+from offbeat.learning.versions import Event
 from offbeat.metrics import Metrics
 from offbeat.pipeline import Pipeline
 from offbeat.settings import Settings
@@ -37,7 +38,10 @@ PRINT_SECONDS = 5  # between tables, when the output is not a terminal
 def run_demo(feed: str, seconds: float | None, port: int) -> None:
     torch.set_num_threads(1)
     source = weather if feed == "weather" else ward
-    settings = Settings.from_dict(source.SETTINGS | {"training": {"max_steps": TRAINING_STEPS}, "http": {"port": port}})
+    settings = Settings.from_dict(
+        source.SETTINGS
+        | {"training": {"max_steps": TRAINING_STEPS}, "learning": {"every": "7d"}, "http": {"port": port}}
+    )
     readings = from_frame(source.readings(), None).sort("time", maintain_order=True)
     console.print(TITLES[feed])
     asyncio.run(_serve(Backend(settings, Metrics(settings)), readings, TITLES[feed], seconds))
@@ -47,7 +51,7 @@ async def _serve(backend: Backend, readings: pl.DataFrame, title: str, seconds: 
     async with serving(backend) as address:
         split = readings["time"][int(len(readings) * TRAINING_SHARE)]
         past, future = readings.filter(pl.col("time") < split), readings.filter(pl.col("time") >= split)
-        history = History(Intake(backend.settings).check(past).readings, backend.settings)
+        history = History.of(Intake(backend.settings).check(past).readings, backend.settings)
         with progress("Training KAFNet on the first quarter of the readings") as report:
             model = await asyncio.to_thread(training.train, history, backend.settings, report)
         await _Replay(backend, Pipeline(backend.settings, model), title, address).run(future, seconds)
@@ -59,6 +63,7 @@ class _Replay:
         self._title, self._address = title, address
         self._turn = asyncio.Lock()  # the pipeline is used by one thread at a time
         self._now = 0
+        self._latest: Event | None = None
         self._shown: tuple[Forecasts, int] | None = None
         backend.ready, backend.peek = lambda: True, self._peek
 
@@ -94,7 +99,12 @@ class _Replay:
             # Latency is real time, although the pipeline runs on the replay's clock.
             self._metrics.count_published(forecasts, now + int((time.monotonic() - began) * 1e6))
             self._shown = forecasts, forecasts.entities.index(min(forecasts.entities))
-        self._metrics.show_engines([self._pipeline.engine], now)
+        self._pipeline.learn()
+        self._metrics.count_news(self._pipeline.news)
+        self._latest = next((item for item in reversed(self._pipeline.news) if isinstance(item, Event)), self._latest)
+        self._pipeline.news.clear()
+        self._metrics.show_learner(self._pipeline.learner)
+        self._metrics.show_engines([self._pipeline.engine], self._pipeline.engine.forecaster.name, now)
 
     def _table(self) -> Table:
         pipeline, horizons = self._pipeline, self._pipeline.settings.forecast.horizons
@@ -118,9 +128,11 @@ class _Replay:
                 _short(tally.mae) if tally else "",
                 Text(f"{ratio:.2f}", "green" if ratio < 1 else "yellow") if ratio else "",
             )
+        event = self._latest
         table.caption = Text(
             f"{to_datetime(self._now):%Y-%m-%d %H:%M} UTC, {pipeline.accepted:,} readings, model {forecasts.model}\n"
-            '"vs last" is the error over that of repeating the last value: below 1 is better.\n'
+            + (f"Last decision: {event.version} {event.action}, {event.reason}\n" if event else "")
+            + '"vs last" is the error over that of repeating the last value: below 1 is better.\n'
             f"Metrics: {self._address}/metrics   Ctrl-C stops."
         )
         return table

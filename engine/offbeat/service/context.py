@@ -22,6 +22,16 @@ def wall_clock() -> int:
     return time.time_ns() // 1000
 
 
+class Compute:
+    """Runs work on one thread: what it touches needs no locks, and the event loop stays free for heartbeats."""
+
+    def __init__(self, name: str) -> None:
+        self._thread = ThreadPoolExecutor(1, name)
+
+    async def __call__(self, work: Callable[..., Result], *arguments: object) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+
 @dataclass
 class Context:
     settings: Settings
@@ -29,11 +39,7 @@ class Context:
     cluster: Cluster
     metrics: Metrics
     partitions: int  # of the journal
-    # One thread runs all computation: Engines need no locks, and the event loop stays free for heartbeats.
-    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "compute"))
-
-    async def compute(self, work: Callable[..., Result], *arguments: object) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+    compute: Compute = field(default_factory=lambda: Compute("engine"))
 
     def dead_letter(self, record: bytes | None, reason: str, topic: str, partition: int, offset: int) -> Outgoing:
         """The record as it came, so that it can be mended and sent again. Headers say why and from where."""

@@ -72,7 +72,7 @@ class IntakeLoop:
             self._tick = tick
             (record,) = JournalBatch(now, ENTRIES.to_frame()).encode(MAX_RECORD_BYTES)
             await self._append(
-                [Outgoing(context.kafka.journal_topic, record, None, n) for n in range(context.partitions)]
+                [Outgoing(context.kafka.own("journal"), record, None, n) for n in range(context.partitions)]
             )
         await self._hold_back()
 
@@ -92,7 +92,7 @@ class IntakeLoop:
         checked = self._intake.check(decoded.with_row_index("place"), wall_clock())
         context.metrics.count_set_aside(count_reasons(checked.rejected), checked.skipped)
         outgoing = [
-            Outgoing(context.kafka.journal_topic, data, partition=owner)
+            Outgoing(context.kafka.own("journal"), data, partition=owner)
             for owner, batch in self._intake.route(checked.readings, arrival).items()
             for data in batch.encode(MAX_RECORD_BYTES)
         ]
@@ -116,7 +116,7 @@ class IntakeLoop:
             return any(offset - self._digested.get(part, 0) >= MAX_BACKLOG for part, offset in self._written.items())
 
         if backlogged():
-            marks = await self._context.cluster.committed(self._context.kafka.engine_group, list(self._written))
+            marks = await self._context.cluster.committed(self._context.kafka.own("engine"), list(self._written))
             self._digested = {partition: mark.offset for partition, mark in marks.items()}
         consumer = self._member.consumer
         (consumer.pause if backlogged() else consumer.resume)(*self._member.active)

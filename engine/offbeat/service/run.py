@@ -4,28 +4,36 @@ import asyncio
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import polars as pl
 from aiokafka import TopicPartition, errors
 
 from offbeat.api import Backend, serving
-from offbeat.durations import DAY, SECOND
+from offbeat.durations import SECOND
 from offbeat.engine import Engine
-from offbeat.errors import StateError
+from offbeat.errors import StateError, UsageError
 from offbeat.forecaster import Forecaster
 from offbeat.forecasts import Forecasts
 from offbeat.intake import Intake
+from offbeat.learning.learner import Release
 from offbeat.metrics import Metrics
 from offbeat.service.context import Context, log
 from offbeat.service.engine_loop import EngineLoop
 from offbeat.service.intake_loop import IntakeLoop
+from offbeat.service.learner_loop import LearnerLoop
+from offbeat.service.releases import ReleaseReader
+from offbeat.service.topics import ensure_topics
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.trained import TrainedModel
+from offbeat.tuning import Tuning
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.group import Member
-from offbeat_connectors.kafka import Cluster, Topic, connect
+from offbeat_connectors.kafka import connect
 
 JOURNAL_RECORDS_PER_BATCH = 32
+EVIDENCE_RECORDS_PER_BATCH = 64
+EVIDENCE_DEADLINE_SECONDS = 0.25
 WATCH_SECONDS = 1.0
 BROKER_PATIENCE_SECONDS = 5.0
 
@@ -56,15 +64,26 @@ async def _work(backend: Backend, kafka: KafkaSettings, forecaster: Forecaster, 
     settings = backend.settings
     async with AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(connect(kafka.bootstrap))
-        context = Context(settings, kafka, cluster, backend.metrics, await _ensure_topics(cluster, kafka))
+        context = Context(settings, kafka, cluster, backend.metrics, await ensure_topics(cluster, kafka))
         await context.compute(_warm_up, settings, forecaster)
         session = kafka.session_timeout // 1000
         timing = {"session_timeout_ms": session, "heartbeat_interval_ms": min(session // 3, 1000)}
         inputs = await stack.enter_async_context(cluster.consumer(kafka.group, **timing))
-        journal = await stack.enter_async_context(cluster.consumer(kafka.engine_group, **timing))
+        journal = await stack.enter_async_context(cluster.consumer(kafka.own("engine"), **timing))
         reader = Member(inputs, kafka.input, settings.batch.size, settings.batch.deadline / SECOND)
-        owner = Member(journal, kafka.journal_topic, JOURNAL_RECORDS_PER_BATCH, deadline=0)
+        owner = Member(journal, kafka.own("journal"), JOURNAL_RECORDS_PER_BATCH, deadline=0)
+        evidence = await stack.enter_async_context(cluster.consumer(kafka.own("learner"), **timing))
+        student = Member(evidence, kafka.own("evidence"), EVIDENCE_RECORDS_PER_BATCH, EVIDENCE_DEADLINE_SECONDS)
         intake, engines = IntakeLoop(context, reader), EngineLoop(context, owner, forecaster)
+        given, releases = forecaster.model, ReleaseReader(cluster, kafka)
+        learner = LearnerLoop(context, student, given, releases)
+        stack.callback(learner.close)
+
+        def serve(release: Release) -> None:
+            engines.forecaster = _served(release, settings, given, engines.forecaster)
+
+        if release := await releases.catch_up():
+            serve(release)
 
         async def peek(entity: str, horizons: Sequence[int]) -> Forecasts | None:
             return await context.compute(engines.peek, entity, horizons)
@@ -72,35 +91,32 @@ async def _work(backend: Backend, kafka: KafkaSettings, forecaster: Forecaster, 
         broker = asyncio.Event()
         backend.peek = peek
         backend.ready = lambda: reader.joined and engines.ready and broker.is_set() and not stop.is_set()
-        log.info('forecasting from "%s" to "%s" with the model %s', kafka.input, kafka.output, forecaster.name)
+        log.info('forecasting from "%s" to "%s" with the model %s', kafka.input, kafka.output, engines.forecaster.name)
         try:
             async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(_watch(context, intake, engines, broker))
-                await asyncio.wait(
-                    [tasks.create_task(reader.run(intake, stop)), tasks.create_task(owner.run(engines, stop))]
-                )
-                watching.cancel()
+                helpers = [
+                    tasks.create_task(_watch(context, intake, engines, broker)),
+                    tasks.create_task(releases.follow(serve)),
+                ]
+                loops = (reader.run(intake, stop), owner.run(engines, stop), student.run(learner, stop))
+                await asyncio.wait([tasks.create_task(loop) for loop in loops])
+                for helper in helpers:
+                    helper.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
 
-async def _ensure_topics(cluster: Cluster, kafka: KafkaSettings) -> int:
-    """Returns the journal's number of partitions, which is fixed when it is created."""
-    week = {"retention.ms": str(7 * DAY // 1000)}
-    # Offbeat trims these two itself. Small segments let the broker free what was trimmed.
-    own = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
-    own |= {"segment.bytes": str(64 * 2**20), "segment.ms": str(DAY // 1000)}
-    public = [Topic(name, kafka.partitions, week) for name in (kafka.input, kafka.output)]
-    found = await cluster.ensure(
-        [*public, Topic(kafka.dead_letter_topic, 1, week), Topic(kafka.journal_topic, kafka.partitions, own)]
-    )
-    partitions = found[kafka.journal_topic]
-    if await cluster.ensure([Topic(kafka.snapshot_topic, partitions, own)]) != {kafka.snapshot_topic: partitions}:
-        raise StateError(
-            f"{kafka.journal_topic} and {kafka.snapshot_topic} have different numbers of partitions, which would part "
-            "entities from their windows; to start afresh, delete both topics"
-        )
-    return partitions
+def _served(release: Release, settings: Settings, given: TrainedModel | None, current: Forecaster) -> Forecaster:
+    """What this worker should serve, now that `release` is the latest."""
+    frozen, catalogue = not settings.learning.enabled, release.catalogue
+    # A model that the Learner has not yet heard of is the operator's latest word, unless they pinned another.
+    if given and not catalogue.pinned and (frozen or given.version not in catalogue.given):
+        return current if current.name == given.version else Forecaster(settings, given)
+    try:
+        return (replace(release, tuning=Tuning()) if frozen else release).forecaster(settings, current)
+    except UsageError as error:  # made under other settings; a Learner with these ones drops it
+        log.warning("not serving %s: %s", catalogue.serving, error)
+        return current
 
 
 def _warm_up(settings: Settings, forecaster: Forecaster) -> None:

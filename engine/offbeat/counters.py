@@ -1,0 +1,32 @@
+"""Turns a counter's totals into the amounts by which it rose."""
+
+import numpy as np
+from numba import njit
+
+from offbeat.arrays import Floats, Ints
+from offbeat.durations import HOUR
+
+# A fall to at most this share of the total is a reset. A smaller fall is a rolling total slipping, or a correction.
+RESET_SHARE = 0.5
+
+
+@njit(cache=True, nogil=True)
+def rises(time: Ints, total: Floats, max_rate: float) -> Floats:
+    """One per reading, never negative. The first is NaN: nothing is known of what came before it.
+
+    A reading that the next one contradicts, by returning to where the total was, is a glitch and counts for nothing.
+    So does a rise faster than `max_rate` per hour.
+    """
+    rise = np.full(len(total), np.nan)
+    trusted = 0
+    for i in range(1, len(total)):
+        base, here = total[trusted], total[i]
+        following = total[i + 1] if i + 1 < len(total) else here
+        rise[i] = 0
+        if following >= base and not base <= here <= following:
+            continue
+        amount = here - base if here >= base else here if here <= RESET_SHARE * base else 0.0
+        if amount <= max_rate * (time[i] - time[trusted]) / HOUR:
+            rise[i] = amount
+        trusted = i
+    return rise

@@ -1,0 +1,170 @@
+"""Drift episodes: per variable, in forecast error, level, noise and sampling rate; per entity, in sensors.
+
+A variable has at most one open episode. Opening one restarts all of its monitors, so that the same change is not
+found again by a slower signal.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from offbeat.arrays import Floats, Ints, Records
+from offbeat.durations import SECOND
+from offbeat.forecasts import to_datetime
+from offbeat.learning.monitor import Blocks, Monitor, Shift
+from offbeat.scoring import Scores
+from offbeat.sensors import SensorChange
+from offbeat.variables import Variables
+
+SETTLED_BLOCKS = 60  # after this many, a shift that has not gone back is the new normal
+# An angle's level is watched as its cosine and its sine.
+KINDS = {"noise": "noise", "rate": "rate", "level": "level", "sine": "level", "error": "error"}
+HABITS = ("pairs", "repeats", "gaps", "gap_squares")
+HABIT_MEMORY = 50_000  # readings
+MAX_REPEATS = 0.4
+MAX_BURSTINESS = 2.5  # mean square gap over squared mean gap: 1 for a regular feed, 2 for random arrivals
+Sums = tuple[Ints, Floats, Floats, Floats]  # time, count, sum and squares
+
+
+@dataclass(frozen=True)
+class Episode:
+    kind: str
+    variable: str | None
+    entity: str | None
+    start: int
+    end: int | None
+    description: str
+
+    def message(self) -> dict[str, Any]:
+        """An episode is published when it opens and when it ends, under one id."""
+        identity = hashlib.sha256(repr((self.kind, self.variable, self.entity, self.start)).encode()).hexdigest()[:16]
+        times = {"start": to_datetime(self.start), "end": None if self.end is None else to_datetime(self.end)}
+        return {"id": identity, "state": "open" if self.end is None else "ended", **vars(self), **times}
+
+
+@dataclass
+class Watch:
+    """One variable's state."""
+
+    blocks: dict[str, Blocks] = field(default_factory=dict)
+    open: tuple[str, Shift, Episode] | None = None  # with the signal that opened it
+    habits: tuple[float, float, float, float] = (0, 0, 0, 0)  # decayed sums of HABITS, over all entities
+
+    def is_habit(self, kind: str) -> bool:
+        """Rain often repeats and gusts often fall silent, in every station. That is no fault of one sensor."""
+        pairs, repeats, gaps, gap_squares = self.habits
+        return repeats > MAX_REPEATS * pairs if kind == "stuck" else gap_squares * pairs > MAX_BURSTINESS * gaps**2
+
+
+class Drift:
+    def __init__(self, variables: Variables, stride: int, watches: dict[str, Watch], faults: dict[str, int]) -> None:
+        self._variables, self._stride = variables, stride
+        self.watches, self._faults = watches, faults
+        self._monitors: dict[tuple[str, str], Monitor] = {}
+
+    def add(self, stretches: Records, scores: Scores) -> list[Episode]:
+        """The episodes that opened or ended."""
+        changes: list[Episode] = []
+        errors = abs(scores.miss("value"))
+        for number in np.union1d(stretches["variable"], scores.rows["variable"]).tolist():
+            rows, scored = stretches[stretches["variable"] == number], scores.rows["variable"] == number
+            time, unused = rows["time"], np.zeros(len(rows))
+            signals: dict[str, Sums] = {
+                "noise": (time, rows["pairs"], rows["moves"], unused),
+                "rate": (time, rows["pairs"], rows["gaps"], unused),
+                "level": (time, rows["count"], rows["sum"], rows["squares"]),
+                "error": (scores.rows["time"][scored], np.ones(scored.sum()), errors[scored], np.zeros(scored.sum())),
+            }
+            if self._variables.turn[number]:
+                signals["sine"] = (time, rows["count"], rows["other"], rows["squares"])
+            watch = self.watches.setdefault(self._variables.names[number], Watch())
+            decay = np.exp(-rows["pairs"].sum() / HABIT_MEMORY)
+            pairs, repeats, gaps, squares = (
+                float(old * decay + rows[n].sum()) for old, n in zip(watch.habits, HABITS, strict=True)
+            )
+            watch.habits = pairs, repeats, gaps, squares
+            changes += self._watch(number, watch, signals)
+        return changes
+
+    def add_sensors(self, changes: list[SensorChange]) -> list[Episode]:
+        """The episodes that opened or ended. A change heard of twice counts once."""
+        episodes = []
+        for change in changes:
+            identity = json.dumps([change.entity, change.variable])
+            watch = self.watches.get(change.variable or "")
+            if change.end is not None and self._faults.get(identity) == change.start:
+                del self._faults[identity]
+            elif (
+                change.end is None
+                and self._faults.get(identity) != change.start
+                and not (watch and watch.is_habit(change.kind))
+            ):
+                self._faults[identity] = change.start
+            else:
+                continue
+            episodes.append(_sensor_episode(change))
+        return episodes
+
+    def _watch(self, number: int, watch: Watch, signals: dict[str, Sums]) -> list[Episode]:
+        name = self._variables.names[number]
+        shifts = {signal: self._monitor(name, signal).add(*sums) for signal, sums in signals.items()}
+        if watch.open:
+            signal, shift, episode = watch.open
+            monitor = self._monitor(name, signal)
+            recent = monitor.recent()
+            recovered = recent is not None and (recent - shift.before) / (shift.after - shift.before) < 1 / 3
+            if not recovered and not shifts.get(signal) and len(monitor.blocks.means) < SETTLED_BLOCKS:
+                return []
+            ending = " It has gone back." if recovered else " It has not gone back, and now counts as normal."
+            ended = replace(
+                episode, end=max(monitor.blocks.times[-1], episode.start), description=episode.description + ending
+            )
+            watch.open = None
+            if recovered:
+                self._restart(name)
+            return [ended]
+        for signal, found in shifts.items():
+            if found and signal == "error" and found.after < found.before:  # an improvement is no cause for alarm
+                del self._monitors[name, signal], watch.blocks[signal]
+            elif found:
+                episode = Episode(KINDS[signal], name, None, found.start, None, self._describe(number, signal, found))
+                watch.open = signal, found, episode
+                self._restart(name)
+                return [episode]
+        return []
+
+    def _monitor(self, name: str, signal: str) -> Monitor:
+        if (name, signal) not in self._monitors:
+            blocks = self.watches[name].blocks.setdefault(signal, Blocks())
+            # Noise is judged by count alone. The others have daily cycles, so their blocks also cover some time.
+            span = 0 if signal == "noise" else self._stride // 2
+            self._monitors[name, signal] = Monitor(blocks, positive=KINDS[signal] != "level", span=span)
+        return self._monitors[name, signal]
+
+    def _restart(self, name: str) -> None:
+        self.watches[name].blocks.clear()
+        for signal in KINDS:
+            self._monitors.pop((name, signal), None)
+
+    def _describe(self, number: int, signal: str, shift: Shift) -> str:
+        name, way = self._variables.names[number], "rose" if shift.after > shift.before else "fell"
+        if KINDS[signal] == "level" and self._variables.turn[number]:
+            return f"The usual direction of {name} changed."
+        subject, unit = {
+            "noise": (f"The typical change between readings of {name}", 1),
+            "rate": (f"The seconds between readings of {name}", SECOND),
+            "level": (f"The average of {name}", 1),
+            "error": (f"The mean forecast error of {name}", 1),
+        }[signal]
+        return f"{subject} {way} from {shift.before / unit:.5g} to {shift.after / unit:.5g}."
+
+
+def _sensor_episode(change: SensorChange) -> Episode:
+    if change.kind == "stuck":
+        description = f"{change.variable} keeps repeating one value, although it used to vary."
+    else:
+        description = f"{change.variable or 'The entity'} has been silent for far longer than usual."
+    return Episode(change.kind, change.variable, change.entity, change.start, change.end, description)

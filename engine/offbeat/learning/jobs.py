@@ -1,0 +1,153 @@
+"""One training run: judge models on data that none of them has seen, then train the next candidate.
+
+`run` is a pure function of its Job. The service calls it in another process, and the backtest in line.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from offbeat import training
+from offbeat.arrays import Floats, Records
+from offbeat.forecaster import Forecaster
+from offbeat.history import Examples, History
+from offbeat.settings import Settings
+from offbeat.trained import TrainedModel
+from offbeat.variables import Variables
+from offbeat_models import ModelError
+
+TRIAL_WINDOWS = 512
+TRIAL_CELLS = 1_000_000
+MIN_GROUPS = 8  # separate stretches of an entity's time, below which a trial decides nothing
+INTERVAL_WEIGHT = 0.1  # of the interval score, which is about six times the absolute error
+# In standard errors of the gain.
+PROMOTE_AT = 0.5
+ROLL_BACK_AT = 2.0
+MIN_REGRESSION = 0.01
+ABANDON_AT = 0.1  # a candidate this much worse than the serving model is not trained further
+
+
+@dataclass(frozen=True)
+class Job:
+    """Models are bytes, and None stands for the baseline."""
+
+    settings: Settings
+    cycle: int  # the rows of this cycle arrived after every model below was trained
+    variables: list[str]
+    log: Records
+    serving: bytes | None
+    candidate: bytes | None
+    on_probation: bool  # whether to hold the serving model against the one before it
+    predecessor: bytes | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A challenger against the serving model."""
+
+    gain: float  # the share by which its loss is lower
+    uncertainty: float  # the standard error of that
+    challenger: float | None  # mean absolute errors over persistence's
+    serving: float | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    candidate_trial: Trial | None = None
+    predecessor_trial: Trial | None = None
+    candidate: bytes | None = None  # the next one; None if there was too little to train on
+    failure: str | None = None
+
+    @property
+    def promotes(self) -> bool:
+        trial = self.candidate_trial
+        return trial is not None and trial.gain > PROMOTE_AT * trial.uncertainty and not self.rolls_back
+
+    @property
+    def rolls_back(self) -> bool:
+        """Unless the candidate does better still."""
+        trial, rival = self.predecessor_trial, self.candidate_trial.gain if self.candidate_trial else 0
+        return trial is not None and trial.gain > max(ROLL_BACK_AT * trial.uncertainty, MIN_REGRESSION, rival)
+
+
+def run(job: Job) -> Outcome:
+    settings = job.settings
+    history = History(job.log, Variables(settings.variables, len(job.variables), job.variables), settings.forecast)
+    if not history.origins(since=job.cycle):
+        return Outcome()
+    serving, candidate, predecessor = (
+        TrainedModel.from_bytes(data) if data else None for data in (job.serving, job.candidate, job.predecessor)
+    )
+    candidate_trial = predecessor_trial = None
+    if candidate or job.on_probation:
+        judge = _Judge(history, job, serving)
+        candidate_trial = judge.trial(candidate) if candidate else None
+        predecessor_trial = judge.trial(predecessor) if job.on_probation else None
+
+    verdict, start = Outcome(candidate_trial, predecessor_trial), candidate or serving
+    if candidate_trial and not candidate_trial.gain > -ABANDON_AT:
+        start = serving
+    try:
+        model = training.fine_tune(start, history, job.cycle, settings) if start else training.train(history, settings)
+    except ModelError as error:
+        return Outcome(failure=str(error))
+    return replace(verdict, candidate=model.to_bytes())
+
+
+class _Judge:
+    """Tries models on the same windows, whose origins and targets all arrived in the job's cycle."""
+
+    def __init__(self, history: History, job: Job, serving: TrainedModel | None) -> None:
+        self._settings, self._variables = job.settings, history.variables
+        rng = np.random.default_rng([job.settings.seed, job.cycle, 1])
+        chances = history.chances((history.row_cycle >= job.cycle).astype(float))
+        cells = len(history.draw(rng, 8, chances).windows.cells) / 8
+        count = int(np.clip(TRIAL_CELLS / (cells + 1), 32, min(TRIAL_WINDOWS, 32 + 2 * history.origins(job.cycle))))
+        examples = history.draw(rng, count, chances, since=job.cycle)
+        series = Forecaster(job.settings, serving).describe(examples.windows, self._variables)
+        found = series.find(examples.queries.window, examples.queries.variable)
+        queries, actual = examples.queries.keep(found >= 0), examples.actual[found >= 0]
+        self._examples = Examples(examples.windows, examples.life, queries, actual)
+        self._naive = abs(self._variables.change(queries.variable, series.features["last"][found[found >= 0]], actual))
+        # Windows of one entity within a horizon of each other share their targets, so they count as one.
+        blocks = np.stack([examples.life, examples.windows.origin // job.settings.forecast.longest])
+        self._group = np.unique(blocks[:, queries.window], axis=1, return_inverse=True)[1]
+        self._serving = self._losses(serving)
+
+    def trial(self, challenger: TrainedModel | None) -> Trial | None:
+        if self._group.max(initial=0) + 1 < MIN_GROUPS:
+            return None
+        if challenger and not all(weights.isfinite().all() for weights in challenger.network.parameters()):
+            return Trial(-1.0, 0.0, None, None)
+        (loss, error), (serving_loss, serving_error) = self._losses(challenger), self._serving
+        variable = self._examples.queries.variable
+        # Each variable counts by the square root of its targets, whatever its unit. Persistence's error is in the
+        # divisor so that a variable which both models all but nail, like rain in a dry week, cannot decide.
+        weight = np.sqrt(np.bincount(variable)) / np.bincount(variable, loss + serving_loss + self._naive).clip(1e-30)
+        weight *= np.bincount(variable, self._naive) > 0
+        total = max(float(weight[variable] @ serving_loss), 1e-30)
+        gains = np.bincount(self._group, weight[variable] * (serving_loss - loss)) / total
+        uncertainty = float(gains.std(ddof=1) * np.sqrt(len(gains)))
+        return Trial(float(gains.sum()), uncertainty, self._relative(error), self._relative(serving_error))
+
+    def _losses(self, model: TrainedModel | None) -> tuple[Floats, Floats]:
+        """Per target: the loss that decides, and the absolute error within it."""
+        forecaster, examples, variable = (
+            Forecaster(self._settings, model),
+            self._examples,
+            self._examples.queries.variable,
+        )
+        answers = forecaster.answer(forecaster.describe(examples.windows, self._variables), examples.queries)
+        miss = self._variables.change(variable, answers.value, examples.actual)
+        below, above = answers.workings["below"], answers.workings["above"]
+        outside = (miss - above).clip(0) + (-miss - below).clip(0)
+        interval_score = below + above + 2 / (1 - self._settings.forecast.interval) * outside
+        return abs(miss) + INTERVAL_WEIGHT * interval_score, abs(miss)
+
+    def _relative(self, error: Floats) -> float | None:
+        variable = self._examples.queries.variable
+        counts, errors, naive = (np.bincount(variable, column) for column in (None, error, self._naive))
+        defined = (errors > 0) & (naive > 0)
+        if not defined.any():
+            return None
+        return float(np.exp(np.average(np.log(errors[defined] / naive[defined]), weights=np.sqrt(counts[defined]))))

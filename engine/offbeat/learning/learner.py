@@ -1,0 +1,255 @@
+"""The Learner: evidence in; releases, training jobs and drift episodes out.
+
+It needs no clock. Time passes for it as entities complete strides, and data is ordered by cycle: the number of
+training runs started before it arrived. So one wrong timestamp can neither start nor stop learning.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from offbeat.arrays import Ints, Records
+from offbeat.evidence import Evidence
+from offbeat.forecaster import BASELINE, Forecaster
+from offbeat.learning.drift import Drift, Episode, Watch
+from offbeat.learning.jobs import Job, Outcome, Trial
+from offbeat.learning.replay import Replay
+from offbeat.learning.tuner import Tuner
+from offbeat.learning.versions import Action, Catalogue, Event, Version
+from offbeat.scoring import Scores, stride
+from offbeat.settings import Settings
+from offbeat.trained import TrainedModel
+from offbeat.tuning import Tuning
+from offbeat.variables import Variables
+from offbeat_connectors.readings import CLOSE
+
+DEFAULT_EVERY_HORIZONS = 4
+MIN_ORIGINS = 48  # new since the last run, to train on and to judge by
+MANY_ORIGINS = 5000  # enough to run early, since entities may be too short-lived for a period to pass
+MIN_NEW_SHARE = 0.02  # of the replay store: runs grow rarer as each day adds less
+PROBATION_RUNS = 3
+MAX_BACKOFF = 4  # times the period, while candidates keep being refused
+CANDIDATE = "candidate"
+
+
+@dataclass
+class Progress:
+    """The Learner's plain state."""
+
+    catalogue: Catalogue = field(default_factory=Catalogue)
+    watches: dict[str, Watch] = field(default_factory=dict)
+    faults: dict[str, int] = field(default_factory=dict)  # the start of each open sensor episode
+    seen: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by partition: last, first and piece
+    counted: dict[int, int] = field(default_factory=dict)  # by partition: `last` of the evidence before that
+    time: int = 0  # event time of recent evidence; it only dates events
+    cycle: int = 0
+    new_origins: dict[int, int] = field(default_factory=dict)  # by entity key, in this cycle
+    new_readings: int = 0
+    drifted: bool = False  # an episode has opened in this cycle
+    hurried: bool = False  # the last run was started early by drift
+    refusals: int = 0
+    probation: int = 0
+
+
+@dataclass(frozen=True)
+class Release:
+    """What Engines should serve."""
+
+    catalogue: Catalogue
+    model: bytes | None
+    tuning: Tuning
+    term: int = 0  # rises each time another Learner takes over
+
+    def forecaster(self, settings: Settings, current: Forecaster) -> Forecaster:
+        """Loads the model only if `current` has another."""
+        if current.name != self.catalogue.serving:
+            current = Forecaster(settings, TrainedModel.from_bytes(self.model) if self.model else None)
+        return current.tuned(self.tuning)
+
+
+class Learner:
+    def __init__(
+        self, settings: Settings, progress: Progress | None = None, variables: list[str] | None = None
+    ) -> None:
+        self.settings = settings
+        self.progress = progress or Progress()
+        self.catalogue = self.progress.catalogue
+        self.variables = Variables(settings.variables, settings.limits.variables, variables or ())
+        self.models: dict[str, bytes] = {}  # the catalogue's, and the CANDIDATE
+        self.replay = Replay(settings, self.variables)
+        self.tuner = Tuner(settings.forecast, self.variables)
+        self.drift = Drift(self.variables, stride(settings.forecast), self.progress.watches, self.progress.faults)
+        self.news: list[Episode | Event] = []  # for the caller to take and clear
+        self._running: Job | None = None
+
+    def observe(self, evidence: Evidence, partition: int = 0) -> None:
+        progress, position = self.progress, (evidence.last, evidence.first, evidence.piece)
+        last, first, piece = progress.seen.get(partition, (-1, -1, 0))
+        continues = position[:2] == (last, first) and evidence.piece > piece
+        if evidence.last <= last and not continues:
+            return
+        # After a crash an Engine may cover some offsets again, in a batch that reaches further. Its readings and
+        # sensor changes can safely be repeated; its sums cannot, and are passed over.
+        if not continues:
+            progress.counted[partition] = last
+        overlaps = evidence.first <= progress.counted[partition]
+        progress.seen[partition] = position
+        numbers = self.variables.admit(pl.Series(evidence.variables, dtype=pl.String))
+        if self.settings.learning.enabled:
+            readings = _renumbered(evidence.readings, numbers, evidence.readings["action"] == CLOSE)
+            readings["cycle"] = progress.cycle
+            self.replay.add(readings)
+            progress.new_readings += len(readings)
+        if not overlaps:
+            self._count(evidence, numbers)
+        self.news += self.drift.add_sensors(evidence.sensors)
+
+    def _count(self, evidence: Evidence, numbers: Ints) -> None:
+        progress, stretches = self.progress, _renumbered(evidence.stretches, numbers)
+        same_horizons = tuple(evidence.horizons) == self.settings.forecast.horizons
+        scores = Scores(self.variables, _renumbered(evidence.scores if same_horizons else evidence.scores[:0], numbers))
+        if len(stretches):
+            progress.time = int(np.median(stretches["time"]))
+        episodes = self.drift.add(stretches, scores)
+        self.news += episodes
+        if self.settings.learning.enabled:
+            progress.drifted |= any(episode.end is None for episode in episodes)
+            if sum(progress.new_origins.values()) < MAX_BACKOFF * MANY_ORIGINS:
+                progress.new_origins = dict(Counter(progress.new_origins) + Counter(evidence.origins))
+            if len(scores.rows):
+                self.tuner.add(scores)
+
+    def release(self, term: int = 0) -> Release:
+        tuning = self.tuner.tuning() if self.settings.learning.enabled else Tuning()
+        return Release(self.catalogue, self.models.get(self.catalogue.serving), tuning, term)
+
+    def next_job(self) -> Job | None:
+        """A training run, if one is due. Give its outcome to `finish` before asking for another."""
+        progress, catalogue = self.progress, self.catalogue
+        origins = sum(progress.new_origins.values())
+        if self._running or catalogue.pinned or origins < MIN_ORIGINS:
+            return None
+        forecast, backoff = self.settings.forecast, min(2 ** (progress.refusals // 3), MAX_BACKOFF)
+        period = backoff * (self.settings.learning.every or DEFAULT_EVERY_HORIZONS * forecast.longest)
+        elapsed = max(progress.new_origins.values()) * stride(forecast)
+        worthwhile = self.settings.learning.every or progress.new_readings >= backoff * MIN_NEW_SHARE * self.replay.size
+        periodic = bool(worthwhile) and (elapsed >= period or origins >= backoff * MANY_ORIGINS)
+        if not periodic and not (progress.drifted and not progress.hurried):
+            return None
+        on_probation = progress.probation > 0 and catalogue.predecessor is not None
+        self._running = Job(
+            settings=self.settings,
+            cycle=progress.cycle,
+            variables=list(self.variables.names),
+            log=self.replay.rows(),
+            serving=self.models.get(catalogue.serving),
+            candidate=self.models.get(CANDIDATE),
+            on_probation=on_probation,
+            predecessor=self.models.get(catalogue.predecessor or BASELINE) if on_probation else None,
+        )
+        progress.refusals *= not progress.drifted
+        progress.cycle, progress.new_origins, progress.new_readings = progress.cycle + 1, {}, 0
+        progress.drifted, progress.hurried = False, not periodic
+        return self._running
+
+    def finish(self, job: Job, outcome: Outcome) -> None:
+        if job is not self._running:  # an operator changed the serving model meanwhile
+            return
+        self._running, catalogue, progress = None, self.catalogue, self.progress
+        if outcome.failure:
+            self.models.pop(CANDIDATE, None)
+            self._note("failed", catalogue.serving, outcome.failure)
+            return
+        trial, review = outcome.candidate_trial, outcome.predecessor_trial
+        if either := trial or review:
+            catalogue.score(catalogue.serving, either.serving)
+        progress.probation -= review is not None
+        if trial and job.candidate:
+            self._judge(TrainedModel.version_of(job.candidate), job.candidate, trial, outcome.promotes)
+        if review and outcome.rolls_back:
+            self._step_back(f"the model before it was {_margin(review)} on later data")
+        if outcome.candidate:
+            self.models[CANDIDATE] = outcome.candidate
+
+    def give(self, model: TrainedModel) -> None:
+        """An operator's model. It serves if it is new and nothing is pinned; otherwise what was learned goes on."""
+        if model.version not in self.catalogue.given:
+            self.catalogue.given.append(model.version)
+            if not self.catalogue.pinned:
+                self._change_course()
+                self.catalogue.serve(model.version)
+            self._keep(Version(model.version, "given", self.progress.time), model.to_bytes())
+            self._note("given", model.version, "the service was started with it")
+
+    def pin(self, version: str) -> None:
+        """Serves a kept version, and stops training until `unpin`."""
+        if self.catalogue.has(version):
+            self._change_course()
+            self.catalogue.serve(version)
+            self.catalogue.pinned = True
+            self._note("pinned", version, "by an operator")
+
+    def unpin(self) -> None:
+        if self.catalogue.pinned:
+            self.catalogue.pinned = False
+            self._note("unpinned", self.catalogue.serving, "by an operator")
+
+    def roll_back(self, version: str) -> None:
+        """Steps back from `version`, if it is still the one serving."""
+        if self.catalogue.serving == version and self.catalogue.predecessor:
+            self._change_course()
+            self._step_back("by an operator")
+
+    def drop_misfits(self) -> None:
+        """After a change of settings."""
+        for name, data in list(self.models.items()):
+            if reason := TrainedModel.from_bytes(data).misfit(self.settings):
+                del self.models[name]
+                if name != CANDIDATE:
+                    self.catalogue.drop(name)
+                    self._note("dropped", name, reason)
+
+    def _judge(self, name: str, data: bytes, trial: Trial, promotes: bool) -> None:
+        reason = f"{_margin(trial)} than {self.catalogue.serving} on later data"
+        if promotes:
+            self.catalogue.serve(name)
+            self._keep(Version(name, "learned", self.progress.time, trial.challenger), data)
+            self.progress.probation, self.progress.refusals = PROBATION_RUNS, 0
+        else:
+            self.progress.refusals += 1
+        self._note("promoted" if promotes else "refused", name, reason)
+
+    def _step_back(self, reason: str) -> None:
+        name, self.progress.probation = self.catalogue.line.pop(), 0
+        self._note("rolled back", name, f"to {self.catalogue.serving}: {reason}")
+
+    def _change_course(self) -> None:
+        self.models.pop(CANDIDATE, None)
+        self._running, self.progress.probation, self.progress.refusals = None, 0, 0
+
+    def _keep(self, version: Version, data: bytes) -> None:
+        if not self.catalogue.has(version.name):
+            self.catalogue.versions.append(version)
+            self.models[version.name] = data
+        self.catalogue.trim(self.settings.learning.keep_versions)
+        self.models = {
+            name: kept for name, kept in self.models.items() if name == CANDIDATE or self.catalogue.has(name)
+        }
+
+    def _note(self, action: Action, version: str, reason: str) -> None:
+        self.catalogue.events.append(Event(action, version, self.progress.time, reason))
+        self.news.append(self.catalogue.events[-1])
+        self.catalogue.trim(self.settings.learning.keep_versions)
+
+
+def _margin(trial: Trial) -> str:
+    return f"{abs(trial.gain):.1%} (±{trial.uncertainty:.1%}) {'better' if trial.gain > 0 else 'worse'}"
+
+
+def _renumbered(rows: Records, numbers: Ints, nameless: Records | bool = False) -> Records:
+    """A copy that uses the Learner's numbers, without rows whose variable is past its limit."""
+    rows = rows.copy()
+    rows["variable"] = np.where(nameless, 0, np.append(numbers, 0).take(rows["variable"], mode="clip"))
+    return rows[rows["variable"] >= 0]

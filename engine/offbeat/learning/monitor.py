@@ -1,0 +1,123 @@
+"""Watches one signal for a lasting shift.
+
+River's ADWIN raises the suspicion. By itself it would alarm on any correlated signal, so it is fed block means,
+normalised by a slow scale and always finite; and its alarm stands only if the shift is large in practice, and far
+beyond how much this signal has been seen to wander.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from river.drift import ADWIN
+
+from offbeat.arrays import Floats, Ints
+
+BLOCK = 50  # observations
+RECENT = 10  # blocks that are compared with the rest
+WARM_UP = 30  # blocks before the scale is set
+KEPT = 600  # blocks; then the older half goes and the scale is set again
+SUSPICION = 2 * RECENT  # blocks for which an alarm can still be confirmed
+DEVIATIONS = 5.0
+MIN_RATIO = 1.4  # for a positive signal
+MIN_SPREADS = 1.0  # for a level, in standard deviations of single readings
+CLIP = 6.0  # so that one wild block is not a shift
+
+
+@dataclass(frozen=True)
+class Shift:
+    start: int
+    before: float
+    after: float
+
+
+@dataclass
+class Blocks:
+    """A monitor's whole state. ADWIN's is rebuilt from it."""
+
+    means: list[float] = field(default_factory=list)
+    squares: list[float] = field(default_factory=list)  # each block's mean square
+    times: list[int] = field(default_factory=list)
+    scale_from: int = WARM_UP  # how many of the first blocks set the scale
+    partial: tuple[float, float, float, int] = (0, 0, 0, 0)  # count, sum, squares and first time of the open block
+
+
+class Monitor:
+    def __init__(self, blocks: Blocks, *, positive: bool, span: int) -> None:
+        """A `positive` signal is judged by ratios. A block covers at least `span` of event time."""
+        self.blocks, self._positive, self._span = blocks, positive, span
+        self._restart()
+
+    def add(self, time: Ints, count: Floats, total: Floats, squares: Floats) -> Shift | None:
+        """Sums of observations, in order. Stops at a shift."""
+        usable = np.isfinite(total) & np.isfinite(squares) & (count > 0)
+        held, summed, squared, first = self.blocks.partial
+        for row in zip(*(column[usable].tolist() for column in (time, count, total, squares)), strict=True):
+            first = first if held else row[0]
+            held, summed, squared = held + row[1], summed + row[2], squared + row[3]
+            if held >= BLOCK and abs(row[0] - first) >= self._span:
+                shift = self._close(summed / held, squared / held, first)
+                held = summed = squared = 0
+                if shift:
+                    return shift
+        self.blocks.partial = held, summed, squared, first
+        return None
+
+    def recent(self) -> float | None:
+        return float(np.median(self.blocks.means[-RECENT:])) if len(self.blocks.means) >= RECENT else None
+
+    def _close(self, mean: float, square: float, time: int) -> Shift | None:
+        blocks = self.blocks
+        for column, item in ((blocks.means, mean), (blocks.squares, square), (blocks.times, time)):
+            column.append(item)  # type: ignore[arg-type]
+        if len(blocks.means) >= KEPT:
+            del blocks.means[: KEPT // 2], blocks.squares[: KEPT // 2], blocks.times[: KEPT // 2]
+            blocks.scale_from = len(blocks.means) - SUSPICION
+        if len(blocks.means) in (blocks.scale_from, blocks.scale_from + SUSPICION):
+            self._restart()
+        elif len(blocks.means) > blocks.scale_from:
+            self._feed(mean)
+        return self._confirm() if self._suspicion > 0 else None
+
+    def _restart(self) -> None:
+        self._detector, self._suspicion = ADWIN(clock=1), 0
+        means, count = np.array(self.blocks.means), self.blocks.scale_from
+        if len(means) >= count:
+            self._cushion = 0.05 * means[:count].mean() + 1e-300  # keeps the logarithm of a zero block in reach
+            steady = self._steadied(means[:count])
+            self._centre, self._scale = np.median(steady), steady.std() + 1e-3 * self._least_shift(count) + 1e-300
+            for mean in self.blocks.means:
+                self._feed(mean)
+
+    def _steadied(self, means: Floats) -> Floats:
+        return np.log(means + self._cushion) if self._positive else means
+
+    def _least_shift(self, count: int) -> float:
+        if self._positive:
+            return float(np.log(MIN_RATIO))
+        mean, square = np.mean(self.blocks.means[:count]), np.mean(self.blocks.squares[:count])
+        return float(MIN_SPREADS * np.sqrt(max(square - mean**2, 1e-12 * square)))
+
+    def _feed(self, mean: float) -> None:
+        offset, bound = self._steadied(np.array(mean)) - self._centre, CLIP * self._scale
+        self._detector.update(float(offset.clip(-bound, bound) / self._scale))
+        self._suspicion = SUSPICION if self._detector.drift_detected else self._suspicion - 1
+
+    def _confirm(self) -> Shift | None:
+        means = np.array(self.blocks.means)
+        steady, count = self._steadied(means), max(len(means) - RECENT - SUSPICION, WARM_UP)
+        if len(means) < count + RECENT:
+            return None
+        before = steady[:count] - steady[:count].mean()
+        # Correlated blocks are fewer than they look, and understate how far the signal can wander.
+        correlation = np.clip(before[1:] @ before[:-1] / (before @ before + 1e-300), 0, 0.999)
+        independent = count * (1 - correlation) / (1 + correlation)
+        wander = max(np.convolve(before, np.ones(RECENT) / RECENT, "valid").std(), before.std() / np.sqrt(RECENT))
+        needed = max(DEVIATIONS * wander * (1 + 20 / independent), self._least_shift(count))
+        offsets = steady - steady[:count].mean()
+        shift = np.median(offsets[-RECENT:])
+        # Nearly every recent block must have moved, so that the shift's whole size is known when it is reported.
+        moved = offsets * np.sign(shift) > abs(shift) / 2
+        if abs(shift) <= needed or moved[-RECENT:].mean() < 0.9:
+            return None
+        onset = count + int(np.argmax(np.cumsum(np.where(moved[count:], 1, -1)[::-1])[::-1]))
+        return Shift(self.blocks.times[onset], float(means[:count].mean()), float(np.median(means[-RECENT:])))

@@ -1,0 +1,48 @@
+"""The bounded store of readings that fine-tuning draws on."""
+
+import numpy as np
+
+from offbeat.arrays import Records
+from offbeat.history import LOGGED, settle
+from offbeat.settings import Settings
+from offbeat.variables import Variables
+
+SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
+KEPT_SHARE = 0.8  # of the limit, after making room
+
+
+class Replay:
+    """Half is the newest readings. The other half is an even sample of everything older."""
+
+    def __init__(self, settings: Settings, variables: Variables) -> None:
+        self._limit, self._lookback = settings.learning.replay_readings, settings.forecast.lookback
+        self._variables = variables
+        self._parts: list[Records] = [np.empty(0, LOGGED)]
+        self.size = 0
+
+    def add(self, rows: Records) -> None:
+        self._parts.append(rows)
+        self.size += len(rows)
+        if len(self._parts) > 1000:
+            self._parts[1:] = [np.concatenate(self._parts[1:], dtype=LOGGED)]
+        if self.size > self._limit:
+            self._parts = [self._thinned_out(settle(self.rows(), self._variables, self._lookback))]
+            self.size = len(self._parts[0])
+
+    def rows(self) -> Records:
+        """LOGGED, in an order in which later rows override earlier ones. Never written to again."""
+        if len(self._parts) > 1:
+            self._parts = [np.concatenate(self._parts, dtype=LOGGED)]
+        return self._parts[0]
+
+    def _thinned_out(self, rows: Records) -> Records:
+        room = int(KEPT_SHARE * self._limit)
+        if len(rows) <= room:
+            return rows
+        # A segment's luck is a hash of its entity and place in time, so the same older ones survive each time.
+        block = rows["time"] // (SEGMENT_LOOKBACKS * self._lookback)
+        luck = (rows["entity"] + block * 0x2545F4914F6CDD1D) * 0x5851F42D4C957F2D
+        by_age = np.lexsort((-rows["time"], luck, -rows["cycle"]))
+        newest, older = by_age[: room // 2], by_age[room // 2 :]
+        lucky = older[np.lexsort((rows["time"][older], luck[older]))[: room - len(newest)]]
+        return rows.take(np.sort(np.concatenate([newest, lucky])))

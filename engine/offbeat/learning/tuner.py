@@ -1,0 +1,103 @@
+"""Learns blend weights, interval calibration and chance calibration, per variable and horizon, from scores.
+
+Everything rests on decayed sums of quantities that do not depend on the tuning in force when a forecast was made.
+So feedback may come a horizon late, in batches of any size, without the tuning overshooting.
+"""
+
+import numpy as np
+
+from offbeat.arrays import Floats, Records, with_room
+from offbeat.scoring import Scores
+from offbeat.settings import ForecastSettings
+from offbeat.tuning import CHANCE_EDGES, Tuning, untuned
+from offbeat.variables import Variables
+
+# Blends of (model, rival, rival) that are tried on every score.
+BLENDS = np.array([(10 - a - b, a, b) for a in range(11) for b in range(11 - a)]) / 10
+BLEND_MEMORY = 3000  # scores
+BLEND_TRUST = 0.1  # one score's worth as evidence: neighbouring forecasts miss together
+BLEND_PRIOR = 20.0  # log-odds for the model alone against no model at all
+POOLING = 0.5  # weight of a variable's other horizons
+
+STRETCHES = 2 ** np.arange(-1, 5.01, 1 / 16)  # the factors by which an interval may be stretched
+STRETCH_MEMORY = 1000  # scores
+STRETCH_PRIOR = 30  # scores' worth of belief that the raw interval is right
+# Adaptive conformal inference (Gibbs and Candes, 2021): each score moves the level at which misses are read.
+LEVEL_RATE = 0.001
+FLOORS = np.array([0.5, 0.02])  # least half-width of a baseline's and a model's interval, in mean errors
+
+SUMS = np.dtype(
+    [
+        ("count", np.float64),
+        ("losses", np.float64, len(BLENDS)),
+        ("needed", np.float64, len(STRETCHES) + 1),  # histogram of the stretch that each reading needed
+        ("surplus", np.float64),  # added to the nominal coverage
+        ("trials", np.float64, len(CHANCE_EDGES) + 1),
+        ("wet", np.float64, len(CHANCE_EDGES) + 1),
+    ]
+)
+
+
+class Tuner:
+    def __init__(self, forecast: ForecastSettings, variables: Variables) -> None:
+        self._forecast, self._variables = forecast, variables
+        self.sums: Records = np.zeros((0, 2, len(forecast.horizons)), SUMS)  # variable, whether modelled, horizon
+
+    def add(self, scores: Scores) -> None:
+        self.sums = with_room(self.sums, len(self._variables))
+        rows, flat = scores.rows, self.sums.reshape(-1)
+        workings, miss = rows["workings"], scores.miss("value")
+        place = np.ravel_multi_index((rows["variable"], workings["modelled"], rows["horizon"]), self.sums.shape)
+        touched, group, count = np.unique(place, return_inverse=True, return_counts=True)
+
+        def histogram(bins: Records, width: int, weights: Records | None = None) -> Floats:
+            return np.bincount(group * width + bins, weights, len(touched) * width).reshape(-1, width).astype(float)
+
+        def accumulate(column: str, added: Floats, memory: int) -> None:
+            flat[column][touched] = (flat[column][touched].T * np.exp(-count / memory)).T + added
+
+        losses = abs(miss[:, None] - workings["experts"] @ BLENDS.T)
+        order = np.argsort(group, kind="stable")
+        accumulate("losses", np.add.reduceat(losses[order], count.cumsum() - count), BLEND_MEMORY)
+        accumulate("count", count.astype(float), BLEND_MEMORY)
+
+        half_width = np.where(miss < 0, workings["below"], workings["above"]).astype(float)
+        measurable = (half_width > 0) | (miss == 0)  # no stretch could mend an interval with no width
+        needed = np.searchsorted(STRETCHES, abs(miss) / np.where(half_width > 0, half_width, 1))
+        accumulate("needed", histogram(needed, len(STRETCHES) + 1, measurable), STRETCH_MEMORY)
+        # A large batch counts for no more than a memory's worth: all of it was forecast under one tuning.
+        level, slack = self._forecast.interval, (1 - self._forecast.interval) / 2
+        shortfall = level - np.bincount(group, scores.covered()) / count
+        surplus = flat["surplus"][touched] + -np.expm1(-LEVEL_RATE * count) * shortfall
+        flat["surplus"][touched] = surplus.clip(-slack / 2, slack)
+
+        amount = np.isfinite(workings["chance"])
+        bins = np.searchsorted(CHANCE_EDGES, np.nan_to_num(workings["chance"]))
+        accumulate("trials", histogram(bins, len(CHANCE_EDGES) + 1, amount), BLEND_MEMORY)
+        accumulate("wet", histogram(bins, len(CHANCE_EDGES) + 1, amount & (rows["actual"] > 0)), BLEND_MEMORY)
+
+    def tuning(self) -> Tuning:
+        sums = self.sums[: len(self._variables)]
+        table, losses = untuned(sums.shape), sums["losses"]
+        error = losses.min(axis=-1) / sums["count"].clip(1)
+
+        # The posterior mean over blends, taking errors as Laplace-distributed.
+        regret = (losses - losses.min(axis=-1, keepdims=True)) / np.maximum(error, 1e-9 * losses.max(-1) + 1e-300)[
+            ..., None
+        ]
+        regret = (1 - POOLING) * regret + POOLING * regret.sum(axis=2, keepdims=True)
+        prior = np.array([0.25, 1])[:, None, None] * BLEND_PRIOR * (1 - BLENDS[:, 0])
+        exponent = BLEND_TRUST * regret + prior
+        belief = np.exp(exponent.min(axis=-1, keepdims=True) - exponent)
+        scored = sums["count"].sum(axis=2) > 0
+        table["weights"][scored] = (belief @ BLENDS / belief.sum(axis=-1, keepdims=True))[scored]
+
+        level = self._forecast.interval
+        # A raw interval that is right has this share of readings within each stretch of it.
+        believed = 1 - (1 - level) ** np.append(STRETCHES, np.inf)
+        within = sums["needed"].cumsum(axis=-1) + STRETCH_PRIOR * believed
+        enough = within >= (level + sums["surplus"] - 1e-9)[..., None] * within[..., -1:]
+        table["stretch"] = STRETCHES[enough.argmax(axis=-1).clip(max=len(STRETCHES) - 1)]
+        table["floor"] = FLOORS[:, None] * error
+        table["trials"], table["wet"] = sums["trials"], sums["wet"]
+        return Tuning(self._variables.names[: len(table)], self._forecast.horizons, table)

@@ -1,0 +1,67 @@
+"""Which model serves, which served before it, and why."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from offbeat.forecaster import BASELINE
+
+Action = Literal["given", "promoted", "refused", "rolled back", "pinned", "unpinned", "dropped", "failed"]
+KEPT_EVENTS = 200
+
+
+@dataclass(frozen=True)
+class Event:
+    action: Action
+    version: str
+    time: int  # event time of the newest evidence
+    reason: str
+
+
+@dataclass
+class Version:
+    name: str
+    source: Literal["given", "learned"]
+    time: int
+    relative_mae: float | None = None  # in its latest trial, on data that it had not trained on
+
+
+@dataclass
+class Catalogue:
+    """Plain data, small enough to publish with every release."""
+
+    versions: list[Version] = field(default_factory=list)  # oldest first
+    line: list[str] = field(default_factory=lambda: [BASELINE])  # those a rollback steps through; the last one serves
+    pinned: bool = False
+    given: list[str] = field(default_factory=list)  # every model that an operator has started the service with
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def serving(self) -> str:
+        return self.line[-1]
+
+    @property
+    def predecessor(self) -> str | None:
+        return self.line[-2] if len(self.line) > 1 else None
+
+    def has(self, name: str) -> bool:
+        return name == BASELINE or any(version.name == name for version in self.versions)
+
+    def serve(self, name: str) -> None:
+        self.line = [*(earlier for earlier in self.line if earlier != name), name]
+
+    def score(self, name: str, relative_mae: float | None) -> None:
+        for version in self.versions:
+            if version.name == name:
+                version.relative_mae = relative_mae
+
+    def drop(self, name: str) -> None:
+        self.versions = [version for version in self.versions if version.name != name]
+        self.pinned &= name != self.serving
+        self.line = [kept for kept in self.line if kept != name] or [BASELINE]
+
+    def trim(self, limit: int) -> None:
+        """Drops the oldest, but never the serving model, its predecessor, or the last one given."""
+        spare = [version.name for version in self.versions if version.name not in (*self.line[-2:], *self.given[-1:])]
+        for name in spare[: max(len(self.versions) - limit, 0)]:
+            self.drop(name)
+        del self.events[:-KEPT_EVENTS], self.given[:-KEPT_EVENTS]

@@ -1,0 +1,99 @@
+"""Fills the report's template."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import polars as pl
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from offbeat.counters import rises
+from offbeat.durations import format_duration
+from offbeat.forecasts import to_datetime
+from offbeat.learning.drift import Episode
+from offbeat.learning.versions import Event
+from offbeat.pipeline import Pipeline
+from offbeat.report.chronicle import Chronicle, Example
+from offbeat.report.plot import Plot
+from offbeat.variables import COUNTER, shortest_arc
+from offbeat_connectors.readings import SET
+
+MAX_LISTED = 200
+MAX_DOTS = 400
+SHOWN_HORIZONS = 4  # of history before an example's origin
+
+
+def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.DataFrame, title: str) -> str:
+    """`readings` are the checked ones, for drawing under the examples."""
+    environment = Environment(
+        loader=PackageLoader("offbeat.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters["when"] = lambda time: f"{to_datetime(int(time)):%Y-%m-%d %H:%M}"
+    forecast, board = pipeline.settings.forecast, pipeline.scoreboard
+    tallies: dict[str, dict[str, Any]] = {}
+    for variable, horizon, tally in board.tallies():
+        tallies.setdefault(variable, {"all": board.overall(variable)})[horizon] = tally
+    # An episode is heard of when it opens and again when it ends.
+    episodes = list({item.message()["id"]: item for item in pipeline.news if isinstance(item, Episode)}.values())
+    events = [item for item in pipeline.news if isinstance(item, Event)]
+    times, ratios, coverages = chronicle.timeline()
+    timeline = len(times) > 1 and {
+        "times": times,
+        "ratios": ratios,
+        "coverages": coverages,
+        "error": Plot.around(1000, 280, times, [*ratios, 1]),
+        "coverage": Plot.around(1000, 150, times, [*coverages, forecast.interval - 0.05, forecast.interval + 0.05]),
+    }
+    return environment.get_template("report.html").render(
+        title=title,
+        pipeline=pipeline,
+        relative_mae=board.relative_mae(),
+        coverage=float(np.median([own["all"].coverage for own in tallies.values()])) if tallies else None,
+        interval=forecast.interval,
+        horizons=[format_duration(horizon) for horizon in forecast.horizons],
+        tallies=tallies,
+        timeline=timeline,
+        drifts=[episode for episode in episodes if episode.entity is None],
+        faults=[episode for episode in episodes if episode.entity is not None],
+        changes=[event for event in events if event.action in ("promoted", "rolled back", "failed")],
+        decisions=Counter(event.action for event in events),
+        examples=[_drawn(example, readings) for example in chronicle.examples],
+        max_listed=MAX_LISTED,
+    )
+
+
+def _drawn(example: Example, readings: pl.DataFrame) -> dict[str, Any]:
+    forecasts = example.forecasts
+    variables, number = forecasts.series.variables, forecasts.series.variable[example.place]
+    origin, longest = int(forecasts.origins[0]), forecasts.horizons[-1]
+    own = (
+        readings.filter(entity=forecasts.entities[0], variable=variables.names[number])
+        .select("value", "action", time=pl.col("time").dt.epoch("us"))
+        .filter(pl.col("time").is_between(origin - SHOWN_HORIZONS * longest, origin + longest))
+        .unique("time", keep="last")
+        .filter(action=SET)
+        .sort("time")
+    )
+    seen, values = own["time"].to_numpy(writable=True), own["value"].to_numpy(writable=True)
+    if variables.kind[number] == COUNTER:
+        seen, values = seen[1:], rises(seen, values, variables.max_rate[number])[1:]
+    value, lower, upper = (
+        column.reshape(-1, len(forecasts.horizons))[example.place]
+        for column in (forecasts.answers.value, forecasts.answers.lower, forecasts.answers.upper)
+    )
+    if turn := variables.turn[number]:  # drawn unwrapped, so that crossing north is not a leap
+        centre = value[0] + shortest_arc(value - value[0], turn)
+        lower, upper = centre - (value - lower) % turn, centre + (upper - value) % turn
+        value, values = centre, value[0] + shortest_arc(values - value[0], turn)
+    times, every = origin + np.array(forecasts.horizons), len(seen) // MAX_DOTS + 1
+    plot = Plot.around(490, 230, [*seen, origin, *times], [*values, *lower, *upper])
+    return {
+        "entity": forecasts.entities[0],
+        "variable": variables.names[number],
+        "model": forecasts.model,
+        "origin": origin,
+        "plot": plot,
+        "dots": list(zip(plot.x(seen[::every]), plot.y(values[::every]), seen[::every] > origin, strict=True)),
+        "line": plot.points(times, value),
+        "band": plot.points([*times, *times[::-1]], [*upper, *lower[::-1]]),
+    }

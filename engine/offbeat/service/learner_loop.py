@@ -1,0 +1,131 @@
+"""From the evidence topic to releases and alerts. The topic has one partition, so one worker hosts the Learner.
+
+Its state is its latest snapshot plus the evidence after it. A job's outcome is in no topic, so a snapshot follows
+each one, before the release: no worker serves a model that a crash could make the Learner forget.
+"""
+
+import time
+from collections.abc import Collection
+from concurrent.futures import Future
+
+import msgspec
+from aiokafka import ConsumerRecord, TopicPartition
+
+from offbeat.durations import SECOND
+from offbeat.evidence import Evidence
+from offbeat.learning import state
+from offbeat.learning.drift import Episode
+from offbeat.learning.jobs import Job, Outcome
+from offbeat.learning.learner import Learner
+from offbeat.packing import unpack
+from offbeat.service.context import Compute, Context, log
+from offbeat.service.releases import ReleaseReader, ReleaseWriter
+from offbeat.service.snapshots import Snapshots
+from offbeat.service.trainer import Trainer
+from offbeat.trained import TrainedModel
+from offbeat_connectors.group import Member, Polled
+from offbeat_connectors.kafka import Outgoing
+
+RELEASE_SECONDS = 2.0  # between releases that change only the tuning
+REST_SECONDS = 5.0  # between jobs, which bounds what a fast replay costs in snapshots
+SNAPSHOT_INTERVALS = 5  # its state is larger than an Engine's, and less urgent to restore
+
+
+class LearnerLoop:
+    def __init__(self, context: Context, member: Member, given: TrainedModel | None, releases: ReleaseReader) -> None:
+        self._context, self._member, self._given, self._releases = context, member, given, releases
+        self._compute = Compute("learner")  # its own thread: Engines must not queue behind it
+        self._trainer = Trainer()
+        self._partition = TopicPartition(context.kafka.own("evidence"), 0)
+        self._learner: Learner | None = None
+
+    def patience(self) -> float:
+        return 0.5
+
+    async def adopt(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+        context, settings = self._context, self._context.settings
+        self.close()
+        self._snapshots = Snapshots(context, self._compute, self._partition, context.kafka.own("learner-snapshots"))
+        restored = await self._snapshots.restore(self._member.consumer)
+        marks = await context.cluster.committed(context.kafka.own("learner"), [self._partition])
+        self._learner = await self._compute(state.load, restored.data, settings) if restored.data else Learner(settings)
+        self._offset, self._caught_up_at = restored.resume_at - 1, restored.end - 1
+        self._committed = min(marks[self._partition].offset, restored.end) if marks else 0
+        self._writer = ReleaseWriter(context.cluster, context.kafka)
+        self._term = self._releases.latest.term + 1 if self._releases.latest else 0
+        self._running: tuple[Job, Future[Outcome]] | None = None
+        self._settled = False  # whether the first release has gone out
+        self._released, self._released_at, self._finished_at = self._offset, 0.0, 0.0
+        log.info("this worker now hosts the Learner")
+        return {self._partition: restored.resume_at}
+
+    async def handle(self, polled: Polled) -> None:
+        learner = self._learner
+        if learner is None:
+            return
+        if records := polled.get(self._partition):
+            await self._compute(self._observe, learner, records)
+        if self._offset < self._caught_up_at:
+            return
+        if self._given and not self._settled:
+            learner.give(self._given)
+        if self._running and self._running[1].done():
+            learner.finish(self._running[0], self._running[1].result())
+            self._context.metrics.training_runs.inc()
+            self._running, self._finished_at, self._settled = None, time.monotonic(), False
+        await self._report(learner)
+        rested = not self._running and time.monotonic() - self._finished_at >= REST_SECONDS
+        if rested and (job := await self._compute(learner.next_job)):
+            self._running = job, self._trainer.submit(job)
+        self._context.metrics.show_learner(learner)
+
+    async def release(self, *, stopping: bool) -> None:
+        try:
+            if self._learner and self._offset > max(self._snapshots.offset, self._caught_up_at - 1):
+                await self._report(self._learner, save=True)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._learner = None
+        self._trainer.close()
+        self._context.metrics.show_learner(None)
+
+    def _observe(self, learner: Learner, records: list[ConsumerRecord]) -> None:
+        for record in records:
+            header, arrays = unpack(record.value or b"", "evidence", "command")
+            heard = len(learner.news)
+            if header["kind"] == "evidence":
+                learner.observe(Evidence.from_packed(header, arrays), header["partition"])
+            elif header["command"] == "unpin":
+                learner.unpin()
+            else:
+                (learner.pin if header["command"] == "pin" else learner.roll_back)(header["version"])
+            if record.offset < self._committed:  # reported before
+                del learner.news[heard:]
+            self._offset = record.offset
+
+    async def _report(self, learner: Learner, *, save: bool = False) -> None:
+        """Alerts, then the commit, then a snapshot if one is due, then a release if one is due."""
+        context, news, now = self._context, list(learner.news), time.monotonic()
+        alerts = [item.message() for item in news if isinstance(item, Episode)]
+        await context.cluster.send(
+            Outgoing(context.kafka.alerts_topic, msgspec.json.encode(alert), alert["id"].encode()) for alert in alerts
+        )
+        learner.news.clear()
+        context.metrics.count_news(news)
+        for event in news:
+            if not isinstance(event, Episode):
+                log.info("model %s %s: %s", event.version, event.action, event.reason)
+
+        decided = not self._settled or len(alerts) < len(news)
+        overdue = self._snapshots.age() >= SNAPSHOT_INTERVALS * context.kafka.snapshot_interval / SECOND
+        save = save or decided or (overdue and self._offset > self._snapshots.offset)
+        release = decided or (self._offset > self._released and now - self._released_at >= RELEASE_SECONDS)
+        if not (save or release or alerts) or not await self._member.commit({self._partition: self._offset + 1}):
+            return
+        if save:
+            await self._snapshots.save(lambda: state.dump(learner, self._offset), self._offset)
+        if release:
+            await self._writer.publish(await self._compute(learner.release, self._term))
+            self._released, self._released_at, self._settled = self._offset, now, True

@@ -1,0 +1,38 @@
+"""The topics that the service uses, and the settings that it creates them with."""
+
+from offbeat.durations import DAY
+from offbeat.errors import StateError
+from offbeat.settings import KafkaSettings
+from offbeat_connectors.kafka import Cluster, Topic
+
+WEEK = {"retention.ms": str(7 * DAY // 1000)}
+# Offbeat trims these itself. Small segments let the broker free what was trimmed.
+TRIMMED = {
+    "cleanup.policy": "delete",
+    "retention.ms": "-1",
+    "retention.bytes": "-1",
+    "segment.bytes": str(64 * 2**20),
+    "segment.ms": str(DAY // 1000),
+}
+# Serving does not wait for the Learner, so if it falls this far behind it loses evidence, and says so.
+EVIDENCE = TRIMMED | {"retention.bytes": str(4 * 2**30)}
+
+
+async def ensure_topics(cluster: Cluster, kafka: KafkaSettings) -> int:
+    """Returns the journal's number of partitions, which is fixed when it is created."""
+    journal, snapshots = kafka.own("journal"), kafka.own("snapshots")
+    found = await cluster.ensure(
+        [
+            *(Topic(name, kafka.partitions, WEEK) for name in (kafka.input, kafka.output)),
+            *(Topic(name, 1, WEEK) for name in (kafka.dead_letter_topic, kafka.alerts_topic)),
+            Topic(journal, kafka.partitions, TRIMMED),
+            Topic(kafka.own("evidence"), 1, EVIDENCE),
+            *(Topic(kafka.own(name), 1, TRIMMED) for name in ("learner-snapshots", "versions")),
+        ]
+    )
+    if await cluster.ensure([Topic(snapshots, found[journal], TRIMMED)]) != {snapshots: found[journal]}:
+        raise StateError(
+            f"{journal} and {snapshots} have different numbers of partitions, which would part entities from their "
+            "windows; to start afresh, delete both topics"
+        )
+    return found[journal]

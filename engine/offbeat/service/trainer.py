@@ -1,0 +1,76 @@
+"""Runs training jobs in a separate, low-priority process, so that serving never waits and cannot be brought down."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+
+import torch
+
+from offbeat.learning import jobs
+from offbeat.learning.jobs import Job, Outcome
+
+JOB_SECONDS = 3600
+LOWEST_PRIORITY = 19
+
+
+class Trainer:
+    """One process serves job after job, since starting one costs more than a job does."""
+
+    def __init__(self) -> None:
+        self._process: BaseProcess | None = None
+        self._pipe: Connection
+        self._waiter = ThreadPoolExecutor(1, "trainer")
+
+    def submit(self, job: Job) -> Future[Outcome]:
+        """Never raises: a crash or a hang comes back as an Outcome with a failure."""
+        if self._process is None or not self._process.is_alive():
+            # Forking a process that has used torch or Polars can hang it.
+            spawn = multiprocessing.get_context("spawn")
+            self._pipe, theirs = spawn.Pipe()
+            self._process = spawn.Process(target=_serve, args=(theirs,), name="offbeat-trainer", daemon=True)
+            self._process.start()
+            theirs.close()
+            if hasattr(os, "setpriority") and self._process.pid:
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, LOWEST_PRIORITY)
+        return self._waiter.submit(_exchange, self._process, self._pipe, job)
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process = None
+
+
+def _exchange(process: BaseProcess, pipe: Connection, job: Job) -> Outcome:
+    try:
+        pipe.send(job)
+        if pipe.poll(JOB_SECONDS):
+            outcome: Outcome = pipe.recv()
+            return outcome
+        failure = f"the trainer gave no answer in {JOB_SECONDS} seconds"
+    except (EOFError, OSError):
+        failure = "the trainer's process died"
+    process.kill()
+    process.join()
+    return Outcome(failure=failure)
+
+
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the service decides
+    torch.set_num_threads(1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    while True:
+        try:
+            job = pipe.recv()
+        except EOFError:
+            return
+        pipe.send(jobs.run(job))
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
