@@ -55,6 +55,11 @@ class Worker:
         samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
         return sum(s.value for s in samples if s.name == f"offbeat_{name}" and labels.items() <= s.labels.items())
 
+    def trainer(self):
+        """The process id of this worker's own trainer, if it has one."""
+        listing = ["pgrep", "-P", str(self.process.pid), "-f", "spawn_main"]
+        return int(subprocess.run(listing, capture_output=True, text=True, check=False).stdout or 0)
+
     def stop(self):
         self.process.terminate()
         return self.process.wait(60)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -47,6 +48,10 @@ def test_train_then_backtest(offbeat, tmp_path):
     )
     assert forecasts.columns == ["entity", "origin", "variable", "time", "value", "lower", "upper"]
 
+    report = (tmp_path / "all/report.html").read_text(encoding="utf-8")
+    assert report.count("<polygon") == 6
+    assert not re.search(r"<script|https?:|src=|href=", report)
+
     asked = forecasts.sample(20, seed=0).sort(pl.all())
     asked.select("entity", "origin", "variable", "time").write_csv("queries.csv")
     assert offbeat("backtest ward.csv -c ward.toml -m model --frozen --queries queries.csv -o some") == 0
@@ -73,6 +78,22 @@ def test_a_mistake_gets_one_short_line(offbeat, line, message):
     shown = offbeat(line)
     assert message in shown
     assert "\n" not in shown
+
+
+def test_names_stay_text_in_the_report(offbeat, tmp_path):
+    hostile = pl.col("entity", "variable") + '"><img src=x onerror=alert(1)>{{ 7 * 7 }}'
+    pl.read_csv("ward.csv").with_columns(hostile).write_csv("<b>.csv")
+    assert offbeat("backtest <b>.csv -c ward.toml --frozen -o out") == 0
+    report = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "HR&#34;&gt;&lt;img src=x onerror=alert(1)&gt;{{ 7 * 7 }}" in report
+    assert "<img" not in report
+    assert "<b>.csv" not in report
+
+
+def test_a_backtest_of_one_reading_still_reports(offbeat, tmp_path):
+    pl.read_csv("ward.csv").head(1).write_csv("one.csv")
+    assert offbeat("backtest one.csv -c ward.toml -o out") == 0
+    assert "Nothing could be scored" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
 def test_readings_too_sparse_to_learn_from_are_explained(offbeat):

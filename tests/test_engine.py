@@ -63,7 +63,7 @@ def test_retracting_everything_is_followed_by_an_empty_forecast(ward_model):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_forecasts_and_scores_ignore_batching_restarts_and_other_entities(ward_model, seed):
-    settings, rng = make_settings(), np.random.default_rng(seed)
+    settings, rng = make_settings().without_learning(), np.random.default_rng(seed)
     whole, pieces = Pipeline(settings, ward_model), Pipeline(settings, ward_model)
     expected, batches = last_forecasts(whole.feed(STREAM, NOW)), []
     for piece in np.split(np.arange(len(STREAM)), np.sort(rng.integers(len(STREAM), size=15))):
@@ -122,7 +122,7 @@ def test_published_numbers_are_finite_ordered_and_in_range(ward_model, broken):
 def test_one_wild_value_does_not_move_a_forecast(ward_model):
     rows = [("a", hour, "HR", 80 + hour) for hour in range(6)] + [("a", 6, "MAP", 70)]
     clean, wild = (
-        last_forecasts(Pipeline(make_settings(), ward_model).feed(frame(own), NOW))
+        last_forecasts(Pipeline(make_settings().without_learning(), ward_model).feed(frame(own), NOW))
         for own in (rows, [*rows, ("a", 6, "HR", 86101)])
     )
     assert_same_forecasts(wild, clean)

@@ -35,7 +35,7 @@ def test_features_of_a_known_series():
         "slope": (weights[0] * 2 * 6 + weights[1] * 6) / (weights[0] * 4 + weights[1] + 1 / 16),
     }
     assert {name: heart[name] for name in expected} == pytest.approx(expected, rel=1e-12)
-    assert {name: value for name, value in pressure.items() if value} == {"last": 5, "count": 1}
+    assert {name: value for name, value in pressure.items() if value} == {"last": 5, "count": 1, "positive": 1}
 
 
 def test_angles_are_unwrapped_around_the_last_one():
@@ -43,9 +43,9 @@ def test_angles_are_unwrapped_around_the_last_one():
     assert series.value.tolist() == [350, 370, 358]
 
 
-def test_a_lone_spike_is_left_out_and_a_sustained_shift_is_kept():
-    rows = [("a", h, "pH", v) for h, v in enumerate([7.3, 733, 7.4, 99, 98])] + [("b", 0, "pH", 733)]
-    assert described(rows, fence=np.array([[5.0, 9.0]])).value.tolist() == [7.3, 7.4, 99, 98, 733]
+def test_spikes_are_left_out_and_a_sustained_shift_is_kept():
+    rows = [("a", h, "pH", v) for h, v in enumerate([7.3, 733, 735, 7.4, 99, 98, 97])] + [("b", 0, "pH", 733)]
+    assert described(rows, fence=np.array([[5.0, 9.0]])).value.tolist() == [7.3, 7.4, 99, 98, 97, 733]
 
 
 def test_training_windows_are_the_windows_that_the_engine_serves():
@@ -56,7 +56,7 @@ def test_training_windows_are_the_windows_that_the_engine_serves():
         .filter((pl.col("variable") != "Temp") | (pl.col("time").dt.day() == 1))
     )
     history = History.of(checked(readings, settings), settings)
-    examples = history.draw(np.random.default_rng(0), 12)
+    examples = history.draw(np.random.default_rng(0), 12, history.chances())
     for index, origin in enumerate(examples.windows.origin):
         pipeline = Pipeline(settings)
         pipeline.feed(readings.filter(pl.col("time").dt.epoch("us") <= origin), origin)

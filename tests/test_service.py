@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import polars as pl
 import pytest
 from aiokafka import TopicPartition
 
-from helpers import assert_same_forecasts, record
+from helpers import WARD_TOML, assert_same_forecasts, record
 from offbeat import Pipeline
 from offbeat.backtest import replay
 from offbeat.demo import ward
@@ -52,8 +54,7 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
     readings = ward.readings(beds=6, hours=50, seed=5).with_columns(entity=MARKER + pl.col("entity"))
     readings.write_parquet(tmp_path / "ward.parquet")
     worker = deployment.start("-m", model_dir)
-    command = [sys.executable, "-m", "offbeat", "publish", tmp_path / "ward.parquet", "-c", deployment.config_file]
-    subprocess.run(command, check=True)
+    assert offbeat(deployment, "publish", tmp_path / "ward.parquet").returncode == 0
     assert_ends_like_the_backtest(deployment, from_frame(readings, None), ward_model)
     assert {message["model"] for message in deployment.latest().values()} == {ward_model.version}
     assert worker.metric("readings_total") == len(readings)
@@ -148,6 +149,54 @@ def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deploym
         deployment.send([record(3 + partition, 3)], partition)
     worker = deployment.start()
     eventually(lambda: worker.metric("readings_total") == 3, "readings from the new topic")
+
+
+def offbeat(deployment, *arguments):
+    command = [sys.executable, "-m", "offbeat", *map(str, arguments), "-c", deployment.config_file]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_cold_start_reaches_a_promoted_model_which_outlives_the_worker(deployment):
+    deployment.configure(WARD_TOML, learning=True)
+    readings = ward.readings(beds=10, hours=24 * 12, seed=7)
+    stuck = (pl.col("variable") == "HR") & pl.col("entity").str.contains("bed01") & (pl.col("time").dt.hour() >= 8)
+    readings = readings.with_columns(value=pl.when(stuck).then(70).otherwise("value"), day=pl.col("time").dt.day())
+    days = iter(readings.partition_by("day"))
+    worker = deployment.start()
+
+    def learn_from_a_day(worker):
+        runs = worker.metric("training_runs_total")
+        deployment.send(json_format.encode(from_frame(next(days), None)), partition=0)
+        eventually(lambda: worker.metric("training_runs_total") > runs, "a training run")
+
+    learn_from_a_day(worker)
+    assert {message["model"] for message in deployment.latest().values()} == {"baseline"}
+    while not worker.metric("model_decisions_total", action="promoted"):
+        learn_from_a_day(worker)
+    eventually(lambda: not worker.metric("model_info", model="baseline"), "the promoted model to be served")
+    assert offbeat(deployment, "models", "pin").returncode == 0
+    promoted = re.search(r"(\w+) +pinned +learned", offbeat(deployment, "models", "list").stdout)[1]
+    alerts = [json.loads(found.value) for found in deployment.read(deployment.kafka.alerts_topic)]
+    assert ("stuck", "HR", "open") in [(alert["kind"], alert["variable"], alert["state"]) for alert in alerts]
+    assert worker.metric("drift_episodes_total", variable="HR", kind="stuck") >= 1
+
+    worker.kill_and_wipe()
+    worker = deployment.start()
+    deployment.send([record(0, 80, entity="newcomer")])
+    assert eventually(lambda: deployment.latest().get("newcomer"), "a forecast")["model"] == promoted
+    eventually(lambda: worker.metric("replay_readings") > 5000, "the Learner to be restored")
+    assert "there is no version" in offbeat(deployment, "models", "pin", "nonesuch").stderr
+    assert f"Serving {promoted}, pinned" not in offbeat(deployment, "models", "rollback").stdout
+    eventually(lambda: not worker.metric("model_info", model=promoted), "the rollback to be served")
+
+    # A trainer that is killed shows in metrics, and forecasts go on.
+    assert "not pinned" in offbeat(deployment, "models", "unpin").stdout
+    deployment.send(json_format.encode(from_frame(next(days), None)), partition=0)
+    os.kill(eventually(worker.trainer, "a trainer"), signal.SIGKILL)
+    eventually(lambda: worker.metric("training_failures_total") == 1, "the failure to be counted")
+    deployment.send([record(1, 80, entity="newcomer")])
+    eventually(lambda: deployment.latest()["newcomer"]["origin"] == "2026-03-01T01:00:00Z", "another forecast")
+    assert worker.stop() == 0, worker.log
 
 
 def test_intake_holds_back_while_no_engine_keeps_up(deployment):

@@ -50,6 +50,7 @@ def models(settings: Settings, command: Command | None, version: str | None) -> 
 
 def train(file: Path, settings: Settings, output: Path) -> None:
     choose_device(settings.model.device)
+    torch.set_num_threads(min(max(torch.get_num_threads() - 1, 1), 4))  # one core prepares the batches
     checked = Intake(settings).check(_read(file, settings))
     _tell_rejected(checked.rejected)
     _make_folder(output)

@@ -48,7 +48,7 @@ class Encoder:
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.scalers), features=len(_DIFFERENCES) + 14, leans=len(_LEANS) + 1, query_features=6)
+        return Shape(len(self.scalers), features=len(_DIFFERENCES) + 14, leans=len(_LEANS) + 1, query_features=9)
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -76,20 +76,22 @@ class Encoder:
     def encode(
         self, series: Series, queries: Queries, shown: Flags | None = None, nudge: Floats | None = None
     ) -> Encoded:
-        """`shown` hides series from the network, which training does to make it robust to missing variables."""
+        """For training, and per series: `shown` hides some from the network, and `nudge` moves centres, in scales."""
         numbers = self.numbers(series.variables)
         usable = numbers[series.variable] >= 0
         chosen = np.flatnonzero(usable if shown is None else usable & shown)
         window, variable = series.window[chosen], series.variable[chosen]
         features = {name: column[chosen] for name, column in series.features.items()}
+        # An amount is never carried forward: its forecast starts from none, and what it has been fades with age.
+        amount = series.variables.is_amount(variable)
+        for name in ("last", *_DIFFERENCES, "spread", "roughness"):
+            features[name][amount] *= np.exp(-features["age"][amount] / self.horizon)
         centre, scale, step, low, high, _ = self._table[numbers[variable]].T
         turn = series.variables.turn[variable]
         if nudge is not None:
             centre = centre + scale * nudge[chosen]
         # Inputs stop at the fence, but `zero` absorbs the excess: a forecast still starts from the true last value.
         level = np.where(turn > 0, 0, (features["last"].clip(low, high) - centre) / scale)
-        # An amount is never carried forward: its forecast starts from none, and its last value is only a lean.
-        amount = series.variables.is_amount(variable)
         zero = np.where(amount, centre, features["last"] - level * scale)
         anchor = np.where(amount, -centre / scale, level)
         width = (high - low).clip(max=1e4 * scale) / scale
@@ -154,8 +156,10 @@ class Encoder:
         return np.stack(columns, axis=1)
 
     def _query_inputs(self, lead: Ints, time: Ints) -> Floats:
+        """The last four say how far each daily harmonic moves over the lead, so a daily cycle is linear in them."""
         ahead = lead / self.horizon
-        return np.stack([2 * ahead - 1, np.log(ahead + 0.03) + 1, *_time_of_day(time, 1), *_time_of_day(time, 2)], 1)
+        then, now = (np.array([*_time_of_day(at, 1), *_time_of_day(at, 2)]) for at in (time, time - lead))
+        return np.stack([2 * ahead - 1, np.log(ahead + 0.03) + 1, *then[:2], ahead, *(then - now)], axis=1)
 
 
 def _time_of_day(time: Ints, harmonic: int) -> tuple[Floats, Floats]:

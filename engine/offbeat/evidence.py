@@ -53,9 +53,9 @@ class Evidence:
 
     @classmethod
     def from_packed(cls, header: dict[str, Any], arrays: Mapping[str, Records]) -> Self:
-        plain = {name: header[name] for name in ("first", "last", "variables", "horizons", "origins", "piece")}
-        sensors = [SensorChange(**change) for change in header["sensors"]]
-        return cls(**plain, **{name: arrays[name] for name in TABLES}, sensors=sensors)
+        fields = {name: header[name] for name in ("first", "last", "variables", "horizons", "origins", "piece")}
+        fields |= {name: arrays[name] for name in TABLES}
+        return cls(**fields, sensors=[SensorChange(**change) for change in header["sensors"]])
 
     def _piece(self, place: int, count: int) -> Self:
         parts = {name: getattr(self, name) for name in (*TABLES, "origins", "sensors")}
@@ -100,7 +100,7 @@ class Witness:
         sampled, closing, length = self._sampled(changes), changes["action"] == CLOSE, stride(self._forecast)
         self.sensors.inspect(changes["slot"].astype(np.int64), series, closing)
         self._tables["scores"].append(scores.rows.compress(sampled[settling]))
-        self._tables["stretches"].append(_stretches(series, changes["before"] // length * length, sampled))
+        self._tables["stretches"].append(_stretches(series, (changes["before"] - 1) // length * length + 1, sampled))
         self._origins += self._entities.table["key"][changes["slot"][sampled & ~closing]].tolist()
 
     def testify(self, first: int, last: int) -> Evidence | None:

@@ -13,6 +13,7 @@ from offbeat.grid import Windows
 from offbeat.settings import ForecastSettings
 from offbeat.variables import COUNTER, Variables
 
+BELIEVED_RUN = 3  # readings in a row outside the fence; fewer are spikes, unless they are all there is
 # Time constants of the decayed means, in longest horizons.
 DECAYS = {"decayed_short": 0.25, "decayed_medium": 1.0, "decayed_long": 3.0}
 
@@ -58,7 +59,7 @@ class Series:
 
 
 def describe(windows: Windows, variables: Variables, forecast: ForecastSettings, fence: Floats | None = None) -> Series:
-    """`fence` is (variables, 2): a lone reading outside it, in a series with others inside, is left out as a spike."""
+    """`fence` is (variables, 2): the bounds outside which a reading may be left out as a spike."""
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
     window, variable, start, time, value, row = _regroup(
@@ -164,14 +165,18 @@ def _regroup(
                 begin += 1
             if begin == end:
                 continue
-            after_outlier = False
-            for i in range(begin, end):
-                outlier = not low <= value[i] <= high
-                before_outlier = i + 1 < end and not low <= value[i + 1] <= high
-                if not outlier or after_outlier or before_outlier or end - begin == 1:
-                    time[kept], value[kept], row[kept] = time[i], value[i], row[i]
+            i = begin
+            while i < end:
+                run = i
+                while run < end and not low <= value[run] <= high:
+                    run += 1
+                if 0 < run - i < min(BELIEVED_RUN, end - begin):
+                    i = run
+                    continue
+                for j in range(i, max(run, i + 1)):
+                    time[kept], value[kept], row[kept] = time[j], value[j], row[j]
                     kept += 1
-                after_outlier = outlier
+                i = max(run, i + 1)
             if turn[v]:
                 for i in range(start[series], kept - 1):
                     value[i] -= turn[v] * np.floor((value[i] - value[kept - 1]) / turn[v] + 0.5)

@@ -20,6 +20,8 @@ from offbeat_models import QUANTILES, Worker
 
 BASELINE = "baseline"
 MEDIAN = QUANTILES.index(0.5)
+RIVAL_REACH = 1.0  # how far a rival may pull, in widths of the model's whole range of quantiles
+DEAD_ZONE = 0.04  # in widths of the interval
 _LEVELS = np.array(QUANTILES)
 # Each quantile's share of the distribution's mean.
 _SHARES = np.diff([0, *(_LEVELS[1:] + _LEVELS[:-1]) / 2, 1])
@@ -93,9 +95,15 @@ class Forecaster:
         tuned = self._tuning.adjust(variables, variable, modelled, lead, chance)
         median = quantiles[:, MEDIAN]
         pulls = np.nan_to_num(np.column_stack([median, rivals]) - median[:, None])
+        # A rival may be following a bad reading that the model has seen through.
+        reach = np.where(modelled, RIVAL_REACH * (quantiles[:, -1] - quantiles[:, 0]), np.inf)[:, None]
+        pulls = pulls.clip(-reach, reach)
         shift = (tuned.weights * pulls).sum(axis=1)
         below, above = np.maximum(abs((quantiles - median[:, None]) @ self._ends), tuned.floor[:, None]).T
-        value = median + shift
+        # A change that is tiny beside the interval is noise, which a variable that mostly repeats would pay for. It
+        # fades out smoothly, since a threshold would turn rounding errors into visible differences.
+        change, dead = np.nan_to_num(median + shift - rivals[:, 0]), DEAD_ZONE * (below + above) * modelled
+        value = median + shift - change * dead**4 / (change**4 + dead**4 + 1e-300)
         lower, upper = value - tuned.stretch * below, value + tuned.stretch * above
 
         whole_circle = (variables.turn[variable] > 0) & (upper - lower >= variables.turn[variable])

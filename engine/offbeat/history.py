@@ -102,17 +102,15 @@ class History:
     def chances(self, weights: Floats | float = 1.0) -> Floats:
         """For `draw`: origins spread evenly over time, or in proportion to `weights` (one per `row_cycle`)."""
         totals: Floats = np.cumsum(self._duration * weights)
-        return totals / totals[-1]
+        return totals / float(totals[-1])
 
     def draw(self, rng: np.random.Generator, count: int, chances: Floats, since: int = 0) -> Examples:
         """Targets are only readings from the cycle `since` on."""
         rows = np.searchsorted(chances, rng.random(count), side="right")
         origin = self._row_time[rows] + self._earliest[rows] + rng.integers(self._duration[rows])
         life = self._row_life[rows]
-        reach = origin[:, None] + [-self.forecast.lookback, 0, self.forecast.longest]
-        first, middle, end = _search(self.cells, self.start[life], self.start[life + 1], reach).T
-        shown, start = _with_statics(self.cells, self._statics, self.start[life], first, middle, len(self.variables))
-
+        reach = origin[:, None] + [0, self.forecast.longest]
+        middle, end = _search(self.cells, self.start[life], self.start[life + 1], reach).T
         available = end - middle
         taken = available.clip(max=MAX_TARGETS)
         window, place = owners(taken), ranges(np.zeros_like(taken), taken)
@@ -121,7 +119,13 @@ class History:
         usable = np.isfinite(self.quantity[cell]) & (self._cycle[cell] >= since)
         usable &= self.variables.kind[variable] != STATIC
         queries = Queries(window, variable, self.cells["time"][cell]).keep(usable)
-        return Examples(Windows(origin, start, self.cells.take(shown)), life, queries, self.quantity[cell[usable]])
+        return Examples(self.windows(life, origin), life, queries, self.quantity[cell[usable]])
+
+    def windows(self, life: Ints, origin: Ints) -> Windows:
+        born = self.start[life]
+        first, end = _search(self.cells, born, self.start[life + 1], origin[:, None] + [-self.forecast.lookback, 0]).T
+        shown, start = _with_statics(self.cells, self._statics, born, first, end, len(self.variables))
+        return Windows(origin, start, self.cells.take(shown))
 
     def _quantities(self, life: Ints) -> Floats:
         """What is forecast of each cell: its value, or a counter's rise."""

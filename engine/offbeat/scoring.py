@@ -33,7 +33,10 @@ SCORED = np.dtype([*_FORECAST, ("actual", np.float64)])
 
 
 def stride(forecast: ForecastSettings) -> int:
-    """At most half a look-back, so that a matching reading is still in the window when it is looked up."""
+    """Strides are epoch-aligned and include their end.
+
+    One is at most half a look-back, so that a matching reading is still in the window when it is looked up.
+    """
     return max(min(forecast.longest // 4, forecast.lookback // 2), 1)
 
 
@@ -68,7 +71,7 @@ class Scorer:
 
     def pauses(self, changes: Records) -> Flags:
         """Which changes must wait until `observe` has been given their entity's window as it stands."""
-        crossing = changes["clock"] // self._stride > changes["before"] // self._stride
+        crossing = (changes["clock"] - 1) // self._stride > (changes["before"] - 1) // self._stride
         paused: Flags = (changes["before"] != NEVER) & (crossing | (changes["action"] == CLOSE))
         return paused
 

@@ -81,12 +81,14 @@ class ModelSettings(Table):
 
 
 class TrainingSettings(Table):
-    epochs: float = Field(default=6, gt=0)
+    epochs: float = Field(default=8, gt=0)
     max_steps: int = Field(default=12_000, ge=1)
 
 
 class LearningSettings(Table):
     enabled: bool = True
+    fine_tune: bool = True
+    blend: bool = True
     every: PositiveDuration | None = None
     replay_readings: int = Field(default=1_000_000, ge=1000)
     keep_versions: int = Field(default=10, ge=2, le=100)

@@ -1,6 +1,8 @@
 """Fits a model, scalers included, to past readings: from nothing, or onwards from another model."""
 
+import copy
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -24,18 +26,22 @@ MEMORY_EPOCHS = 3.0  # weight decay is set so that the weights forget over this 
 WEIGHT_DECAYS = (0.05, 2.0)
 HIDDEN_SHARE = 0.1  # of series, hidden from the network in each lesson
 UNSEEN_WEIGHT = 0.1  # of targets whose variable has no reading in the window; the service never asks for these
+SCARCE_ORIGINS = 4000  # at or below this, inputs are disturbed at full strength
+FEATURE_NOISE = 0.4
 MIN_STEPS = 100
 CELL_BUDGET = 400_000_000  # over a whole run, so that dense windows do not make training endless
 
-TUNING_RATE = 0.002
-TUNING_EPOCHS = 20  # per new origin
+TUNING_RATE = 0.0015
+TUNING_EPOCHS = 15  # per new origin
 TUNING_STEPS = (10, 60)
 TUNING_CELL_BUDGET = 4_000_000
 TUNING_MEMORY_EPOCHS = 3.0
-RECENT_SHARE = 0.25
+RECENT_SHARE = 0.4
 RECENT_CYCLES = 7
+FADING = 1.5  # with a full store, the share of experience that it holds settles at 1 - 1 / FADING
 SCALER_PACE = 0.05  # the most that a scaler moves towards the replay store's in one run
 NEW_VARIABLE_READINGS = 50
+AVERAGING = 0.8  # the share of the running average that each run leaves in place
 
 
 def train(
@@ -69,12 +75,14 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
     """Takes in the rows of `cycle`, the newest, mixed with older ones. Scalers follow and new variables are added."""
     rng = np.random.default_rng([settings.seed, cycle])
     survey, new, stored = Survey(history, rng, cells=300_000), history.origins(since=cycle), history.origins()
-    experience = model.encoder.experience + new
+    # What the model saw beyond the store counts for less as the stream goes on, or learning would grind to a halt.
+    unstored = max(model.encoder.experience + new - stored, 0)
+    experience = stored + unstored * float(np.exp(-FADING * new / model.encoder.experience))
     # A model that has seen far more than the store holds would forget more than it learned, so it moves less.
-    boldness = min(stored / experience, 1.0) ** BOLD
+    share = stored / experience
 
     scalers = [
-        _towards(old, survey.scaler(old.variable), SCALER_PACE * boldness) if old.variable in survey.readings else old
+        _towards(old, survey.scaler(old.variable), SCALER_PACE * share) if old.variable in survey.readings else old
         for old in model.encoder.scalers
     ]
     known = {scaler.variable for scaler in scalers}
@@ -88,14 +96,20 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
     chances = RECENT_SHARE * history.chances(recent) + (1 - RECENT_SHARE) * history.chances()
     steps = int(np.clip(TUNING_EPOCHS * new / BATCH, *TUNING_STEPS))
     steps = min(steps, int(TUNING_CELL_BUDGET / BATCH / survey.window_cells) + 3)
-    schedule = Schedule(steps, TUNING_RATE * boldness, _weight_decay(TUNING_RATE, TUNING_MEMORY_EPOCHS * experience))
+    schedule = Schedule(
+        steps, TUNING_RATE * share, _weight_decay(TUNING_RATE, TUNING_MEMORY_EPOCHS * experience) * share**2
+    )
     network = widened(model.network, len(scalers), settings.seed)
     return TrainedModel(fit(network, _lessons(survey, encoder, chances, rng), schedule, settings.model.device), encoder)
 
 
-BOLD = 0.5
-JITTER = 4000
-MOV = 1
+def averaged(average: TrainedModel, student: TrainedModel) -> TrainedModel:
+    """Moves a running average of weights towards the student's. It forecasts better than any one run's weights do."""
+    network = copy.deepcopy(student.network)
+    old = average.network.state_dict()
+    for name, weights in network.state_dict().items():
+        weights[tuple(slice(size) for size in old[name].shape)].lerp_(old[name].cpu(), AVERAGING)
+    return TrainedModel(network, student.encoder)
 
 
 def _weight_decay(rate: float, memory_origins: float) -> float:
@@ -116,9 +130,17 @@ def _towards(old: Scaler, new: Scaler, share: float) -> Scaler:
 
 
 def _lessons(survey: Survey, encoder: Encoder, chances: Floats, rng: np.random.Generator) -> Iterator[Lesson]:
-    emphasis = survey.emphasis()
-    while True:
-        yield _lesson(survey.history.draw(rng, BATCH, chances), survey.history, encoder, emphasis, rng)
+    """Each is made while the one before is being learned. One thread makes them all, in order, so seeds reproduce."""
+    history, emphasis = survey.history, survey.emphasis()
+
+    def make() -> Lesson:
+        return _lesson(history.draw(rng, BATCH, chances), history, encoder, emphasis, rng)
+
+    with ThreadPoolExecutor(1, "lessons") as maker:
+        coming = maker.submit(make)
+        while True:
+            ready, coming = coming.result(), maker.submit(make)
+            yield ready
 
 
 def _lesson(
@@ -132,7 +154,11 @@ def _lesson(
     low, high = fence[examples.queries.variable].T
     usable = np.append(shown, True)[found] & (low <= examples.actual) & (examples.actual <= high)
     queries = examples.queries.keep(usable)
-    encoded = encoder.encode(series, queries, shown, rng.normal(0, min(JITTER / encoder.experience, 1), len(shown)) * series.features["moving"] ** MOV)
+    # With little data, levels and features would identify each example. A variable that sits at a cap keeps its level.
+    scarcity = min(SCARCE_ORIGINS / encoder.experience, 1)
+    encoded = encoder.encode(series, queries, shown, rng.normal(0, scarcity, len(shown)) * series.features["moving"])
+    noise = rng.normal(0, FEATURE_NOISE * scarcity**0.5, encoded.batch.features.shape)
+    encoded.batch.features.add_(torch.from_numpy(noise).float())
     variable, seen = queries.variable[encoded.known], found[usable][encoded.known] >= 0
     target = variables.change(variable, encoded.zero, examples.actual[usable][encoded.known]) / encoded.scale
     weight = emphasis[variable] * np.where(seen, encoded.scale / encoder.steps(variables)[variable], UNSEEN_WEIGHT)

@@ -7,7 +7,7 @@ import numpy as np
 from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.variables import Variables
 
-EXPERTS = 3  # the model (or the baseline, for a variable that it does not know) and the two rivals
+EXPERTS = 4  # the model (or the baseline, for a variable that it does not know) and the three rivals
 CHANCE_EDGES = np.array([0.01, 0.03, 0.06, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9])
 CHANCE_PRIOR = 20  # a raw chance counts for this many outcomes in its bin
 

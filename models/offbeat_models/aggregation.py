@@ -63,7 +63,7 @@ class KernelAggregation(nn.Module):
         kernels = (self.centres, 0.5 / (self.log_widths.exp() + 1e-6) ** 2)
         if position.is_cpu if fused is None else fused:
             cells = (batch.series_start, batch.cell_row, position, batch.cell_value)
-            pooled: Tensor = FusedPool.apply(*cells, *convolution, *kernels)  # type: ignore[no-untyped-call]
+            pooled: Tensor = FusedPool.apply(*cells, *convolution, *kernels)
         else:
             smooth = _convolve(series, batch.cell_row, batch.cell_value, *convolution)
             pooled = _pool(series, len(batch.series_window), position, smooth, *kernels)

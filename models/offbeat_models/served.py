@@ -7,6 +7,7 @@ from offbeat_models.attention import feed_forward
 from offbeat_models.contract import QUANTILES, Batch, Shape
 
 MIXING_CHANNELS = 16
+DIRECT_GAIN = 0.3  # slows the direct path, which would otherwise overfit first
 
 
 class Mixing(nn.Module):
@@ -30,7 +31,8 @@ class AnchoredHead(nn.Module):
     """Quantiles around the anchor plus a change.
 
     The change is a free term plus a share of each of the series' leans, so that returning to the mean takes the
-    same weights whatever the distance. One gate scales it all: variables that mostly repeat need exactly no change.
+    same weights whatever the distance. The free term includes a product of token and query features, which makes a
+    daily cycle cheap to learn. One gate scales it all: variables that mostly repeat need exactly no change.
     """
 
     def __init__(self, shape: Shape, width: int, time_width: int) -> None:
@@ -40,17 +42,22 @@ class AnchoredHead(nn.Module):
         self.hidden = nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU())
         self.sizes = [1, 1, 1, shape.leans, len(QUANTILES) - 1]
         self.out = nn.Linear(width, sum(self.sizes))
-        nn.init.zeros_(self.out.weight)  # an untrained model is persistence
-        nn.init.zeros_(self.out.bias)
+        self.direct = nn.Linear(width, shape.query_features)
+        for weights in (*self.out.parameters(), *self.direct.parameters()):
+            nn.init.zeros_(weights)  # an untrained model is persistence
 
     def forward(self, tokens: Tensor, query_code: Tensor, batch: Batch) -> Tensor:
         def asked(per_series: Tensor, absent: float = 0.0) -> Tensor:
             return batch.for_queries(batch.by_variable(per_series, tokens.shape[1], absent))
 
         question = self.query(torch.cat([query_code, batch.query_features], dim=1))
-        outputs = self.out(self.hidden(batch.for_queries(self.token(tokens)) + question))
+        summary = self.token(tokens)
+        outputs = self.out(self.hidden(batch.for_queries(summary) + question))
         gate, size, free, shares, gaps = outputs.split(self.sizes, dim=1)
         step = asked(batch.step[:, None], absent=1.0) * (4 * torch.tanh(size / 4)).exp()
+        free = free + DIRECT_GAIN * (batch.for_queries(self.direct(summary)) * batch.query_features).sum(
+            1, keepdim=True
+        )
         change = step * free + (shares * asked(batch.leans)).sum(dim=1, keepdim=True)
         ladder = nn.functional.pad(nn.functional.softplus(gaps).cumsum(dim=1), (1, 0))
         spread = ladder - ladder[:, QUANTILES.index(0.5), None]

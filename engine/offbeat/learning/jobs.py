@@ -3,12 +3,13 @@
 `run` is a pure function of its Job. The service calls it in another process, and the backtest in line.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from offbeat import training
 from offbeat.arrays import Floats, Records
+from offbeat.errors import UsageError
 from offbeat.forecaster import Forecaster
 from offbeat.history import Examples, History
 from offbeat.settings import Settings
@@ -21,8 +22,8 @@ TRIAL_CELLS = 1_000_000
 MIN_GROUPS = 8  # separate stretches of an entity's time, below which a trial decides nothing
 INTERVAL_WEIGHT = 0.1  # of the interval score, which is about six times the absolute error
 # In standard errors of the gain.
-PROMOTE_AT = 0.5
-ROLL_BACK_AT = 2.0
+PROMOTE_AT = 0.25
+ROLL_BACK_AT = 3.0
 MIN_REGRESSION = 0.01
 ABANDON_AT = 0.1  # a candidate this much worse than the serving model is not trained further
 
@@ -36,7 +37,8 @@ class Job:
     variables: list[str]
     log: Records
     serving: bytes | None
-    candidate: bytes | None
+    candidate: bytes | None  # a running average of the student's weights
+    student: bytes | None
     on_probation: bool  # whether to hold the serving model against the one before it
     predecessor: bytes | None
 
@@ -56,6 +58,7 @@ class Outcome:
     candidate_trial: Trial | None = None
     predecessor_trial: Trial | None = None
     candidate: bytes | None = None  # the next one; None if there was too little to train on
+    student: bytes | None = None
     failure: str | None = None
 
     @property
@@ -75,8 +78,9 @@ def run(job: Job) -> Outcome:
     history = History(job.log, Variables(settings.variables, len(job.variables), job.variables), settings.forecast)
     if not history.origins(since=job.cycle):
         return Outcome()
-    serving, candidate, predecessor = (
-        TrainedModel.from_bytes(data) if data else None for data in (job.serving, job.candidate, job.predecessor)
+    serving, candidate, student, predecessor = (
+        TrainedModel.from_bytes(data) if data else None
+        for data in (job.serving, job.candidate, job.student, job.predecessor)
     )
     candidate_trial = predecessor_trial = None
     if candidate or job.on_probation:
@@ -84,14 +88,17 @@ def run(job: Job) -> Outcome:
         candidate_trial = judge.trial(candidate) if candidate else None
         predecessor_trial = judge.trial(predecessor) if job.on_probation else None
 
-    verdict, start = Outcome(candidate_trial, predecessor_trial), candidate or serving
-    if candidate_trial and not candidate_trial.gain > -ABANDON_AT:
-        start = serving
+    if not (candidate and student) or (candidate_trial and not candidate_trial.gain > -ABANDON_AT):
+        candidate = student = serving
     try:
-        model = training.fine_tune(start, history, job.cycle, settings) if start else training.train(history, settings)
-    except ModelError as error:
+        if candidate and student:
+            student = training.fine_tune(student, history, job.cycle, settings)
+            candidate = training.averaged(candidate, student)
+        else:
+            candidate = student = training.train(history, settings)
+    except (ModelError, UsageError) as error:
         return Outcome(failure=str(error))
-    return replace(verdict, candidate=model.to_bytes())
+    return Outcome(candidate_trial, predecessor_trial, candidate.to_bytes(), student.to_bytes())
 
 
 class _Judge:

@@ -28,10 +28,10 @@ from offbeat_connectors.readings import CLOSE
 DEFAULT_EVERY_HORIZONS = 4
 MIN_ORIGINS = 48  # new since the last run, to train on and to judge by
 MANY_ORIGINS = 5000  # enough to run early, since entities may be too short-lived for a period to pass
-MIN_NEW_SHARE = 0.02  # of the replay store: runs grow rarer as each day adds less
+MIN_NEW_SHARE = 0.01  # of the replay store: runs grow rarer as each day adds less
 PROBATION_RUNS = 3
 MAX_BACKOFF = 4  # times the period, while candidates keep being refused
-CANDIDATE = "candidate"
+CANDIDATE, STUDENT = IN_TRAINING = ("candidate", "student")
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Learner:
         self.progress = progress or Progress()
         self.catalogue = self.progress.catalogue
         self.variables = Variables(settings.variables, settings.limits.variables, variables or ())
-        self.models: dict[str, bytes] = {}  # the catalogue's, and the CANDIDATE
+        self.models: dict[str, bytes] = {}  # the catalogue's, and those IN_TRAINING
         self.replay = Replay(settings, self.variables)
         self.tuner = Tuner(settings.forecast, self.variables)
         self.drift = Drift(self.variables, stride(settings.forecast), self.progress.watches, self.progress.faults)
@@ -97,7 +97,7 @@ class Learner:
         overlaps = evidence.first <= progress.counted[partition]
         progress.seen[partition] = position
         numbers = self.variables.admit(pl.Series(evidence.variables, dtype=pl.String))
-        if self.settings.learning.enabled:
+        if self.settings.learning.enabled and self.settings.learning.fine_tune:
             readings = _renumbered(evidence.readings, numbers, evidence.readings["action"] == CLOSE)
             readings["cycle"] = progress.cycle
             self.replay.add(readings)
@@ -122,19 +122,21 @@ class Learner:
                 self.tuner.add(scores)
 
     def release(self, term: int = 0) -> Release:
-        tuning = self.tuner.tuning() if self.settings.learning.enabled else Tuning()
+        learning = self.settings.learning
+        tuning = self.tuner.tuning(blend=learning.blend) if learning.enabled else Tuning()
         return Release(self.catalogue, self.models.get(self.catalogue.serving), tuning, term)
 
     def next_job(self) -> Job | None:
         """A training run, if one is due. Give its outcome to `finish` before asking for another."""
         progress, catalogue = self.progress, self.catalogue
         origins = sum(progress.new_origins.values())
-        if self._running or catalogue.pinned or origins < MIN_ORIGINS:
+        learning = self.settings.learning
+        if self._running or catalogue.pinned or origins < MIN_ORIGINS or not (learning.enabled and learning.fine_tune):
             return None
         forecast, backoff = self.settings.forecast, min(2 ** (progress.refusals // 3), MAX_BACKOFF)
-        period = backoff * (self.settings.learning.every or DEFAULT_EVERY_HORIZONS * forecast.longest)
+        period = backoff * (learning.every or DEFAULT_EVERY_HORIZONS * forecast.longest)
         elapsed = max(progress.new_origins.values()) * stride(forecast)
-        worthwhile = self.settings.learning.every or progress.new_readings >= backoff * MIN_NEW_SHARE * self.replay.size
+        worthwhile = learning.every or progress.new_readings >= backoff * MIN_NEW_SHARE * self.replay.size
         periodic = bool(worthwhile) and (elapsed >= period or origins >= backoff * MANY_ORIGINS)
         if not periodic and not (progress.drifted and not progress.hurried):
             return None
@@ -146,6 +148,7 @@ class Learner:
             log=self.replay.rows(),
             serving=self.models.get(catalogue.serving),
             candidate=self.models.get(CANDIDATE),
+            student=self.models.get(STUDENT),
             on_probation=on_probation,
             predecessor=self.models.get(catalogue.predecessor or BASELINE) if on_probation else None,
         )
@@ -159,7 +162,7 @@ class Learner:
             return
         self._running, catalogue, progress = None, self.catalogue, self.progress
         if outcome.failure:
-            self.models.pop(CANDIDATE, None)
+            self._abandon_training()
             self._note("failed", catalogue.serving, outcome.failure)
             return
         trial, review = outcome.candidate_trial, outcome.predecessor_trial
@@ -170,8 +173,8 @@ class Learner:
             self._judge(TrainedModel.version_of(job.candidate), job.candidate, trial, outcome.promotes)
         if review and outcome.rolls_back:
             self._step_back(f"the model before it was {_margin(review)} on later data")
-        if outcome.candidate:
-            self.models[CANDIDATE] = outcome.candidate
+        if outcome.candidate and outcome.student:
+            self.models |= {CANDIDATE: outcome.candidate, STUDENT: outcome.student}
 
     def give(self, model: TrainedModel) -> None:
         """An operator's model. It serves if it is new and nothing is pinned; otherwise what was learned goes on."""
@@ -207,7 +210,7 @@ class Learner:
         for name, data in list(self.models.items()):
             if reason := TrainedModel.from_bytes(data).misfit(self.settings):
                 del self.models[name]
-                if name != CANDIDATE:
+                if name not in IN_TRAINING:
                     self.catalogue.drop(name)
                     self._note("dropped", name, reason)
 
@@ -225,8 +228,12 @@ class Learner:
         name, self.progress.probation = self.catalogue.line.pop(), 0
         self._note("rolled back", name, f"to {self.catalogue.serving}: {reason}")
 
+    def _abandon_training(self) -> None:
+        for name in IN_TRAINING:
+            self.models.pop(name, None)
+
     def _change_course(self) -> None:
-        self.models.pop(CANDIDATE, None)
+        self._abandon_training()
         self._running, self.progress.probation, self.progress.refusals = None, 0, 0
 
     def _keep(self, version: Version, data: bytes) -> None:
@@ -235,7 +242,7 @@ class Learner:
             self.models[version.name] = data
         self.catalogue.trim(self.settings.learning.keep_versions)
         self.models = {
-            name: kept for name, kept in self.models.items() if name == CANDIDATE or self.catalogue.has(name)
+            name: kept for name, kept in self.models.items() if name in IN_TRAINING or self.catalogue.has(name)
         }
 
     def _note(self, action: Action, version: str, reason: str) -> None:

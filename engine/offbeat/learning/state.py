@@ -2,6 +2,7 @@
 
 import msgspec
 
+from offbeat.arrays import Records
 from offbeat.learning.learner import Learner, Progress, Release
 from offbeat.learning.versions import Catalogue
 from offbeat.packing import pack, unpack
@@ -14,7 +15,7 @@ def dump(learner: Learner, offset: int) -> bytes:
     forecast = learner.settings.forecast
     header = {"offset": offset, "variables": learner.variables.names, "horizons": forecast.horizons}
     header |= {"interval": forecast.interval, "models": list(learner.models)}
-    arrays = {
+    arrays: dict[str, Records | bytes] = {
         "progress": msgspec.json.encode(learner.progress),
         "log": learner.replay.rows(),
         "sums": learner.tuner.sums,

@@ -4,19 +4,21 @@ Everything rests on decayed sums of quantities that do not depend on the tuning 
 So feedback may come a horizon late, in batches of any size, without the tuning overshooting.
 """
 
+from itertools import product
+
 import numpy as np
 
 from offbeat.arrays import Floats, Records, with_room
 from offbeat.scoring import Scores
 from offbeat.settings import ForecastSettings
-from offbeat.tuning import CHANCE_EDGES, Tuning, untuned
+from offbeat.tuning import CHANCE_EDGES, EXPERTS, Tuning, untuned
 from offbeat.variables import Variables
 
-# Blends of (model, rival, rival) that are tried on every score.
-BLENDS = np.array([(10 - a - b, a, b) for a in range(11) for b in range(11 - a)]) / 10
+# The blends that are tried on every score: all weights in fifths.
+BLENDS = np.array([fifths for fifths in product(range(6), repeat=EXPERTS) if sum(fifths) == 5]) / 5
 BLEND_MEMORY = 3000  # scores
-BLEND_TRUST = 0.1  # one score's worth as evidence: neighbouring forecasts miss together
-BLEND_PRIOR = 20.0  # log-odds for the model alone against no model at all
+BLEND_TRUST = 0.5  # one score's worth as evidence: neighbouring forecasts miss together
+BLEND_PRIOR = 10.0  # log-odds for the model alone against no model at all
 POOLING = 0.5  # weight of a variable's other horizons
 
 STRETCHES = 2 ** np.arange(-1, 5.01, 1 / 16)  # the factors by which an interval may be stretched
@@ -24,6 +26,9 @@ STRETCH_MEMORY = 1000  # scores
 STRETCH_PRIOR = 30  # scores' worth of belief that the raw interval is right
 # Adaptive conformal inference (Gibbs and Candes, 2021): each score moves the level at which misses are read.
 LEVEL_RATE = 0.001
+# An interval is narrowed only if it misses this share less often than it should. A variable that mostly repeats
+# over-covers at no cost, and narrowing its interval would only make its real moves miss by more.
+TOLERATED_EXCESS = 0.2
 FLOORS = np.array([0.5, 0.02])  # least half-width of a baseline's and a model's interval, in mean errors
 
 SUMS = np.dtype(
@@ -76,7 +81,7 @@ class Tuner:
         accumulate("trials", histogram(bins, len(CHANCE_EDGES) + 1, amount), BLEND_MEMORY)
         accumulate("wet", histogram(bins, len(CHANCE_EDGES) + 1, amount & (rows["actual"] > 0)), BLEND_MEMORY)
 
-    def tuning(self) -> Tuning:
+    def tuning(self, *, blend: bool) -> Tuning:
         sums = self.sums[: len(self._variables)]
         table, losses = untuned(sums.shape), sums["losses"]
         error = losses.min(axis=-1) / sums["count"].clip(1)
@@ -89,15 +94,20 @@ class Tuner:
         prior = np.array([0.25, 1])[:, None, None] * BLEND_PRIOR * (1 - BLENDS[:, 0])
         exponent = BLEND_TRUST * regret + prior
         belief = np.exp(exponent.min(axis=-1, keepdims=True) - exponent)
-        scored = sums["count"].sum(axis=2) > 0
+        scored = (sums["count"].sum(axis=2) > 0) & blend
         table["weights"][scored] = (belief @ BLENDS / belief.sum(axis=-1, keepdims=True))[scored]
 
         level = self._forecast.interval
         # A raw interval that is right has this share of readings within each stretch of it.
         believed = 1 - (1 - level) ** np.append(STRETCHES, np.inf)
         within = sums["needed"].cumsum(axis=-1) + STRETCH_PRIOR * believed
-        enough = within >= (level + sums["surplus"] - 1e-9)[..., None] * within[..., -1:]
-        table["stretch"] = STRETCHES[enough.argmax(axis=-1).clip(max=len(STRETCHES) - 1)]
+        least, most = (
+            STRETCHES[
+                (within >= np.asarray(share)[..., None] * within[..., -1:]).argmax(axis=-1).clip(max=len(STRETCHES) - 1)
+            ]
+            for share in (level + sums["surplus"] - 1e-9, level + TOLERATED_EXCESS * (1 - level))
+        )
+        table["stretch"] = np.maximum(least, np.minimum(most, 1))
         table["floor"] = FLOORS[:, None] * error
         table["trials"], table["wet"] = sums["trials"], sums["wet"]
         return Tuning(self._variables.names[: len(table)], self._forecast.horizons, table)

@@ -38,10 +38,10 @@ class Plot:
         return LEFT, self.width - RIGHT, TOP, self.height - BOTTOM
 
     def x(self, time: ArrayLike) -> Floats:
-        return np.round(np.interp(np.asarray(time, float), [self.start, self.end], self.box[:2]), 1)
+        return _place(time, (self.start, self.end), self.box[:2])
 
     def y(self, value: ArrayLike) -> Floats:
-        return np.round(np.interp(np.asarray(value, float), [self.low, self.high], self.box[:1:-1]), 1)
+        return _place(value, (self.low, self.high), self.box[:1:-1])
 
     def points(self, times: ArrayLike, values: ArrayLike) -> str:
         return " ".join(f"{x},{y}" for x, y in zip(self.x(times), self.y(values), strict=True))
@@ -56,3 +56,8 @@ class Plot:
         form = "%Y-%m-%d" if step >= DAY else "%b %d %H:%M" if step >= HOUR else "%H:%M:%S"
         ticks = range(-(-int(self.start) // step) * step, int(self.end), step)
         return [(time, to_datetime(time).strftime(form)) for time in ticks]
+
+
+def _place(data: ArrayLike, limits: tuple[float, float], pixels: tuple[int, ...]) -> Floats:
+    placed: Floats = np.round(np.interp(np.asarray(data, float), limits, pixels), 1)
+    return placed

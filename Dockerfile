@@ -1,0 +1,16 @@
+FROM python:3.12-slim-bookworm
+
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md ./
+COPY engine engine
+COPY models models
+COPY connectors connectors
+RUN pip install --no-cache-dir --constraint constraints.txt . && useradd --create-home offbeat
+
+USER offbeat
+WORKDIR /home/offbeat
+EXPOSE 8750
+HEALTHCHECK --start-period=120s \
+  CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8750/healthz')"]
+ENTRYPOINT ["offbeat"]
+CMD ["run", "-c", "/etc/offbeat.toml"]

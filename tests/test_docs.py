@@ -1,0 +1,56 @@
+"""The manual's examples run, and its tables are complete."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import make_settings
+
+from offbeat import Intake, Settings, TrainedModel
+from offbeat.api import ForecastReply
+from offbeat.metrics import REASONS, Metrics
+from offbeat.settings import _keys
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page("python.md"), "python")), {})
+    assert TrainedModel.load("model").encoder.scalers
+
+
+def test_the_example_messages_and_settings_are_valid(tmp_path):
+    readings, forecast, _ = blocks(page("messages.md"), "json")
+    intake = Intake(make_settings())
+    assert intake.check(intake.decode(readings.encode().splitlines())).readings["action"].to_list() == [0, 1, 2]
+    assert ForecastReply(**json.loads(forecast), stale=False).variables["HR"].value == [85.1, 84.2]
+    (tmp_path / "example.toml").write_text(blocks(page("settings.md"), "toml")[0])
+    assert Settings.load(tmp_path / "example.toml").kafka == Settings.load(ROOT / "deploy/offbeat.toml").kafka
+
+
+def test_every_setting_reason_and_metric_is_documented():
+    keys = {key for key in _keys(Settings, "NAME") if "." in key} | {"seed", "state_dir"}
+    assert set(re.findall(r"^\| `([\w.]+)` \|", page("settings.md"), re.MULTILINE)) == keys
+    assert [reason for reason in REASONS if f"`{reason}`" not in page("messages.md")] == []
+    families = [family.name for family in Metrics(make_settings()).registry.collect() if "offbeat" in family.name]
+    assert [name for name in families if f"`{name.removeprefix('offbeat_')}" not in page("metrics.md")] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
+        headings = re.findall(
+            r"^#+ (.*)", (path.parent / (file or path.name)).read_text(encoding="utf-8"), re.MULTILINE
+        )
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

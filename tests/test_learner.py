@@ -1,0 +1,276 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+
+from helpers import checked, make_settings, micros, record
+from offbeat import Engine, Intake, Pipeline, TrainedModel, training
+from offbeat.backtest import replay
+from offbeat.demo import ward
+from offbeat.durations import DAY
+from offbeat.evidence import Evidence
+from offbeat.history import LOGGED, History
+from offbeat.learning import jobs, state
+from offbeat.learning.jobs import Outcome, Trial
+from offbeat.learning.learner import CANDIDATE, IN_TRAINING, Learner
+from offbeat.learning.replay import Replay
+from offbeat.learning.versions import Event
+from offbeat.packing import unpack
+from offbeat.service.trainer import Trainer
+from offbeat.variables import Variables
+from offbeat_models.checks import roughen
+
+SETTINGS = make_settings(model={"device": "cpu"})
+WARD = ward.readings(beds=10, hours=24 * 6, seed=7)
+DAYS = WARD.with_columns(day=pl.col("time").dt.day()).partition_by("day", include_key=False)
+
+
+@pytest.fixture(autouse=True)
+def _brief_training(monkeypatch):
+    monkeypatch.setattr(training, "TUNING_STEPS", (5, 10))
+
+
+def fed(pipeline, readings):
+    pipeline.feed(readings, readings["time"].dt.epoch("us").max())
+    return pipeline
+
+
+def decisions(pipeline):
+    return [(item.action, item.version) for item in pipeline.news if isinstance(item, Event)]
+
+
+def spoiled(model, bias):
+    network = copy.deepcopy(model.network)
+    network.head.out.bias.data[2] += bias
+    return replace(model, network=network)
+
+
+def test_cold_start_serves_the_baseline_until_a_model_has_earned_its_place():
+    pipeline = Pipeline(SETTINGS)
+    assert fed(pipeline, DAYS[0]).engine.forecaster.name == "baseline"
+    assert CANDIDATE in pipeline.learner.models
+    fed(pipeline, DAYS[1])
+    assert decisions(pipeline) == [("promoted", pipeline.engine.forecaster.name)]
+    assert pipeline.learner.catalogue.versions[0].relative_mae < 1
+
+
+def test_changing_later_data_changes_no_earlier_forecast(ward_model):
+    cut = WARD["time"][int(0.6 * len(WARD))]
+    later = pl.col("time") > cut
+    altered = WARD.with_columns(value=pl.when(later).then(pl.col("value") * 1.5).otherwise("value"))
+    altered = altered.filter(~later | (pl.col("variable") != "MAP"))
+    # Origins fall anywhere in a period, and the cut falls inside one.
+    queries = WARD.gather_every(17).select("entity", "variable", origin="time", time=pl.col("time").dt.offset_by("2h"))
+    tables, worse = [], spoiled(ward_model, 0.5)
+    for readings in (WARD, altered):
+        pipeline = Pipeline(SETTINGS, worse)
+        tables.append(pl.concat(replay(pipeline, checked(readings, SETTINGS), queries)))
+        events = [item for item in pipeline.news if isinstance(item, Event) and item.action == "promoted"]
+        assert events[0].time < cut.timestamp() * 1e6
+    first, second = (table.filter(pl.col("origin") <= cut) for table in tables)
+    assert len(first) > 500
+    assert first.select("entity", "origin", "variable").equals(second.select("entity", "origin", "variable"))
+    np.testing.assert_allclose(*(table.select("value", "lower", "upper") for table in (first, second)), rtol=1e-5)
+    assert not tables[0].equals(tables[1])
+
+
+def test_learning_is_repeatable_and_frozen_means_frozen(ward_model):
+    first, again, frozen = (Pipeline(own, ward_model) for own in (SETTINGS, SETTINGS, SETTINGS.without_learning()))
+    for day in DAYS[:2]:
+        for pipeline in (first, again, frozen):
+            fed(pipeline, day)
+    assert first.learner.models == again.learner.models
+    assert (len(first.learner.models) > 1, list(frozen.learner.models)) == (True, [ward_model.version])
+    assert (frozen.learner.replay.size, frozen.learner.release().tuning.variables) == (0, [])
+
+
+@pytest.mark.parametrize("bias", [3.0, float("nan")])
+def test_a_poisoned_candidate_is_refused_and_not_trained_further(ward_model, bias):
+    pipeline, poisoned = fed(Pipeline(SETTINGS, ward_model), DAYS[0]), spoiled(ward_model, bias)
+    pipeline.learner.models[CANDIDATE] = poisoned.to_bytes()
+    fed(pipeline, DAYS[1])
+    assert decisions(pipeline)[1:] == [("refused", poisoned.version)]
+    assert pipeline.engine.forecaster.name == ward_model.version
+    successor = TrainedModel.from_bytes(pipeline.learner.models[CANDIDATE])
+    assert abs(successor.network.head.out.bias[2] - ward_model.network.head.out.bias[2]) < 0.1
+
+
+def test_a_candidate_trained_on_a_poisoned_feed_is_refused_once_the_feed_is_sound(ward_model, monkeypatch):
+    monkeypatch.setattr(training, "TUNING_STEPS", (40, 40))
+    monkeypatch.setattr(training, "TUNING_RATE", 0.02)
+    ramp = (pl.col("time") - pl.col("time").min()).dt.total_minutes() / 100 * pl.col("value").std().over("variable")
+    pipeline = fed(
+        Pipeline(SETTINGS, ward_model), DAYS[0].with_columns(pl.col("value") + ramp, entity="x" + pl.col("entity"))
+    )
+    fed(pipeline, DAYS[1])
+    assert [action for action, _ in decisions(pipeline)] == ["given", "refused"]
+
+
+def promote(pipeline, model, day):
+    """As if it had been lucky in its trial."""
+    pipeline.learner.models[CANDIDATE] = model.to_bytes()
+    pipeline.apply(checked(day, SETTINGS), day["time"].dt.epoch("us").max())
+    pipeline.learner.finish(pipeline.learner.next_job(), Outcome(Trial(0.1, 0.01, 0.8, 0.9)))
+    pipeline.learn()
+    assert pipeline.engine.forecaster.name == model.version
+
+
+def test_a_promoted_model_that_does_worse_is_rolled_back(ward_model):
+    pipeline, bad = Pipeline(SETTINGS, ward_model), spoiled(ward_model, 3.0)
+    promote(pipeline, bad, DAYS[0])
+    fed(pipeline, DAYS[1])
+    assert decisions(pipeline)[-1] == ("rolled back", bad.version)
+    assert pipeline.engine.forecaster.name == ward_model.version
+
+
+def test_versions_are_bounded_and_can_be_pinned_and_rolled_back(ward_model):
+    pipeline = Pipeline(make_settings(learning={"keep_versions": 3}), ward_model)
+    learner, models = pipeline.learner, [spoiled(ward_model, bias / 100) for bias in range(1, 5)]
+    for model, day in zip(models, DAYS, strict=False):
+        promote(pipeline, model, day)
+    kept = [ward_model.version, models[2].version, models[3].version]
+    assert (
+        [version.name for version in learner.catalogue.versions]
+        == kept
+        == [n for n in learner.models if n not in IN_TRAINING]
+    )
+    for _ in range(2):  # a repeated command steps back once
+        learner.roll_back(models[3].version)
+    assert learner.catalogue.serving == models[2].version
+
+    pipeline.apply(checked(DAYS[4], SETTINGS), DAYS[4]["time"].dt.epoch("us").max())
+    job = learner.next_job()
+    learner.pin(ward_model.version)
+    learner.finish(job, Outcome(Trial(0.1, 0.01, 0.8, 0.9), candidate=models[0].to_bytes()))
+    assert fed(pipeline, DAYS[5]).engine.forecaster.name == ward_model.version
+    assert CANDIDATE not in learner.models
+    learner.unpin()
+    assert learner.next_job()
+
+
+def test_a_diverging_trainer_leaves_serving_untouched(ward_model, monkeypatch):
+    monkeypatch.setattr(training, "TUNING_RATE", 1e30)
+    pipeline = fed(Pipeline(SETTINGS, ward_model), DAYS[0])
+    assert decisions(pipeline)[-1] == ("failed", ward_model.version)
+    assert list(pipeline.learner.models) == [pipeline.engine.forecaster.name] == [ward_model.version]
+
+
+def test_the_trainers_process_can_die_and_be_replaced(ward_model):
+    pipeline, trainer = Pipeline(SETTINGS, ward_model), Trainer()
+    pipeline.apply(checked(DAYS[0], SETTINGS), micros(0))
+    job = pipeline.learner.next_job()
+    try:
+        doomed = trainer.submit(job)
+        trainer._process.kill()
+        assert "died" in doomed.result().failure
+        assert TrainedModel.from_bytes(trainer.submit(job).result().candidate).version != ward_model.version
+    finally:
+        trainer.close()
+
+
+def test_new_variables_are_taken_in_and_scalers_follow(ward_model):
+    extra = DAYS[0].filter(variable="HR").with_columns(variable=pl.lit("Pulse"))
+    pipeline = fed(Pipeline(SETTINGS, ward_model), pl.concat([DAYS[0].with_columns(pl.col("value") + 20), extra]))
+    old, new = ward_model.encoder.scalers, TrainedModel.from_bytes(pipeline.learner.models[CANDIDATE]).encoder.scalers
+    assert [scaler.variable for scaler in new] == [*(scaler.variable for scaler in old), "Pulse"]
+    assert all(a.centre < b.centre < a.centre + 20 and b.fence[1] >= a.fence[1] for a, b in zip(old, new, strict=False))
+
+
+def test_room_for_a_new_variable_changes_no_forecast(ward_model):
+    rough = replace(ward_model, network=roughen(ward_model.network))
+    scalers = (*rough.encoder.scalers, replace(rough.encoder.scalers[0], variable="new"))
+    wider = TrainedModel(training.widened(rough.network, len(scalers)), replace(rough.encoder, scalers=scalers))
+    before, after = (
+        Pipeline(SETTINGS.without_learning(), m).feed(DAYS[0], micros(0))[0].answers.value for m in (rough, wider)
+    )
+    np.testing.assert_allclose(before, after, rtol=1e-5)
+
+
+def test_trials_use_only_readings_that_no_model_has_trained_on(ward_model):
+    pipeline = fed(Pipeline(SETTINGS, ward_model), DAYS[0].gather_every(2))
+    # Stragglers from the first day arrive with the second.
+    pipeline.apply(checked(pl.concat([DAYS[0][1::2], DAYS[1]]), SETTINGS), DAYS[1]["time"].dt.epoch("us").max())
+    job = pipeline.learner.next_job()
+    history = History(job.log, Variables({}, 10, job.variables), SETTINGS.forecast)
+    queries = jobs._Judge(history, job, ward_model)._examples.queries
+    trained_on = set(job.log[job.log["cycle"] < job.cycle][["time", "variable"]].tolist())
+    fresh = set(job.log[job.log["cycle"] == job.cycle][["time", "variable"]].tolist())
+    assert trained_on
+    assert set(zip(queries.time.tolist(), queries.variable.tolist(), strict=True)) <= fresh
+
+
+def test_a_retraction_reaches_the_training_data():
+    pipeline = Pipeline(SETTINGS)
+    pipeline.feed([record(hour, hour) for hour in range(40)], micros(40))
+    pipeline.feed([record(1, retract=True)], micros(40))  # long since out of the window
+    history = History(pipeline.learner.replay.rows(), pipeline.learner.variables, SETTINGS.forecast)
+    assert history.cells["value"].tolist() == [0, *range(2, 40)]
+
+
+def test_the_replay_store_is_bounded_and_keeps_both_new_and_old():
+    settings = make_settings("1h", ["1h"], learning={"replay_readings": 10_000})
+    store, sizes = Replay(settings, Variables({}, 1, ["x"])), []
+    for day in range(400):
+        rows = np.zeros(288, LOGGED)
+        rows["entity"], rows["time"], rows["cycle"] = 12345, day * DAY + np.arange(288) * (DAY // 288), day
+        store.add(rows)
+        sizes.append(store.size)
+    assert max(sizes) <= 10_000
+    assert (store.rows()["cycle"] >= 390).sum() == 10 * 288
+    assert (np.bincount(store.rows()["cycle"] // 100) > 400).all()
+
+
+def evidence_of(*runs):
+    """From one Engine, whose journal has a batch a day: a run is how many batches it applied at once."""
+    engine, intake, days = Engine(SETTINGS), Intake(SETTINGS), iter(DAYS)
+    return [
+        engine.apply([intake.route(checked(next(days), SETTINGS), 0)[0] for _ in range(run)]).evidence for run in runs
+    ]
+
+
+def over_the_wire(evidence, max_bytes):
+    records = evidence.encode(0, max_bytes)
+    assert max(map(len, records)) <= max_bytes
+    return [Evidence.from_packed(*unpack(data, "evidence")) for data in records]
+
+
+def observed(pieces):
+    learner = Learner(SETTINGS)
+    for piece in pieces:
+        learner.observe(piece)
+        learner = state.load(state.dump(learner, 0), SETTINGS)
+    history = History(learner.replay.rows(), learner.variables, SETTINGS.forecast)
+    return sum(learner.progress.new_origins.values()), len(history.cells)
+
+
+def test_evidence_counts_once_across_pieces_repeats_and_restarts():
+    first, second, third = evidence_of(1, 1, 1)
+    _, longer = evidence_of(1, 2)
+    pieces = over_the_wire(second, 100_000)
+    assert len(pieces) > 2
+    once = observed([first, second])
+    assert observed([first, *pieces[:2], *pieces, first, *pieces]) == once
+    # A replay that overlaps what was counted adds its readings, and none of its sums.
+    assert observed([first, second, *over_the_wire(longer, 100_000)]) == (once[0], observed([first, second, third])[1])
+
+
+def test_a_restored_learner_releases_the_same_and_drops_what_new_settings_outdate(ward_model):
+    learner = fed(Pipeline(SETTINGS, ward_model), DAYS[0]).learner
+    data = state.dump(learner, 5)
+    found, expected = (own.release() for own in (state.load(data, SETTINGS), learner))
+    found = state.load_release(state.dump_release(found, with_model=False), expected)
+    assert (found.catalogue, found.model) == (expected.catalogue, ward_model.to_bytes())
+    assert found.tuning.table.tobytes() == expected.tuning.table.tobytes()
+    changed = state.load(data, make_settings("12h", ["1h"]))
+    assert (changed.catalogue.serving, changed.models, changed.replay.size) == ("baseline", {}, learner.replay.size)
+    assert changed.catalogue.events[-1].action == "dropped"
+
+
+def test_restarting_with_the_same_model_keeps_what_was_learned(ward_model):
+    pipeline, learned, newer = Pipeline(SETTINGS, ward_model), spoiled(ward_model, 0.01), spoiled(ward_model, 0.02)
+    promote(pipeline, learned, DAYS[0])
+    for given, serving in ((ward_model, learned), (newer, newer), (ward_model, newer)):
+        pipeline.learner.give(given)
+        assert pipeline.learner.catalogue.serving == serving.version
