@@ -50,11 +50,11 @@ def test_the_blend_leaves_a_good_model_good(ward_model):
 @pytest.mark.parametrize("shift", [-1.5, 0.7, None], ids=["too narrow", "too wide", "baseline"])
 def test_intervals_are_brought_to_their_nominal_coverage(ward_model, shift):
     model = shift and altered(ward_model, slice(-8, None), shift)
-    assert abs(second_half(WARD, model, enabled=False).overall("HR").coverage - 0.9) > 0.03
+    assert abs(second_half(WARD, model, enabled=False).overall("HR").coverage - 0.91) > 0.03
     coverages = [
         tally.coverage for name, _, tally in second_half(WARD, model).tallies() if name in ("HR", "MAP", "SpO2")
     ]
-    assert coverages == pytest.approx([0.9] * 6, abs=0.03)
+    assert coverages == pytest.approx([0.91] * 6, abs=0.03)  # the aim is 0.90 to 0.92
 
 
 def test_chances_are_calibrated():

@@ -36,7 +36,7 @@ SUMS = np.dtype(
         ("count", np.float64),
         ("losses", np.float64, len(BLENDS)),
         ("needed", np.float64, len(STRETCHES) + 1),  # histogram of the stretch that each reading needed
-        ("surplus", np.float64),  # added to the nominal coverage
+        ("surplus", np.float64, 2),  # added to the least and the most coverage wanted
         ("trials", np.float64, len(CHANCE_EDGES) + 1),
         ("wet", np.float64, len(CHANCE_EDGES) + 1),
     ]
@@ -46,6 +46,7 @@ SUMS = np.dtype(
 class Tuner:
     def __init__(self, forecast: ForecastSettings, variables: Variables) -> None:
         self._forecast, self._variables = forecast, variables
+        self._wanted = forecast.interval + np.array([0, TOLERATED_EXCESS * (1 - forecast.interval)])
         self.sums: Records = np.zeros((0, 2, len(forecast.horizons)), SUMS)  # variable, whether modelled, horizon
 
     def add(self, scores: Scores) -> None:
@@ -71,10 +72,12 @@ class Tuner:
         needed = np.searchsorted(STRETCHES, abs(miss) / np.where(half_width > 0, half_width, 1))
         accumulate("needed", histogram(needed, len(STRETCHES) + 1, measurable), STRETCH_MEMORY)
         # A large batch counts for no more than a memory's worth: all of it was forecast under one tuning.
-        level, slack = self._forecast.interval, (1 - self._forecast.interval) / 2
-        shortfall = level - np.bincount(group, scores.covered()) / count
-        surplus = flat["surplus"][touched] + -np.expm1(-LEVEL_RATE * count) * shortfall
-        flat["surplus"][touched] = surplus.clip(-slack / 2, slack)
+        slack, shortfall = (
+            (1 - self._forecast.interval) / 4,
+            self._wanted - (np.bincount(group, scores.covered()) / count)[:, None],
+        )
+        surplus = flat["surplus"][touched] - np.expm1(-LEVEL_RATE * count)[:, None] * shortfall
+        flat["surplus"][touched] = surplus.clip(-slack, 2 * slack)
 
         amount = np.isfinite(workings["chance"])
         bins = np.searchsorted(CHANCE_EDGES, np.nan_to_num(workings["chance"]))
@@ -101,12 +104,8 @@ class Tuner:
         # A raw interval that is right has this share of readings within each stretch of it.
         believed = 1 - (1 - level) ** np.append(STRETCHES, np.inf)
         within = sums["needed"].cumsum(axis=-1) + STRETCH_PRIOR * believed
-        least, most = (
-            STRETCHES[
-                (within >= np.asarray(share)[..., None] * within[..., -1:]).argmax(axis=-1).clip(max=len(STRETCHES) - 1)
-            ]
-            for share in (level + sums["surplus"] - 1e-9, level + TOLERATED_EXCESS * (1 - level))
-        )
+        enough = within[..., None, :] >= ((self._wanted + sums["surplus"] - 1e-9) * within[..., -1:])[..., None]
+        least, most = np.moveaxis(STRETCHES[enough.argmax(axis=-1).clip(max=len(STRETCHES) - 1)], -1, 0)
         table["stretch"] = np.maximum(least, np.minimum(most, 1))
         table["floor"] = FLOORS[:, None] * error
         table["trials"], table["wet"] = sums["trials"], sums["wet"]
