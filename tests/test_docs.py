@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import make_settings
 
+from helpers import make_settings
 from offbeat import Intake, Settings, TrainedModel
 from offbeat.api import ForecastReply
 from offbeat.metrics import REASONS, Metrics

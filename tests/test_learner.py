@@ -18,6 +18,7 @@ from offbeat.learning.learner import CANDIDATE, IN_TRAINING, Learner
 from offbeat.learning.replay import Replay
 from offbeat.learning.versions import Event
 from offbeat.packing import unpack
+from offbeat.service.releases import Served
 from offbeat.service.trainer import Trainer
 from offbeat.variables import Variables
 from offbeat_models.checks import roughen
@@ -256,6 +257,33 @@ def test_evidence_counts_once_across_pieces_repeats_and_restarts():
     assert observed([first, second, *over_the_wire(longer, 100_000)]) == (once[0], observed([first, second, third])[1])
 
 
+def test_a_recreated_journal_is_not_taken_for_a_repeat():
+    first, second = evidence_of(1, 1)
+    assert observed([first, replace(second, journal=1, first=0, last=0)]) == observed([first, second])
+
+
+def test_a_worker_serves_its_own_model_only_until_the_learner_has_heard_of_it(ward_model):
+    learner, newer = Learner(SETTINGS), spoiled(ward_model, 0.01)
+    learner.give(ward_model)
+    old, new, frozen = (
+        Served(SETTINGS, ward_model),
+        Served(SETTINGS, newer),
+        Served(SETTINGS.without_learning(), ward_model),
+    )
+
+    def serving():
+        for worker in (old, new, frozen):
+            worker.update(learner.release())
+        return [worker.forecaster.name for worker in (old, new, frozen)]
+
+    assert serving() == [ward_model.version, newer.version, ward_model.version]
+    learner.give(new.unheard)
+    assert serving() == [newer.version, newer.version, ward_model.version]
+    assert old.unheard is new.unheard is None
+    learner.pin("baseline")
+    assert serving() == ["baseline"] * 3
+
+
 def test_a_restored_learner_releases_the_same_and_drops_what_new_settings_outdate(ward_model):
     learner = fed(Pipeline(SETTINGS, ward_model), DAYS[0]).learner
     data = state.dump(learner, 5)
@@ -271,6 +299,6 @@ def test_a_restored_learner_releases_the_same_and_drops_what_new_settings_outdat
 def test_restarting_with_the_same_model_keeps_what_was_learned(ward_model):
     pipeline, learned, newer = Pipeline(SETTINGS, ward_model), spoiled(ward_model, 0.01), spoiled(ward_model, 0.02)
     promote(pipeline, learned, DAYS[0])
-    for given, serving in ((ward_model, learned), (newer, newer), (ward_model, newer)):
+    for given, serving in ((ward_model, learned), (newer, newer), (ward_model, ward_model)):
         pipeline.learner.give(given)
         assert pipeline.learner.catalogue.serving == serving.version

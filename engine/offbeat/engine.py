@@ -62,11 +62,14 @@ class Engine:
         self.scorer = Scorer(settings.forecast, self.variables)
         self.witness = Witness(settings.forecast, self.entities, self.variables)
         self.offset = -1  # of the last batch applied
+        self.began = NEVER  # arrival time of the first batch
         self.tick_time = NEVER  # arrival time of the last tick
         self.next_record: dict[str, int] = {}  # by source, in order of first appearance
 
     def apply(self, batches: Sequence[JournalBatch]) -> Applied:
         applied, period, first, opening = Applied(), tick_period(self.settings), 0, self.offset + 1
+        if batches and self.began == NEVER:
+            self.began = batches[0].arrival
         for index, batch in enumerate(batches):
             # An outage, however long, is one tick, so windows outlive it. A clock that was set back is adopted.
             ticks = batch.arrival // period - self.tick_time // period
@@ -78,7 +81,7 @@ class Engine:
                 self.tick_time = batch.arrival
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
         self._take(batches[first:], applied)
-        applied.evidence = self.witness.testify(opening, self.offset)
+        applied.evidence = self.witness.testify(self.began, opening, self.offset)
         return applied
 
     def next_due(self, now: int) -> int | None:

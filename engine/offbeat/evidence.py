@@ -25,6 +25,7 @@ STRETCH = np.dtype(
     [("time", np.int64), ("variable", np.int16), ("count", np.int32), ("pairs", np.int32), ("repeats", np.int32)]
     + [(name, np.float64) for name in ("sum", "other", "squares", "moves", "gaps", "gap_squares")]
 )
+_PLAIN = ("journal", "first", "last", "horizons", "origins", "piece")
 TABLES = {"readings": LOGGED, "scores": SCORED, "stretches": STRETCH}
 
 
@@ -32,6 +33,7 @@ TABLES = {"readings": LOGGED, "scores": SCORED, "stretches": STRETCH}
 class Evidence:
     """From the journal offsets `first` to `last`. Arrays number variables by their place in `variables`."""
 
+    journal: int  # when the journal began. A recreated one reuses offsets.
     first: int
     last: int
     variables: list[str]
@@ -53,7 +55,7 @@ class Evidence:
 
     @classmethod
     def from_packed(cls, header: dict[str, Any], arrays: Mapping[str, Records]) -> Self:
-        fields = {name: header[name] for name in ("first", "last", "variables", "horizons", "origins", "piece")}
+        fields = {name: header[name] for name in (*_PLAIN, "variables")}
         fields |= {name: arrays[name] for name in TABLES}
         return cls(**fields, sensors=[SensorChange(**change) for change in header["sensors"]])
 
@@ -71,7 +73,7 @@ class Evidence:
         used = used[used < len(self.variables)]
         for array in arrays.values():
             array["variable"] = np.searchsorted(used, array["variable"])
-        header = {name: getattr(self, name) for name in ("first", "last", "horizons", "origins", "piece")}
+        header = {name: getattr(self, name) for name in _PLAIN}
         header |= {"partition": partition, "variables": [self.variables[number] for number in used]}
         return pack("evidence", header | {"sensors": [asdict(change) for change in self.sensors]}, arrays)
 
@@ -103,11 +105,12 @@ class Witness:
         self._tables["stretches"].append(_stretches(series, (changes["before"] - 1) // length * length + 1, sampled))
         self._origins += self._entities.table["key"][changes["slot"][sampled & ~closing]].tolist()
 
-    def testify(self, first: int, last: int) -> Evidence | None:
+    def testify(self, journal: int, first: int, last: int) -> Evidence | None:
         """Everything since the last call, if there is anything."""
         tables = {name: np.concatenate([np.empty(0, TABLES[name]), *parts]) for name, parts in self._tables.items()}
         names, horizons = list(self._variables.names), self._forecast.horizons
         evidence = Evidence(
+            journal,
             first,
             last,
             names,

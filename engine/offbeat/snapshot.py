@@ -28,6 +28,7 @@ def dump(engine: Engine) -> bytes:
     held = [row._replace(slot=place) for place, slot in enumerate(slots) for row in engine.clocks.held.get(slot, ())]
     header = {
         "offset": engine.offset,
+        "began": engine.began,
         "tick_time": engine.tick_time,
         "next_record": engine.next_record,
         "horizons": engine.settings.forecast.horizons,
@@ -53,7 +54,8 @@ def dump(engine: Engine) -> bytes:
 def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) -> Engine:
     header, arrays = unpack(data, "snapshot")
     engine = Engine(settings, forecaster, header["variables"])
-    engine.offset, engine.tick_time, engine.next_record = header["offset"], header["tick_time"], header["next_record"]
+    engine.offset, engine.began, engine.tick_time = header["offset"], header["began"], header["tick_time"]
+    engine.next_record = header["next_record"]
     engine.entities.add(header["entities"])
     table = engine.entities.table
     table[:] = arrays["entities"]

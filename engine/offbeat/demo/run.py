@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import polars as pl
 import torch
@@ -23,6 +23,7 @@ from offbeat.metrics import Metrics
 from offbeat.pipeline import Pipeline
 from offbeat.settings import Settings
 from offbeat.terminal import console, progress
+from offbeat.trained import TrainedModel
 from offbeat_connectors.columns import from_frame
 
 TITLES = {
@@ -53,8 +54,20 @@ async def _serve(backend: Backend, readings: pl.DataFrame, title: str, seconds: 
         past, future = readings.filter(pl.col("time") < split), readings.filter(pl.col("time") >= split)
         history = History.of(Intake(backend.settings).check(past).readings, backend.settings)
         with progress("Training KAFNet on the first quarter of the readings") as report:
-            model = await asyncio.to_thread(training.train, history, backend.settings, report)
+            model = await _train(history, backend.settings, report)
         await _Replay(backend, Pipeline(backend.settings, model), title, address).run(future, seconds)
+
+
+async def _train(history: History, settings: Settings, report: Callable[[int, int], None]) -> TrainedModel:
+    """On a thread, which ends at its next step if Ctrl-C cancels this task."""
+    task = asyncio.current_task()
+
+    def on_progress(done: int, total: int) -> None:
+        if task and task.cancelling():
+            raise InterruptedError
+        report(done, total)
+
+    return await asyncio.to_thread(training.train, history, settings, on_progress)
 
 
 class _Replay:

@@ -115,7 +115,8 @@ class Drift:
             signal, shift, episode = watch.open
             monitor = self._monitor(name, signal)
             recent = monitor.recent()
-            recovered = recent is not None and (recent - shift.before) / (shift.after - shift.before) < 1 / 3
+            size = shift.after - shift.before
+            recovered = recent is not None and (recent - shift.before) * size < size**2 / 3
             if not recovered and not shifts.get(signal) and len(monitor.blocks.means) < SETTLED_BLOCKS:
                 return []
             ending = " It has gone back." if recovered else " It has not gone back, and now counts as normal."

@@ -35,14 +35,35 @@ CANDIDATE, STUDENT = IN_TRAINING = ("candidate", "student")
 
 
 @dataclass
+class Bookmark:
+    """The latest evidence from one journal partition."""
+
+    journal: int
+    first: int = -1
+    last: int = -1
+    piece: int = 0
+    overlaps: bool = False  # it covers some offsets that earlier evidence did
+
+    def advance(self, evidence: Evidence) -> bool:
+        """False if it holds nothing new."""
+        if (evidence.first, evidence.last) == (self.first, self.last) and evidence.piece > self.piece:
+            self.piece = evidence.piece
+        elif evidence.last > self.last:
+            self.overlaps = evidence.first <= self.last
+            self.first, self.last, self.piece = evidence.first, evidence.last, evidence.piece
+        else:
+            return False
+        return True
+
+
+@dataclass
 class Progress:
     """The Learner's plain state."""
 
     catalogue: Catalogue = field(default_factory=Catalogue)
     watches: dict[str, Watch] = field(default_factory=dict)
     faults: dict[str, int] = field(default_factory=dict)  # the start of each open sensor episode
-    seen: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by partition: last, first and piece
-    counted: dict[int, int] = field(default_factory=dict)  # by partition: `last` of the evidence before that
+    bookmarks: dict[int, Bookmark] = field(default_factory=dict)  # by journal partition
     time: int = 0  # event time of recent evidence; it only dates events
     cycle: int = 0
     new_origins: dict[int, int] = field(default_factory=dict)  # by entity key, in this cycle
@@ -79,30 +100,26 @@ class Learner:
         self.variables = Variables(settings.variables, settings.limits.variables, variables or ())
         self.models: dict[str, bytes] = {}  # the catalogue's, and those IN_TRAINING
         self.replay = Replay(settings, self.variables)
-        self.tuner = Tuner(settings.forecast, self.variables)
+        self.tuner = Tuner(settings.forecast, self.variables, blend=settings.learning.blend)
         self.drift = Drift(self.variables, stride(settings.forecast), self.progress.watches, self.progress.faults)
         self.news: list[Episode | Event] = []  # for the caller to take and clear
         self._running: Job | None = None
 
     def observe(self, evidence: Evidence, partition: int = 0) -> None:
-        progress, position = self.progress, (evidence.last, evidence.first, evidence.piece)
-        last, first, piece = progress.seen.get(partition, (-1, -1, 0))
-        continues = position[:2] == (last, first) and evidence.piece > piece
-        if evidence.last <= last and not continues:
+        progress, bookmark = self.progress, self.progress.bookmarks.get(partition)
+        if bookmark is None or bookmark.journal != evidence.journal:
+            bookmark = progress.bookmarks[partition] = Bookmark(evidence.journal)
+        if not bookmark.advance(evidence):
             return
-        # After a crash an Engine may cover some offsets again, in a batch that reaches further. Its readings and
-        # sensor changes can safely be repeated; its sums cannot, and are passed over.
-        if not continues:
-            progress.counted[partition] = last
-        overlaps = evidence.first <= progress.counted[partition]
-        progress.seen[partition] = position
         numbers = self.variables.admit(pl.Series(evidence.variables, dtype=pl.String))
         if self.settings.learning.enabled and self.settings.learning.fine_tune:
             readings = _renumbered(evidence.readings, numbers, evidence.readings["action"] == CLOSE)
             readings["cycle"] = progress.cycle
             self.replay.add(readings)
             progress.new_readings += len(readings)
-        if not overlaps:
+        # After a crash an Engine may cover some offsets again, in a batch that reaches further. Its readings and
+        # sensor changes can safely be repeated; its sums cannot, and are passed over.
+        if not bookmark.overlaps:
             self._count(evidence, numbers)
         self.news += self.drift.add_sensors(evidence.sensors)
 
@@ -122,8 +139,7 @@ class Learner:
                 self.tuner.add(scores)
 
     def release(self, term: int = 0) -> Release:
-        learning = self.settings.learning
-        tuning = self.tuner.tuning(blend=learning.blend) if learning.enabled else Tuning()
+        tuning = self.tuner.tuning() if self.settings.learning.enabled else Tuning()
         return Release(self.catalogue, self.models.get(self.catalogue.serving), tuning, term)
 
     def next_job(self) -> Job | None:
@@ -177,9 +193,9 @@ class Learner:
             self.models |= {CANDIDATE: outcome.candidate, STUDENT: outcome.student}
 
     def give(self, model: TrainedModel) -> None:
-        """An operator's model. It serves if it is new and nothing is pinned; otherwise what was learned goes on."""
-        if model.version not in self.catalogue.given:
-            self.catalogue.given.append(model.version)
+        """An operator's model serves, unless another is pinned. Given twice running, what was learned goes on."""
+        if model.version != self.catalogue.given:
+            self.catalogue.given = model.version
             if not self.catalogue.pinned:
                 self._change_course()
                 self.catalogue.serve(model.version)

@@ -44,12 +44,14 @@ SUMS = np.dtype(
 
 
 class Tuner:
-    def __init__(self, forecast: ForecastSettings, variables: Variables) -> None:
-        self._forecast, self._variables = forecast, variables
+    def __init__(self, forecast: ForecastSettings, variables: Variables, *, blend: bool) -> None:
+        self._forecast, self._variables, self._blend = forecast, variables, blend
+        self._tuning: Tuning | None = None
         self._wanted = forecast.interval + np.array([0, TOLERATED_EXCESS * (1 - forecast.interval)])
         self.sums: Records = np.zeros((0, 2, len(forecast.horizons)), SUMS)  # variable, whether modelled, horizon
 
     def add(self, scores: Scores) -> None:
+        self._tuning = None
         self.sums = with_room(self.sums, len(self._variables))
         rows, flat = scores.rows, self.sums.reshape(-1)
         workings, miss = rows["workings"], scores.miss("value")
@@ -84,7 +86,11 @@ class Tuner:
         accumulate("trials", histogram(bins, len(CHANCE_EDGES) + 1, amount), BLEND_MEMORY)
         accumulate("wet", histogram(bins, len(CHANCE_EDGES) + 1, amount & (rows["actual"] > 0)), BLEND_MEMORY)
 
-    def tuning(self, *, blend: bool) -> Tuning:
+    def tuning(self) -> Tuning:
+        self._tuning = self._tuning or self._solve()
+        return self._tuning
+
+    def _solve(self) -> Tuning:
         sums = self.sums[: len(self._variables)]
         table, losses = untuned(sums.shape), sums["losses"]
         error = losses.min(axis=-1) / sums["count"].clip(1)
@@ -97,7 +103,7 @@ class Tuner:
         prior = np.array([0.25, 1])[:, None, None] * BLEND_PRIOR * (1 - BLENDS[:, 0])
         exponent = BLEND_TRUST * regret + prior
         belief = np.exp(exponent.min(axis=-1, keepdims=True) - exponent)
-        scored = (sums["count"].sum(axis=2) > 0) & blend
+        scored = (sums["count"].sum(axis=2) > 0) & self._blend
         table["weights"][scored] = (belief @ BLENDS / belief.sum(axis=-1, keepdims=True))[scored]
 
         level = self._forecast.interval

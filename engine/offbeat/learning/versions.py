@@ -32,7 +32,7 @@ class Catalogue:
     versions: list[Version] = field(default_factory=list)  # oldest first
     line: list[str] = field(default_factory=lambda: [BASELINE])  # those a rollback steps through; the last one serves
     pinned: bool = False
-    given: list[str] = field(default_factory=list)  # every model that an operator has started the service with
+    given: str | None = None  # the model that an operator last started the service with
     events: list[Event] = field(default_factory=list)
 
     @property
@@ -56,12 +56,13 @@ class Catalogue:
 
     def drop(self, name: str) -> None:
         self.versions = [version for version in self.versions if version.name != name]
+        self.given = None if self.given == name else self.given
         self.pinned &= name != self.serving
         self.line = [kept for kept in self.line if kept != name] or [BASELINE]
 
     def trim(self, limit: int) -> None:
         """Drops the oldest, but never the serving model, its predecessor, or the last one given."""
-        spare = [version.name for version in self.versions if version.name not in (*self.line[-2:], *self.given[-1:])]
+        spare = [version.name for version in self.versions if version.name not in (*self.line[-2:], self.given)]
         for name in spare[: max(len(self.versions) - limit, 0)]:
             self.drop(name)
-        del self.events[:-KEPT_EVENTS], self.given[:-KEPT_EVENTS]
+        del self.events[:-KEPT_EVENTS]

@@ -17,11 +17,11 @@ from aiokafka import ConsumerRecord, TopicPartition
 from offbeat import snapshot
 from offbeat.durations import SECOND
 from offbeat.engine import Engine
-from offbeat.forecaster import Forecaster
 from offbeat.forecasts import Forecasts
 from offbeat.journal import JournalBatch
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.intake_loop import parse_source
+from offbeat.service.releases import Served
 from offbeat.service.snapshots import Snapshots
 from offbeat_connectors import json_format
 from offbeat_connectors.group import Member, Polled
@@ -45,10 +45,10 @@ class Owned:
 
 
 class EngineLoop:
-    def __init__(self, context: Context, member: Member, forecaster: Forecaster) -> None:
+    def __init__(self, context: Context, member: Member, served: Served) -> None:
         self._context = context
         self._member = member
-        self.forecaster = forecaster  # replaced whole when a release arrives
+        self._served = served
         self.owned: dict[TopicPartition, Owned] = {}
         self._patience = POLL_SECONDS
 
@@ -65,9 +65,9 @@ class EngineLoop:
         for partition in partitions:
             snapshots = Snapshots(context, context.compute, partition, context.kafka.own("snapshots"))
             restored = await snapshots.restore(consumer)
-            engine = Engine(context.settings, self.forecaster)
+            engine = Engine(context.settings, self._served.forecaster)
             if restored.data:
-                engine = await context.compute(snapshot.load, restored.data, context.settings, self.forecaster)
+                engine = await context.compute(snapshot.load, restored.data, context.settings, self._served.forecaster)
             engine.offset = restored.resume_at - 1
             committed = min(marks[partition].offset, restored.end) if partition in marks else 0
             self.owned[partition] = Owned(engine, committed, restored.end - 1, snapshots)
@@ -99,7 +99,7 @@ class EngineLoop:
 
     def _serve_latest(self) -> None:
         for owned in self.owned.values():
-            owned.engine.forecaster = self.forecaster
+            owned.engine.forecaster = self._served.forecaster
 
     def _apply(self, partition: TopicPartition, records: list[ConsumerRecord]) -> list[Outgoing]:
         """Returns the evidence and dead letters."""
@@ -141,7 +141,7 @@ class EngineLoop:
     def _survey(self) -> float:
         """Updates the gauges, and returns the seconds until a forecast is next due."""
         now, owners = wall_clock(), list(self.owned.values())
-        self._context.metrics.show_engines([owned.engine for owned in owners], self.forecaster.name, now)
+        self._context.metrics.show_engines([owned.engine for owned in owners], self._served.forecaster.name, now)
         waits = [due - now for owned in owners if owned.restored and (due := owned.engine.next_due(now)) is not None]
         return min(max(min(waits, default=SECOND) / SECOND, 0), POLL_SECONDS)
 

@@ -19,10 +19,9 @@ from offbeat.learning.jobs import Job, Outcome
 from offbeat.learning.learner import Learner
 from offbeat.packing import unpack
 from offbeat.service.context import Compute, Context, log
-from offbeat.service.releases import ReleaseReader, ReleaseWriter
+from offbeat.service.releases import ReleaseWriter, Served
 from offbeat.service.snapshots import Snapshots
 from offbeat.service.trainer import Trainer
-from offbeat.trained import TrainedModel
 from offbeat_connectors.group import Member, Polled
 from offbeat_connectors.kafka import Outgoing
 
@@ -32,8 +31,8 @@ SNAPSHOT_INTERVALS = 5  # its state is larger than an Engine's, and less urgent 
 
 
 class LearnerLoop:
-    def __init__(self, context: Context, member: Member, given: TrainedModel | None, releases: ReleaseReader) -> None:
-        self._context, self._member, self._given, self._releases = context, member, given, releases
+    def __init__(self, context: Context, member: Member, served: Served) -> None:
+        self._context, self._member, self._served = context, member, served
         self._compute = Compute("learner")  # its own thread: Engines must not queue behind it
         self._trainer = Trainer()
         self._partition = TopicPartition(context.kafka.own("evidence"), 0)
@@ -52,7 +51,7 @@ class LearnerLoop:
         self._offset, self._caught_up_at = restored.resume_at - 1, restored.end - 1
         self._committed = min(marks[self._partition].offset, restored.end) if marks else 0
         self._writer = ReleaseWriter(context.cluster, context.kafka)
-        self._term = self._releases.latest.term + 1 if self._releases.latest else 0
+        self._term = self._served.term + 1
         self._running: tuple[Job, Future[Outcome]] | None = None
         self._settled = False  # whether the first release has gone out
         self._released, self._released_at, self._finished_at = self._offset, 0.0, 0.0
@@ -67,8 +66,8 @@ class LearnerLoop:
             await self._compute(self._observe, learner, records)
         if self._offset < self._caught_up_at:
             return
-        if self._given and not self._settled:
-            learner.give(self._given)
+        if self._served.unheard:
+            learner.give(self._served.unheard)
         if self._running and self._running[1].done():
             learner.finish(self._running[0], self._running[1].result())
             self._context.metrics.training_runs.inc()

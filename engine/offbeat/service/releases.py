@@ -1,14 +1,20 @@
 """The versions topic, which carries the Learner's releases to every worker; and operators' commands to the Learner."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from aiokafka import TopicPartition
 
+from offbeat.errors import UsageError
+from offbeat.forecaster import Forecaster
 from offbeat.learning import state
 from offbeat.learning.learner import Release
 from offbeat.packing import pack
-from offbeat.settings import KafkaSettings
+from offbeat.service.context import log
+from offbeat.settings import KafkaSettings, Settings
+from offbeat.trained import TrainedModel
+from offbeat.tuning import Tuning
 from offbeat_connectors import chunks
 from offbeat_connectors.kafka import Cluster, Outgoing
 
@@ -65,6 +71,29 @@ class ReleaseReader:
             return False
         self.latest = release
         return True
+
+
+class Served:
+    """What this worker forecasts with: the latest release, or the model that it was started with."""
+
+    def __init__(self, settings: Settings, given: TrainedModel | None) -> None:
+        self._settings = settings
+        self.forecaster = self._given = Forecaster(settings, given)  # replaced whole, so swaps are atomic
+        self.unheard = given  # until a release shows that the Learner has heard of it
+        self.term = -1
+
+    def update(self, release: Release) -> None:
+        catalogue, frozen, self.term = release.catalogue, not self._settings.learning.enabled, release.term
+        if catalogue.given == self._given.name:
+            self.unheard = None
+        if not catalogue.pinned and (self.unheard or (frozen and self._given.model)):
+            self.forecaster = self._given
+            return
+        try:
+            release = replace(release, tuning=Tuning()) if frozen else release
+            self.forecaster = release.forecaster(self._settings, self.forecaster)
+        except UsageError as error:  # made under other settings; a Learner with these ones drops it
+            log.warning("not serving %s: %s", catalogue.serving, error)
 
 
 async def send_command(cluster: Cluster, kafka: KafkaSettings, command: Command, version: str) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 
 import polars as pl
 from aiokafka import TopicPartition, errors
@@ -12,21 +11,19 @@ from aiokafka import TopicPartition, errors
 from offbeat.api import Backend, serving
 from offbeat.durations import SECOND
 from offbeat.engine import Engine
-from offbeat.errors import StateError, UsageError
+from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
 from offbeat.forecasts import Forecasts
 from offbeat.intake import Intake
-from offbeat.learning.learner import Release
 from offbeat.metrics import Metrics
 from offbeat.service.context import Context, log
 from offbeat.service.engine_loop import EngineLoop
 from offbeat.service.intake_loop import IntakeLoop
 from offbeat.service.learner_loop import LearnerLoop
-from offbeat.service.releases import ReleaseReader
+from offbeat.service.releases import ReleaseReader, Served
 from offbeat.service.topics import ensure_topics
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.trained import TrainedModel
-from offbeat.tuning import Tuning
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.group import Member
 from offbeat_connectors.kafka import connect
@@ -40,17 +37,15 @@ BROKER_PATIENCE_SECONDS = 5.0
 
 async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | None) -> None:
     """Serves until SIGTERM or SIGINT. Raises if anything fails, or if the stop overruns `kafka.stop_timeout`."""
-    forecaster, stop = Forecaster(settings, model), asyncio.Event()
+    served, stop = Served(settings, model), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     metrics = Metrics(settings)
     backend = Backend(settings, metrics)
     async with serving(backend) as address:
         log.info("metrics and API at %s", address)
-        working, stopping = (
-            asyncio.create_task(_work(backend, kafka, forecaster, stop)),
-            asyncio.create_task(stop.wait()),
-        )
+        working = asyncio.create_task(_work(backend, kafka, served, stop))
+        stopping = asyncio.create_task(stop.wait())
         await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         try:
@@ -60,12 +55,12 @@ async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | No
     log.info("stopped")
 
 
-async def _work(backend: Backend, kafka: KafkaSettings, forecaster: Forecaster, stop: asyncio.Event) -> None:
+async def _work(backend: Backend, kafka: KafkaSettings, served: Served, stop: asyncio.Event) -> None:
     settings = backend.settings
     async with AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(connect(kafka.bootstrap))
         context = Context(settings, kafka, cluster, backend.metrics, await ensure_topics(cluster, kafka))
-        await context.compute(_warm_up, settings, forecaster)
+        await context.compute(_warm_up, settings, served.forecaster)
         session = kafka.session_timeout // 1000
         timing = {"session_timeout_ms": session, "heartbeat_interval_ms": min(session // 3, 1000)}
         inputs = await stack.enter_async_context(cluster.consumer(kafka.group, **timing))
@@ -74,16 +69,12 @@ async def _work(backend: Backend, kafka: KafkaSettings, forecaster: Forecaster, 
         owner = Member(journal, kafka.own("journal"), JOURNAL_RECORDS_PER_BATCH, deadline=0)
         evidence = await stack.enter_async_context(cluster.consumer(kafka.own("learner"), **timing))
         student = Member(evidence, kafka.own("evidence"), EVIDENCE_RECORDS_PER_BATCH, EVIDENCE_DEADLINE_SECONDS)
-        intake, engines = IntakeLoop(context, reader), EngineLoop(context, owner, forecaster)
-        given, releases = forecaster.model, ReleaseReader(cluster, kafka)
-        learner = LearnerLoop(context, student, given, releases)
-        stack.callback(learner.close)
-
-        def serve(release: Release) -> None:
-            engines.forecaster = _served(release, settings, given, engines.forecaster)
-
+        releases = ReleaseReader(cluster, kafka)
         if release := await releases.catch_up():
-            serve(release)
+            served.update(release)
+        intake, engines = IntakeLoop(context, reader), EngineLoop(context, owner, served)
+        learner = LearnerLoop(context, student, served)
+        stack.callback(learner.close)
 
         async def peek(entity: str, horizons: Sequence[int]) -> Forecasts | None:
             return await context.compute(engines.peek, entity, horizons)
@@ -91,12 +82,12 @@ async def _work(backend: Backend, kafka: KafkaSettings, forecaster: Forecaster, 
         broker = asyncio.Event()
         backend.peek = peek
         backend.ready = lambda: reader.joined and engines.ready and broker.is_set() and not stop.is_set()
-        log.info('forecasting from "%s" to "%s" with the model %s', kafka.input, kafka.output, engines.forecaster.name)
+        log.info('forecasting from "%s" to "%s" with the model %s', kafka.input, kafka.output, served.forecaster.name)
         try:
             async with asyncio.TaskGroup() as tasks:
                 helpers = [
                     tasks.create_task(_watch(context, intake, engines, broker)),
-                    tasks.create_task(releases.follow(serve)),
+                    tasks.create_task(releases.follow(served.update)),
                 ]
                 loops = (reader.run(intake, stop), owner.run(engines, stop), student.run(learner, stop))
                 await asyncio.wait([tasks.create_task(loop) for loop in loops])
@@ -104,19 +95,6 @@ async def _work(backend: Backend, kafka: KafkaSettings, forecaster: Forecaster, 
                     helper.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-
-
-def _served(release: Release, settings: Settings, given: TrainedModel | None, current: Forecaster) -> Forecaster:
-    """What this worker should serve, now that `release` is the latest."""
-    frozen, catalogue = not settings.learning.enabled, release.catalogue
-    # A model that the Learner has not yet heard of is the operator's latest word, unless they pinned another.
-    if given and not catalogue.pinned and (frozen or given.version not in catalogue.given):
-        return current if current.name == given.version else Forecaster(settings, given)
-    try:
-        return (replace(release, tuning=Tuning()) if frozen else release).forecaster(settings, current)
-    except UsageError as error:  # made under other settings; a Learner with these ones drops it
-        log.warning("not serving %s: %s", catalogue.serving, error)
-        return current
 
 
 def _warm_up(settings: Settings, forecaster: Forecaster) -> None:
