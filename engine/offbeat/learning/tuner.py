@@ -22,13 +22,13 @@ BLEND_PRIOR = 10.0  # log-odds for the model alone against no model at all
 POOLING = 0.5  # weight of a variable's other horizons
 
 STRETCHES = 2 ** np.arange(-1, 5.01, 1 / 16)  # the factors by which an interval may be stretched
-STRETCH_MEMORY = 1000  # scores
+STRETCH_MEMORY = 3000  # scores
 STRETCH_PRIOR = 30  # scores' worth of belief that the raw interval is right
 # Adaptive conformal inference (Gibbs and Candes, 2021): each score moves the level at which misses are read.
-LEVEL_RATE = 0.001
+LEVEL_RATE = 0.0004
 # An interval is narrowed only if it misses this share less often than it should. A variable that mostly repeats
 # over-covers at no cost, and narrowing its interval would only make its real moves miss by more.
-TOLERATED_EXCESS = 0.2
+TOLERATED_EXCESS = 0.25
 FLOORS = np.array([0.5, 0.02])  # least half-width of a baseline's and a model's interval, in mean errors
 
 SUMS = np.dtype(
