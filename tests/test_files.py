@@ -36,6 +36,12 @@ def test_a_file_as_people_save_it(read, text):
     assert read(text) == EXPECTED
 
 
+def test_numbers_as_spreadsheets_write_them(read):
+    cells = ["\N{MINUS SIGN}2,25", "1\N{NARROW NO-BREAK SPACE}234,5", "12 34", ""]
+    rows = read("entity;time;variable;value\n" + "".join(f"a;2026-03-01T00:00Z;x;{cell}\n" for cell in cells))
+    assert [row[3:] for row in rows] == [(-2.25, None), (1234.5, None), (None, "bad_value"), (None, None)]
+
+
 def test_other_formats_agree(read, tmp_path):
     assert read(record(0, 84, "HR", "007") + b"\r\n\n" + record(1, 37.5, "Temp", "007"), "r.jsonl") == EXPECTED
     table = pl.DataFrame([row[:4] for row in EXPECTED], ["entity", "time", "variable", "value"], orient="row")

@@ -54,7 +54,7 @@ def test_intervals_are_brought_to_their_nominal_coverage(ward_model, shift):
     coverages = [
         tally.coverage for name, _, tally in second_half(WARD, model).tallies() if name in ("HR", "MAP", "SpO2")
     ]
-    assert coverages == pytest.approx([0.91] * 6, abs=0.03)  # the aim is 0.90 to 0.92
+    assert coverages == pytest.approx([0.91] * 6, abs=0.03)  # the aim is 0.90 to 0.925
 
 
 def test_chances_are_calibrated():

@@ -40,7 +40,7 @@ def read_readings(path: Path, timezone: str | None = None, max_record_bytes: int
             decoded = decoded.with_columns(row=pl.Series(list(lines), dtype=pl.Int64))
         else:
             table = _read_table(path, READING_COLUMNS)
-            decoded = from_frame(_with_decimal_points(path, table), timezone).with_columns(table["row"])
+            decoded = from_frame(_with_plain_numbers(path, table), timezone).with_columns(table["row"])
     if decoded.is_empty():
         raise ConnectorError(f"{path} holds no readings")
     faults = decoded.filter(pl.col("reason").is_not_null())
@@ -149,10 +149,12 @@ def _read_delimited(path: Path, required: Sequence[str]) -> tuple[list[str], pl.
     return names, table, pl.DataFrame({"row": numbers, "reason": reasons}, {"row": pl.Int64, "reason": pl.String})
 
 
-def _with_decimal_points(path: Path, table: pl.DataFrame) -> pl.DataFrame:
+def _with_plain_numbers(path: Path, table: pl.DataFrame) -> pl.DataFrame:
     if table["value"].dtype != pl.String:
         return table
-    text = table["value"].str.strip_chars()
+    # Spreadsheets also export a true minus sign, and several kinds of space between thousands.
+    text = table["value"].str.normalize("NFKC").str.strip_chars().str.replace("\N{MINUS SIGN}", "-")
+    text = text.str.replace_all(" ", "").zip_with(text.str.contains(r"^[+-]?\d{1,3}( \d{3})+([.,]\d*)?$"), text)
     commas = text.str.contains(r"^[+-]?[\d.]*\d,\d[\d,.]*([eE][+-]?\d+)?$")
     if commas.any():
         # "1,5" can only be a decimal comma. "1,234" could be either, and so could any mix of commas and points.
