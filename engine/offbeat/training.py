@@ -22,10 +22,12 @@ from offbeat_models.training import Lesson, Schedule, fit
 
 BATCH = 64
 RATE = 0.005
+SHORT_RUN = 1500  # steps; a longer run takes a lower rate, which rare variables gain most from
 MEMORY_EPOCHS = 3.0  # weight decay is set so that the weights forget over this many passes through the data
 WEIGHT_DECAYS = (0.05, 2.0)
 HIDDEN_SHARE = 0.1  # of series, hidden from the network in each lesson
 UNSEEN_WEIGHT = 0.1  # of targets whose variable has no reading in the window; the service never asks for these
+AMPLE_ORIGINS = 40_000  # beyond this, those two shrink: the data then has missing variables enough of its own
 SCARCE_ORIGINS = 4000  # at or below this, inputs are disturbed at full strength
 FEATURE_NOISE = 0.4
 MIN_STEPS = 100
@@ -67,7 +69,8 @@ def train(
 
     options = settings.model.model_dump(include={"width", "kernels"}, exclude_none=True)
     network = build(settings.model.name, encoder.shape, settings.seed, **options)
-    schedule = Schedule(steps, RATE, _weight_decay(RATE, MEMORY_EPOCHS * origins))
+    rate = RATE * min(SHORT_RUN / steps, 1) ** 0.5
+    schedule = Schedule(steps, rate, _weight_decay(rate, MEMORY_EPOCHS * origins))
     return TrainedModel(fit(network, lessons(), schedule, settings.model.device), encoder)
 
 
@@ -149,7 +152,8 @@ def _lesson(
     variables = history.variables
     fence = encoder.fence(variables)
     series = describe(examples.windows, variables, history.forecast, fence)
-    shown = rng.random(len(series.window)) >= HIDDEN_SHARE
+    need = min(AMPLE_ORIGINS / encoder.experience, 1) ** 0.5
+    shown = rng.random(len(series.window)) >= HIDDEN_SHARE * need
     found = series.find(examples.queries.window, examples.queries.variable)
     low, high = fence[examples.queries.variable].T
     usable = np.append(shown, True)[found] & (low <= examples.actual) & (examples.actual <= high)
@@ -161,5 +165,7 @@ def _lesson(
     encoded.batch.features.add_(torch.from_numpy(noise).float())
     variable, seen = queries.variable[encoded.known], found[usable][encoded.known] >= 0
     target = variables.change(variable, encoded.zero, examples.actual[usable][encoded.known]) / encoded.scale
-    weight = emphasis[variable] * np.where(seen, encoded.scale / encoder.steps(variables)[variable], UNSEEN_WEIGHT)
+    weight = emphasis[variable] * np.where(
+        seen, encoded.scale / encoder.steps(variables)[variable], UNSEEN_WEIGHT * need
+    )
     return Lesson(encoded.batch, torch.tensor(target).float(), torch.tensor(weight / len(examples.windows)).float())
