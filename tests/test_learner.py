@@ -57,6 +57,14 @@ def test_cold_start_serves_the_baseline_until_a_model_has_earned_its_place():
     assert pipeline.learner.catalogue.versions[0].relative_mae < 1
 
 
+def test_only_a_model_born_from_the_stream_is_trained_afresh_as_its_data_doubles(ward_model):
+    history = History.of(checked(WARD, SETTINGS), SETTINGS)
+    history.row_cycle = np.arange(len(history.row_cycle)) % 100
+    born = replace(ward_model, encoder=replace(ward_model.encoder, experience=history.origins() / 3))
+    assert [jobs._outgrown(born, history, cycle) for cycle in (40, 99)] == [True, False]
+    assert not jobs._outgrown(ward_model, history, 40)
+
+
 def test_changing_later_data_changes_no_earlier_forecast(ward_model):
     cut = WARD["time"][int(0.6 * len(WARD))]
     later = pl.col("time") > cut

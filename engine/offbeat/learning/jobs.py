@@ -25,6 +25,7 @@ INTERVAL_WEIGHT = 0.1  # of the interval score, which is about six times the abs
 PROMOTE_AT = 0.25
 ROLL_BACK_AT = 3.0
 MIN_REGRESSION = 0.01
+YOUNG_ORIGINS = 10_000
 ABANDON_AT = 0.1  # a candidate this much worse than the serving model is not trained further
 
 
@@ -91,7 +92,7 @@ def run(job: Job) -> Outcome:
     if not (candidate and student) or (candidate_trial and not candidate_trial.gain > -ABANDON_AT):
         candidate = student = serving
     try:
-        if candidate and student:
+        if candidate and student and not _outgrown(student, history, job.cycle):
             student = training.fine_tune(student, history, job.cycle, settings)
             candidate = training.averaged(candidate, student)
         else:
@@ -99,6 +100,13 @@ def run(job: Job) -> Outcome:
     except (ModelError, UsageError) as error:
         return Outcome(failure=str(error))
     return Outcome(candidate_trial, predecessor_trial, candidate.to_bytes(), student.to_bytes())
+
+
+def _outgrown(model: TrainedModel, history: History, cycle: int) -> bool:
+    """Whether a model that learned only from a young stream is better trained afresh: each time its data doubles."""
+    before, now = max(history.origins() - history.origins(since=cycle), 1), history.origins()
+    from_stream = model.encoder.experience < 1.05 * before
+    return from_stream and now < YOUNG_ORIGINS and int(now).bit_length() > int(before).bit_length()
 
 
 class _Judge:
