@@ -123,7 +123,9 @@ class History:
 
     def windows(self, life: Ints, origin: Ints) -> Windows:
         born = self.start[life]
-        first, end = _search(self.cells, born, self.start[life + 1], origin[:, None] + [-self.forecast.lookback, 0]).T
+        first, end = _search(
+            self.cells, born, self.start[life + 1], np.stack([origin - self.forecast.lookback, origin], axis=1)
+        ).T
         shown, start = _with_statics(self.cells, self._statics, born, first, end, len(self.variables))
         return Windows(origin, start, self.cells.take(shown))
 
