@@ -49,6 +49,7 @@ def offbeat(settings: dict[str, str], *arguments: object) -> dict[str, float]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"offbeat {arguments[0]} failed")
+    # The peak is at least this process's own size when it forked, so Offbeat's rows go before the peers'.
     return {"seconds": round(time.monotonic() - began), "peak_gb": round(usage.ru_maxrss / 2**20, 2)}
 
 
