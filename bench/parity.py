@@ -30,7 +30,7 @@ def compare(folder: Path, model: Path, scratch: Path) -> dict[str, object]:
     stream = folder / "stream.parquet"
     offbeat("backtest", stream, "-c", folder / "offbeat.toml", "-m", model, "--frozen", "-o", scratch / "backtest")
     table = pl.scan_parquet(scratch / "backtest" / "forecasts.parquet")
-    expected = table.join(table.group_by("entity").agg(pl.max("origin")), ["entity", "origin"]).collect()
+    newest = pl.scan_parquet(stream).group_by("entity").agg(origin=pl.max("time")).collect()
     sent = pl.scan_parquet(stream).select(pl.len()).collect().item()
 
     with LocalKafka(scratch / "kafka") as broker:
@@ -47,13 +47,18 @@ def compare(folder: Path, model: Path, scratch: Path) -> dict[str, object]:
         finally:
             deployment.close()
 
+    origins = found.select("entity", "origin").unique()
+    expected = table.join(origins.lazy(), ["entity", "origin"]).collect()
     both = expected.join(found, KEYS, how="full", coalesce=True)
     gap = pl.max_horizontal((pl.col(n) - pl.col(f"{n}_right")).abs() / (1 + pl.col(n).abs()) for n in NUMBERS)
     both = both.with_columns(gap=gap.fill_null(float("inf")))
     return {
         "sent": sent,
         **counts,
-        "entities": expected["entity"].n_unique(),
+        "entities": len(newest),
+        "entities_with_no_forecast": len(newest) - len(origins),
+        # Their last readings jumped more than a look-back, and are held for a second time that never comes.
+        "entities_behind_their_last_reading": len(origins.join(newest, ["entity", "origin"], how="anti")),
         "entities_that_differ": both.filter(pl.col("gap") > 1e-4)["entity"].n_unique(),
         "numbers_compared": len(NUMBERS) * len(both),
         "largest_relative_difference": both["gap"].max(),
@@ -69,4 +74,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         result = compare(task_files.make(options, options.task), options.model, Path(temporary))
     print(json.dumps(result, indent=2))
-    sys.exit(bool(result["entities_that_differ"]))
+    sys.exit(bool(result["entities_that_differ"] or result["entities_with_no_forecast"]))
