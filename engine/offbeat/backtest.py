@@ -63,15 +63,19 @@ def _in_rounds(readings: pl.DataFrame, queries: pl.DataFrame) -> tuple[pl.DataFr
     """Round r has each entity's readings up to its origin number r in the period, then that origin's queries."""
     queries = queries.with_columns(round=pl.col("origin").rank("dense").over("entity", "period").cast(pl.Int64) - 1)
     origins = queries.select("entity", "period", "origin", round=pl.col("round") + 1).unique().sort("origin")
-    readings = readings.join_asof(
-        origins,
-        left_on="time",
-        right_on="origin",
-        by=["entity", "period"],
-        allow_exact_matches=False,
-        check_sortedness=False,
-    ).with_columns(pl.col("round").fill_null(0))
-    return readings.sort("period", "round", maintain_order=True), queries.sort("period", "round", maintain_order=True)
+    readings = (
+        readings.with_row_index("place")
+        .join_asof(
+            origins,
+            left_on="time",
+            right_on="origin",
+            by=["entity", "period"],
+            allow_exact_matches=False,
+            check_sortedness=False,
+        )
+        .with_columns(pl.col("round").fill_null(0))
+    )
+    return readings.sort("period", "round", "place"), queries.sort("period", "round", maintain_order=True)
 
 
 def _steps(ordered: pl.DataFrame) -> dict[tuple[int, int], slice]:
