@@ -23,7 +23,7 @@ class Variant(NamedTuple):
     settings: dict[str, str]
 
 
-MODELS = {"default": {}, "no-kernels": {"MODEL__KERNELS": "0"}}
+MODELS = {"default": {}, "no-kernels": {"MODEL__KERNELS": "0"}, "reimts": {"MODEL__NAME": "reimts"}}
 VARIANTS = {
     "offbeat": Variant("default", {}),
     "frozen": Variant("default", {"LEARNING__ENABLED": "false"}),
@@ -31,6 +31,7 @@ VARIANTS = {
     "no-blend": Variant("default", {"LEARNING__BLEND": "false"}),
     "no-model": Variant(None, {"LEARNING__FINE_TUNE": "false"}),
     "no-kernels": Variant("no-kernels", {}),
+    "reimts": Variant("reimts", MODELS["reimts"]),
 }
 PEERS = {
     "persistence": peers.persistence,

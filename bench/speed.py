@@ -1,6 +1,6 @@
 """KAFNet's inference on observed cells against the dense version: same weights, one thread, best batch size for each.
 
-With --data, the windows are the first 24 hours of PhysioNet stays. Without, they are random ones of about that shape,
+With data, the windows are the first 24 hours of PhysioNet stays. Without, they are random ones of about that shape,
 and only offbeat_models is needed. Each variable in a window is asked for at four horizons.
 """
 
@@ -91,11 +91,12 @@ def main() -> None:
     task_files.add_arguments(parser)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    shape, batcher = physionet_windows(task_files.make(options, "icu-24h")) if options.data else random_windows()
+    real = options.data or options.physionet
+    shape, batcher = physionet_windows(task_files.make(options, "icu-24h")) if real else random_windows()
     results = {name: compare(roughen(build(name, shape)), batcher) for name in ("kafnet-published", "kafnet")}
     headline = {
         "kafnet_vs_dense": results["kafnet-published"]["ratio"],
-        "windows": "PhysioNet" if options.data else "random",
+        "windows": "PhysioNet" if real else "random",
     }
     text = json.dumps(headline | results, indent=2)
     print(text)

@@ -1,4 +1,4 @@
-"""Finds the accuracy tasks: a folder with tasks.py and its data, named by --data or OFFBEAT_DATA."""
+"""Finds the accuracy tasks: in a folder with tasks.py and its data, or for the ICU ones, in PhysioNet's own files."""
 
 import argparse
 import json
@@ -10,16 +10,29 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, default=os.environ.get("OFFBEAT_DATA"), help="the folder with tasks.py")
+    parser.add_argument("--physionet", type=Path, help="or, for ICU tasks, the folder with PhysioNet 2012's three sets")
     parser.add_argument("--work", type=Path, default=Path(".cache/bench"), help="where tasks and results are kept")
 
 
-def _tasks(options: argparse.Namespace, *arguments: object) -> str:
+def _script(options: argparse.Namespace) -> Path:
     scripts = [options.data / "tasks.py", options.data.parent / "tasks.py"] if options.data else []
-    script = next((path for path in scripts if path.is_file()), None)
-    if script is None:
-        sys.exit("this benchmark needs the folder with tasks.py: give --data, or set OFFBEAT_DATA")
-    command = [sys.executable, "-B", str(script), *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    if script := next((path for path in scripts if path.is_file()), None):
+        return script
+    sys.exit("this benchmark needs data: give --physionet or --data, or set OFFBEAT_DATA")
+
+
+def _tasks(options: argparse.Namespace, *arguments: object) -> str:
+    maker = [Path(__file__).with_name("icu_tasks.py"), options.physionet] if options.physionet else [_script(options)]
+    command = [sys.executable, "-B", *map(str, [*maker, *arguments])]
+    finished = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
+    if finished.returncode:
+        sys.exit(finished.returncode)
+    return finished.stdout
+
+
+def physionet_source(options: argparse.Namespace) -> Path:
+    """For `physionet.read`."""
+    return options.physionet or _script(options).parent / "data" / "physionet2012.parquet"
 
 
 def make(options: argparse.Namespace, task: str) -> Path:

@@ -1,19 +1,19 @@
 import os
 
 import pytest
+import torch
+
+torch.set_num_threads(1)  # as the service does. With more, sums come out in an order that depends on the load.
 
 
 @pytest.fixture(scope="session")
 def ward_model():
     """A briefly trained KAFNet for the simulated ward, with a 24 h look-back and horizons up to 4 h."""
-    import torch
-
     from helpers import checked, make_settings
     from offbeat.demo import ward
     from offbeat.history import History
     from offbeat.training import train
 
-    torch.set_num_threads(1)
     settings = make_settings(training={"max_steps": 150}, model={"device": "cpu"})
     return train(History.of(checked(ward.readings(beds=8, hours=300, seed=1), settings), settings), settings)
 

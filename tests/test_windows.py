@@ -114,13 +114,3 @@ def test_memory_levels_off_as_entities_come_and_go():
         engine = pipeline.engine
         sizes.append((engine.store.nbytes, len(engine.entities.names), len(engine.scorer.pending)))
     assert (np.max(sizes[60:], axis=0) <= np.max(sizes[:60], axis=0)).all()
-
-
-def test_sub_windows_are_cut_backwards_from_the_origin():
-    pipeline = Pipeline(make_settings())
-    hours = [1, 4, 4.5, 14, 14.5, 24]
-    pipeline.feed([record(h, 1, name) for h in hours for name in ("HR", "MAP")] + [record(3, 1, entity="b")], NOW)
-    windows = pipeline.engine.windows(np.array([0, 1]))
-    rows, cells = windows.sub_windows(10 * HOUR, 24 * HOUR)
-    assert rows.tolist() == [[0, 2, 4, 6], [0, 0, 0, 1]]  # (0, 4], (4, 14], (14, 24]
-    assert cells.tolist() == [[0, 4, 8, 12], [12, 12, 12, 13]]

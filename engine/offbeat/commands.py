@@ -26,11 +26,11 @@ from offbeat.settings import KafkaSettings, Settings
 from offbeat.terminal import console, progress
 from offbeat.trained import TrainedModel
 from offbeat_connectors import files
-from offbeat_models.worker import choose_device
 
 
 def run(settings: Settings, model_dir: Path | None) -> None:
     torch.set_num_threads(1)  # micro-batches are too small to share out, and the event loop needs a core
+    training.check_model(settings)
     asyncio.run(service.run(settings, _kafka(settings), _model(model_dir)))
 
 
@@ -49,7 +49,7 @@ def models(settings: Settings, command: Command | None, version: str | None) -> 
 
 
 def train(file: Path, settings: Settings, output: Path) -> None:
-    choose_device(settings.model.device)
+    training.check_model(settings)
     torch.set_num_threads(min(max(torch.get_num_threads() - 1, 1), 4))  # one core prepares the batches
     checked = Intake(settings).check(_read(file, settings))
     _tell_rejected(checked.rejected)

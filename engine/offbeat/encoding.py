@@ -1,6 +1,6 @@
 """Between readings in their own units and a network's standardised inputs and outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from offbeat_models import Batch, Shape
 
 _DIFFERENCES = ("previous", "mean", "median", *DECAYS, "slope", "lowest", "highest")
 _LEANS = ("previous", "median", *DECAYS, "slope")
+SHAPE = Shape(variables=0, features=len(_DIFFERENCES) + 14, leans=len(_LEANS) + 1, query_features=9)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Encoder:
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.scalers), features=len(_DIFFERENCES) + 14, leans=len(_LEANS) + 1, query_features=9)
+        return replace(SHAPE, variables=len(self.scalers))
 
     @cached_property
     def _numbers(self) -> dict[str, int]:

@@ -57,21 +57,3 @@ class Windows:
         grid.values[row, cells["variable"]] = cells["value"]
         grid.mask[row, cells["variable"]] = True
         return grid
-
-    def sub_windows(self, period: int, lookback: int) -> tuple[Ints, Ints]:
-        """Cuts each window by time period, backwards from its origin, so that the newest part is always whole.
-
-        Returns the parts' edges, oldest first, twice: as rows of the window's grid, and as positions in `cells`.
-        Both are (W, parts + 1), and part p lies between edges p and p + 1. Parts may be empty.
-        """
-        parts = -(-lookback // period)
-        window, time = self.cell_window(), self.cells["time"]
-        part = parts - 1 - np.minimum((self.origin[window] - time) // period, parts - 1)
-        opens_row = (np.diff(time, prepend=0) != 0) | (np.diff(window, prepend=-1) != 0)
-
-        def edges(counted: Ints) -> Ints:
-            counts = np.bincount(counted, minlength=len(self) * parts).reshape(len(self), parts)
-            return np.pad(counts.cumsum(axis=1), ((0, 0), (1, 0)))
-
-        key = window * parts + part
-        return edges(key[opens_row]), edges(key) + self.start[:-1, None]

@@ -15,6 +15,7 @@ from offbeat.learning.learner import Learner
 from offbeat.scoreboard import Scoreboard
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
+from offbeat.training import check_model
 from offbeat_connectors.columns import from_frame
 
 
@@ -22,6 +23,7 @@ class Pipeline:
     """Times are microseconds since 1970, and `now` is the caller's clock: the wall's, or a replay's."""
 
     def __init__(self, settings: Settings, model: TrainedModel | None = None) -> None:
+        check_model(settings)
         self.settings = settings
         self.intake = Intake(settings)
         self.engine = Engine(settings, Forecaster(settings, model))

@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     SecretStr,
     ValidationError,
     field_validator,
@@ -73,11 +74,23 @@ class ForecastSettings(Table):
 
 
 class ModelSettings(Table):
-    name: Literal["kafnet", "kafnet-published"] = "kafnet"
+    name: str = "kafnet"
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    width: int | None = Field(default=None, ge=4, le=512, multiple_of=2)
-    kernels: int = Field(default=4, ge=0, le=64)
     max_variables: int = Field(default=128, ge=1, le=1024)
+    width: int | None = Field(default=None, ge=4, le=512, multiple_of=2)
+    kernels: int | None = Field(default=None, ge=0, le=64)
+    backbone: Literal["grafiti", "mtan", "gru-d", "primenet", "timecheat", "raindrop", "kafnet"] | None = None
+    periods: tuple[PositiveDuration, ...] | None = None
+    backbone_width: int | None = Field(default=None, ge=4, le=512, multiple_of=4)
+    layers: int | None = Field(default=None, ge=1, le=8)
+    options: dict[str, JsonValue] = {}
+
+    def architecture(self, lookback: int) -> dict[str, Any]:
+        """The options that were given, as the model's constructor takes them."""
+        given = self.model_dump(exclude={"name", "device", "max_variables", "options"}, exclude_none=True)
+        if self.periods is not None:
+            given["periods"] = sorted({period / lookback for period in self.periods}, reverse=True)
+        return given | self.options
 
 
 class TrainingSettings(Table):

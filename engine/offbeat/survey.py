@@ -9,6 +9,7 @@ from offbeat.history import History
 
 FENCE_WIDTHS = 3  # beyond the bulk of a variable's values, in widths of that bulk
 AMOUNT_FENCE_WIDTHS = 30  # real amounts have far longer tails
+SAMPLE_WINDOWS = 2000
 NO_FENCE = (-1e30, 1e30)
 
 
@@ -20,6 +21,8 @@ class Survey:
         self.window_cells = max(len(history.draw(rng, 32, chances).windows.cells) / 32, 1)
         self._size = int(np.clip(cells / self.window_cells, 64, 20_000))
         examples = history.draw(rng, self._size, chances)
+        # About one window per horizon at most: closer ones would pass the same readings off as more evidence.
+        self.sample = examples.windows.take(np.arange(min(self._size, SAMPLE_WINDOWS, int(history.origins() / 4) + 1)))
         series = describe(examples.windows, history.variables, history.forecast)
         found = series.find(examples.queries.window, examples.queries.variable)
         self._variable = examples.queries.variable[found >= 0]

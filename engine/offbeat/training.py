@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from offbeat.arrays import Floats
-from offbeat.encoding import Encoder, Scaler
+from offbeat.encoding import SHAPE, Encoder, Scaler
 from offbeat.errors import UsageError
 from offbeat.features import describe
 from offbeat.history import Examples, History
@@ -17,8 +17,9 @@ from offbeat.settings import Settings
 from offbeat.survey import NO_FENCE, Survey
 from offbeat.trained import TrainedModel
 from offbeat_models import build
-from offbeat_models.registry import widened
+from offbeat_models.registry import find, shared_weights, widened
 from offbeat_models.training import Lesson, Schedule, fit
+from offbeat_models.worker import choose_device
 
 BATCH = 64
 RATE = 0.005
@@ -46,6 +47,13 @@ NEW_VARIABLE_READINGS = 50
 AVERAGING = 0.8  # the share of the running average that each run leaves in place
 
 
+def check_model(settings: Settings) -> None:
+    """Raises ModelError now for what would otherwise stop a training run, perhaps hours later."""
+    options = settings.model.architecture(settings.forecast.lookback)
+    build(settings.model.name, replace(SHAPE, variables=1), **options)
+    choose_device(settings.model.device)
+
+
 def train(
     history: History, settings: Settings, on_progress: Callable[[int, int], None] = lambda done, total: None
 ) -> TrainedModel:
@@ -67,10 +75,14 @@ def train(
             on_progress(step, steps)
             yield lesson
 
-    options = settings.model.model_dump(include={"width", "kernels"}, exclude_none=True)
+    sample = describe(survey.sample, history.variables, history.forecast, encoder.fence(history.variables))
+    options = find(settings.model.name).options_for(
+        encoder.encode(sample, sample.at_horizons(sample.newest, (0,))).batch
+    )
+    options |= settings.model.architecture(settings.forecast.lookback)
     network = build(settings.model.name, encoder.shape, settings.seed, **options)
     rate = RATE * min(SHORT_RUN / steps, 1) ** 0.5
-    schedule = Schedule(steps, rate, _weight_decay(rate, MEMORY_EPOCHS * origins))
+    schedule = Schedule(steps, rate, _weight_decay(rate, MEMORY_EPOCHS * origins), settings.seed)
     return TrainedModel(fit(network, lessons(), schedule, settings.model.device), encoder)
 
 
@@ -99,9 +111,8 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
     chances = RECENT_SHARE * history.chances(recent) + (1 - RECENT_SHARE) * history.chances()
     steps = int(np.clip(TUNING_EPOCHS * new / BATCH, *TUNING_STEPS))
     steps = min(steps, int(TUNING_CELL_BUDGET / BATCH / survey.window_cells) + 3)
-    schedule = Schedule(
-        steps, TUNING_RATE * share, _weight_decay(TUNING_RATE, TUNING_MEMORY_EPOCHS * experience) * share**2
-    )
+    decay = _weight_decay(TUNING_RATE, TUNING_MEMORY_EPOCHS * experience) * share**2
+    schedule = Schedule(steps, TUNING_RATE * share, decay, settings.seed + cycle)
     network = widened(model.network, len(scalers), settings.seed)
     return TrainedModel(fit(network, _lessons(survey, encoder, chances, rng), schedule, settings.model.device), encoder)
 
@@ -109,9 +120,8 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
 def averaged(average: TrainedModel, student: TrainedModel) -> TrainedModel:
     """Moves a running average of weights towards the student's. It forecasts better than any one run's weights do."""
     network = copy.deepcopy(student.network)
-    old = average.network.state_dict()
-    for name, weights in network.state_dict().items():
-        weights[tuple(slice(size) for size in old[name].shape)].lerp_(old[name].cpu(), AVERAGING)
+    for new, old in shared_weights(network, average.network):
+        new.lerp_(old, AVERAGING)
     return TrainedModel(network, student.encoder)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from offbeat_models.contract import Batch
 from offbeat_models.kernels import FusedPool
 
+TIME_WIDTH = 10
+
 
 class TimeEmbedding(nn.Module):
     """One linear term, then sines, then cosines, of learned frequencies and phases."""
@@ -34,13 +36,13 @@ class KernelAggregation(nn.Module):
     sees the mask, which tells a zero from a gap, and the kernels keep their place relative to the newest reading.
     """
 
-    def __init__(self, kernels: int, channels: int, time_width: int, *, published: bool) -> None:
+    def __init__(self, kernels: int, channels: int, *, published: bool) -> None:
         super().__init__()
         self.published = published
         self.widen = nn.Conv1d(1 if published else 2, channels, 3, padding=1)
         self.narrow = nn.Conv1d(channels, 1, 1)
-        self.time = TimeEmbedding(time_width)
-        self.time_mix = nn.Linear(time_width, 1)
+        self.time = TimeEmbedding(TIME_WIDTH)
+        self.time_mix = nn.Linear(TIME_WIDTH, 1)
         self.centres = nn.Parameter(torch.linspace(0, 1, kernels))
         self.log_widths = nn.Parameter(torch.full((kernels,), 0.0 if published else -2.0))
         self.gates = nn.Parameter(torch.zeros(kernels))

@@ -13,6 +13,12 @@ def feed_forward(width: int, hidden: int) -> nn.Sequential:
     return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
 
 
+def position_code(positions: Tensor, width: int) -> Tensor:
+    """The Transformer's fixed sines and cosines, (positions, width)."""
+    angles = positions[:, None] * 10000.0 ** (-torch.arange(0, width, 2, device=positions.device) / width)
+    return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
+
+
 def _fourier_matrices(width: int) -> tuple[Tensor, Tensor]:
     """The packed real transform along the feature axis and its way back, each (width out, width in)."""
     half = width // 2

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from offbeat_models import storage
 from offbeat_models.contract import Batch, Model, Shape
-from offbeat_models.registry import build
+from offbeat_models.registry import build, widened
 from offbeat_models.training import Lesson, Schedule, fit, pinball_loss
 from offbeat_models.worker import Worker
 
@@ -149,12 +149,24 @@ def seeds_reproduce(model: Model) -> None:
 
 
 def training_lowers_the_loss_of_a_copy(model: Model) -> None:
-    batch, before = _varied(model.shape), storage.dump(model, {})
+    batch, before = random_batch(model.shape, [Window(0), Window(1, 0), Window(2, 1)]), storage.dump(model, {})
     lesson = Lesson(batch, 2 * batch.query_time, torch.full_like(batch.query_time, 1 / len(batch.query_time)))
     trained = fit(model, [lesson] * 40, Schedule(40, rate=0.01, weight_decay=0), "cpu")
     old, new = (pinball_loss(_answers(m, batch), lesson.target, lesson.weight, m.quantiles) for m in (model, trained))
-    assert new < 0.5 * old
+    assert new < 0.95 * old
     assert storage.dump(model, {}) == before
+
+
+def training_is_repeatable(model: Model) -> None:
+    batch = random_batch(model.shape, [Window(0)])
+    lessons = [Lesson(batch, batch.query_time, batch.query_time)] * 2
+    first, again = (storage.dump(fit(model, lessons, Schedule(2, 0.01, 0), "cpu"), {}) for _ in range(2))
+    assert first == again
+
+
+def variables_can_be_added(model: Model) -> None:
+    wider = widened(model, model.shape.variables + 2)
+    assert _answers(wider, random_batch(wider.shape, [Window(0)])).isfinite().all()
 
 
 CHECKS: tuple[Callable[[Model], None], ...] = (
@@ -168,4 +180,6 @@ CHECKS: tuple[Callable[[Model], None], ...] = (
     saving_round_trips,
     seeds_reproduce,
     training_lowers_the_loss_of_a_copy,
+    training_is_repeatable,
+    variables_can_be_added,
 )

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from offbeat_models.ragged import pick
+
 QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
 
 
@@ -60,15 +62,16 @@ class Batch:
         return table.index_put((self.series_window, self.series_variable), per_series)
 
     def for_queries(self, table: Tensor) -> Tensor:
-        """Picks (Q, ...) from (W, variables, ...)."""
-        return table.flatten(0, 1).index_select(0, self.query_window * table.shape[1] + self.query_variable)
+        """Picks (Q, width) from (W, variables, width)."""
+        return pick(table.flatten(0, 1), self.query_window * table.shape[1] + self.query_variable)
 
 
 class Model(nn.Module):
     """Maps a Batch to (Q, len(quantiles)) standardised values, ascending along the last axis.
 
     An answer depends on the weights, its own window and its own query, and on nothing else in the batch.
-    `type(model)(model.shape, **model.options)` builds the same architecture.
+    `type(model)(model.shape, **model.options)` builds the same architecture. With more variables, each tensor may only
+    grow at the far end of its axes, so that what was learned keeps its place.
     """
 
     name: ClassVar[str]
@@ -78,3 +81,8 @@ class Model(nn.Module):
         self.shape = shape
         self.options = options
         self.quantiles = quantiles
+
+    @classmethod
+    def options_for(cls, sample: Batch) -> dict[str, Any]:
+        """Options chosen from a sample of the training windows. Those that the user gives come first."""
+        return {}

@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from offbeat_models.aggregation import KernelAggregation
-from offbeat_models.attention import FrequencyBlock
+from offbeat_models.aggregation import TIME_WIDTH, KernelAggregation
+from offbeat_models.attention import FrequencyBlock, position_code
 from offbeat_models.contract import QUANTILES, Batch, Model, ModelError, Shape
 from offbeat_models.served import AnchoredHead, Mixing
-
-TIME_WIDTH = 10
 
 
 def _check_width(width: int, heads: int) -> None:
@@ -27,16 +25,15 @@ class PublishedKAFNet(Model):
         options = {"width": width, "kernels": kernels, "channels": channels, "blocks": blocks, "heads": heads}
         super().__init__(shape, options, quantiles=(0.5,))
         _check_width(width, heads)
-        self.aggregate = KernelAggregation(kernels, channels, TIME_WIDTH, published=True)
+        self.aggregate = KernelAggregation(kernels, channels, published=True)
         self.embed = nn.Linear(kernels + 1, width)
         self.blocks = nn.ModuleList(FrequencyBlock(width, heads, 4 * width) for _ in range(blocks))
         self.summary = nn.Linear(width, width)
         self.head = nn.Sequential(
             nn.Linear(width + TIME_WIDTH, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1)
         )
-        angles = torch.outer(torch.arange(shape.variables), 10000.0 ** (-torch.arange(0, width, 2) / width))
         self.identity: Tensor
-        self.register_buffer("identity", torch.stack([angles.sin(), angles.cos()], 2).flatten(1), persistent=False)
+        self.register_buffer("identity", position_code(torch.arange(shape.variables), width), persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
         flagged = nn.functional.pad(self.aggregate(batch), (0, 1), value=1.0)
@@ -59,7 +56,7 @@ class KAFNet(Model):
         options = {"width": width, "kernels": kernels, "channels": channels, "blocks": blocks, "heads": heads}
         super().__init__(shape, options, QUANTILES)
         _check_width(width, heads)
-        self.aggregate = KernelAggregation(kernels, channels, TIME_WIDTH, published=False)
+        self.aggregate = KernelAggregation(kernels, channels, published=False)
         self.embed = nn.Linear(kernels + shape.features + 1, width)
         self.identity = nn.Parameter(0.3 * torch.randn(shape.variables, width))
         self.blocks = nn.ModuleList(FrequencyBlock(width, heads, 2 * width) for _ in range(blocks))

@@ -35,10 +35,10 @@ class AnchoredHead(nn.Module):
     daily cycle cheap to learn. One gate scales it all: variables that mostly repeat need exactly no change.
     """
 
-    def __init__(self, shape: Shape, width: int, time_width: int) -> None:
+    def __init__(self, shape: Shape, width: int, code_width: int) -> None:
         super().__init__()
         self.token = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
-        self.query = nn.Linear(time_width + shape.query_features, width)
+        self.query = nn.Linear(code_width + shape.query_features, width)
         self.hidden = nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU())
         self.sizes = [1, 1, 1, shape.leans, len(QUANTILES) - 1]
         self.out = nn.Linear(width, sum(self.sizes))

@@ -26,6 +26,7 @@ class Schedule:
     steps: int
     rate: float
     weight_decay: float
+    seed: int = 0  # of dropout and the like
 
 
 def pinball_loss(answers: Tensor, target: Tensor, weight: Tensor, quantiles: tuple[float, ...]) -> Tensor:
@@ -45,6 +46,13 @@ def fit(
     """A trained copy of `model`, on the CPU. The rate warms up briefly, then falls linearly to zero."""
     place = choose_device(device)
     student = copy.deepcopy(model).to(place).train()
+    with torch.random.fork_rng(devices=[place] if place.type == "cuda" else []):
+        torch.manual_seed(schedule.seed)
+        _descend(student, lessons, schedule, place)
+    return student.cpu().eval()
+
+
+def _descend(student: Model, lessons: Iterable[Lesson], schedule: Schedule, place: torch.device) -> None:
     groups = [
         {"params": [p for p in student.parameters() if p.ndim > 1], "weight_decay": schedule.weight_decay},
         {"params": [p for p in student.parameters() if p.ndim <= 1], "weight_decay": 0.0},
@@ -62,4 +70,3 @@ def fit(
             raise ModelError(f"training diverged at step {step + 1}")
         optimiser.step()
     optimiser.zero_grad()
-    return student.cpu().eval()

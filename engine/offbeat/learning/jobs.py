@@ -92,7 +92,7 @@ def run(job: Job) -> Outcome:
     if not (candidate and student) or (candidate_trial and not candidate_trial.gain > -ABANDON_AT):
         candidate = student = serving
     try:
-        if candidate and student and not _outgrown(student, history, job.cycle):
+        if candidate and student and _as_asked(student, settings) and not _outgrown(student, history, job.cycle):
             student = training.fine_tune(student, history, job.cycle, settings)
             candidate = training.averaged(candidate, student)
         else:
@@ -100,6 +100,15 @@ def run(job: Job) -> Outcome:
     except (ModelError, UsageError) as error:
         return Outcome(failure=str(error))
     return Outcome(candidate_trial, predecessor_trial, candidate.to_bytes(), student.to_bytes())
+
+
+def _as_asked(model: TrainedModel, settings: Settings) -> bool:
+    """Whether it has the architecture that the settings name. Where they are silent, any will do."""
+    network, asked = model.network, settings.model
+    named = "name" not in asked.model_fields_set or asked.name == network.name
+    return named and all(
+        network.options.get(k, v) == v for k, v in asked.architecture(settings.forecast.lookback).items()
+    )
 
 
 def _outgrown(model: TrainedModel, history: History, cycle: int) -> bool:

@@ -1,0 +1,1 @@
+"""What paper.py needs to repeat the papers' experiments. None of it serves."""

@@ -1,0 +1,102 @@
+"""A batch's windows, cut recursively into sub-windows by time period.
+
+A sub-window, or part, is a range of rows of its window's grid. Cells stay where they are, with their true times.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from offbeat_models.contract import Batch
+
+# In look-backs. Times are float32, so a reading exactly one period old needs this to fall on the older side.
+ROUNDING = 5e-7
+
+
+@dataclass(frozen=True)
+class Level:
+    """P parts, by window and oldest first, any of which may be empty. R rows, by part and time.
+
+    A node is one variable in one part. Queries belong to their window's newest part.
+    """
+
+    batch: Batch
+    variables: int
+    period: float  # in look-backs
+    fan: int  # parts per part of the level above
+    ends: Tensor  # (parts per window,) when each ends
+    row_time: Tensor  # (R,)
+    row_part: Tensor  # (R,)
+    cell_row: Tensor  # (C,) among all R rows
+    cell_variable: Tensor  # (C,)
+
+    @classmethod
+    def whole(cls, batch: Batch, variables: int) -> Self:
+        series = batch.cell_series()
+        rows, cell_row = torch.unique(batch.series_window[series] << 32 | batch.cell_row, return_inverse=True)
+        row_time = batch.cell_time.new_zeros(len(rows)).scatter(0, cell_row, batch.cell_time)
+        ends = batch.cell_time.new_ones(1)
+        return cls(batch, variables, 1.0, 1, ends, row_time, rows >> 32, cell_row, batch.series_variable[series])
+
+    def split(self, period: float) -> Self:
+        """Cuts each part backwards from its end, so that the newest child is whole and only the oldest is short."""
+        fan = fan_out(self.period, period)
+        age = self.ends[self.row_part % len(self.ends)] - self.row_time
+        back = ((age + ROUNDING) / period).long().clamp(0, fan - 1)
+        ends = self.ends[:, None] - period * torch.arange(fan - 1, -1, -1, device=back.device)
+        return replace(self, period=period, fan=fan, ends=ends.flatten(), row_part=(self.row_part + 1) * fan - 1 - back)
+
+    @property
+    def parts(self) -> int:
+        return len(self.batch.span) * len(self.ends)
+
+    @cached_property
+    def row_start(self) -> Tensor:
+        """(P + 1,) part p owns rows row_start[p] to row_start[p + 1]."""
+        return torch.searchsorted(self.row_part, torch.arange(self.parts + 1, device=self.row_part.device))
+
+    @cached_property
+    def cell_node(self) -> Tensor:
+        return self.row_part[self.cell_row] * self.variables + self.cell_variable
+
+    @cached_property
+    def query_part(self) -> Tensor:
+        return (self.batch.query_window + 1) * len(self.ends) - 1
+
+    @cached_property
+    def query_node(self) -> Tensor:
+        return self.query_part * self.variables + self.batch.query_variable
+
+    def references(self, count: int) -> Tensor:
+        """(parts per window, count) times spread evenly over each part, ends included."""
+        return self.ends[:, None] + torch.linspace(-self.period, 0, count, device=self.ends.device)
+
+    def dense_rows(self) -> tuple[Tensor, Tensor]:
+        """(R, variables) values, 0 where unobserved, and their mask."""
+        zeros, where = self.row_time.new_zeros(len(self.row_time), self.variables), (self.cell_row, self.cell_variable)
+        return zeros.index_put(where, self.batch.cell_value), zeros.index_put(where, zeros.new_ones(()))
+
+
+def levels(batch: Batch, variables: int, periods: Sequence[float]) -> list[Level]:
+    """The whole windows, then one level for each of the descending `periods`."""
+    made = [Level.whole(batch, variables)]
+    for period in periods:
+        made.append(made[-1].split(period))
+    return made
+
+
+def parts_per_window(periods: Sequence[float]) -> list[int]:
+    """For each of `levels`."""
+    counts = [1]
+    for above, period in zip([1.0, *periods], periods, strict=False):
+        counts.append(counts[-1] * fan_out(above, period))
+    return counts
+
+
+def fan_out(above: float, period: float) -> int:
+    return math.ceil(above / period - 1e-6)
