@@ -54,13 +54,17 @@ def offbeat(settings: dict[str, str], *arguments: object) -> dict[str, float]:
     return {"seconds": round(time.monotonic() - began), "peak_gb": round(usage.ru_maxrss / 2**20, 2)}
 
 
+def trained(folder: Path, name: str) -> tuple[Path, dict[str, object]]:
+    """A model's folder, and what it cost if it was not there already."""
+    model, arguments = folder / f"model-{name}", [folder / "train.parquet", "-c", folder / "offbeat.toml"]
+    if (model / "model.safetensors").exists():
+        return model, {}
+    return model, {"train": offbeat(MODELS[name], "train", *arguments, "-o", model)}
+
+
 def run_variant(folder: Path, variant: Variant, output: Path) -> dict[str, object]:
-    config, costs, model = ["-c", folder / "offbeat.toml"], {}, []
-    if variant.model:
-        trained = folder / f"model-{variant.model}"
-        if not (trained / "model.safetensors").exists():
-            costs["train"] = offbeat(MODELS[variant.model], "train", folder / "train.parquet", *config, "-o", trained)
-        model = ["-m", trained]
+    path, costs = trained(folder, variant.model) if variant.model else (None, {})
+    config, model = ["-c", folder / "offbeat.toml"], ["-m", path] if path else []
     replay = [folder / "stream.parquet", *config, *model, "--queries", folder / "queries.parquet", "-o", output]
     return costs | {"backtest": offbeat(variant.settings, "backtest", *replay)}
 

@@ -6,7 +6,6 @@ PhysioNet's own files (see physionet.py) and scores itself.
 
 import argparse
 import json
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import polars as pl
 import torch
 
 import physionet
-from offbeat.durations import parse_duration
+from offbeat.durations import HOUR, parse_duration
 from offbeat_models import Model, ModelError, Shape, build
 from offbeat_models.backbones import BACKBONES
 from offbeat_models.periods import choose_periods
@@ -24,11 +23,15 @@ from papers.fitting import Recipe, errors, fit, predict
 from papers.protocols import Protocol, protocol_a, protocol_b
 from papers.samples import Sampler, Samples
 
+WIDTH = 32
 ALONE = [name for name in BACKBONES if name != "kafnet"]
 NAMES = ["best", "kafnet", *ALONE, *(f"reimts-{name}" for name in BACKBONES)]
-# Chosen on validation data; docs/papers.md has the candidates.
-BEST = {"model": "kafnet", "served": True, "members": 1}
-SERVED_RECIPE = {"epochs": 12, "rate": 0.004, "weight_decay": 0.1, "absolute": 0.1, "annealed": True}
+RECIPE = {"epochs": int, "rate": float, "weight_decay": float, "absolute": float}
+# `best` is the mean of these two, which were chosen on validation data. docs/papers.md has the other candidates.
+BEST = [
+    "--model kafnet --served --annealed --epochs 8 --rate 0.004 --weight-decay 0.3 --absolute 0.03",
+    "--model reimts-kafnet --periods 6h --annealed --epochs 10 --rate 0.004 --weight-decay 0.05 --absolute 0.05",
+]
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -40,15 +43,14 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--ablation", choices=[*variants.KAFNET_ABLATIONS, *variants.REIMTS_ABLATIONS])
     parser.add_argument("--served", action="store_true", help="add the service's features and head")
     parser.add_argument("--periods", nargs="*", type=parse_duration, help="such as 12h 6h; by default, from the data")
-    parser.add_argument("--members", type=int, default=1, help="average this many models, from consecutive seeds")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--width", type=int, default=32)
+    parser.add_argument("--width", type=int, default=WIDTH)
     parser.add_argument("--layers", type=int, default=1)
-    for name, kind in (("epochs", int), ("rate", float), ("weight-decay", float), ("absolute", float)):
-        parser.add_argument(f"--{name}", type=kind, help="see papers/fitting.py")
+    recipe = parser.add_argument_group("departures from the protocol's training; see papers/fitting.py")
+    recipe.add_argument("--annealed", action="store_true")
+    for name, kind in RECIPE.items():
+        recipe.add_argument(f"--{name.replace('_', '-')}", type=kind)
     options = parser.parse_args(arguments)
-    if options.model == "best":
-        vars(options).update(BEST)
     fitting = variants.KAFNET_ABLATIONS if options.model == "kafnet" else {}
     fitting = variants.REIMTS_ABLATIONS if options.model.startswith("reimts") else fitting
     if options.ablation and (options.served or options.ablation not in fitting):
@@ -77,9 +79,9 @@ def _periods(options: argparse.Namespace, protocol: Protocol, train: Samples) ->
     return [period / protocol.lookback for period in options.periods]
 
 
-def _model(options: argparse.Namespace, shape: Shape, periods: list[float], seed: int) -> Model:
+def _model(options: argparse.Namespace, shape: Shape, periods: list[float]) -> Model:
+    seed, width, backbone = options.seed, options.width, options.model.removeprefix("reimts-")
     torch.manual_seed(seed)
-    width, backbone = options.width, options.model.removeprefix("reimts-")
     if options.model == "kafnet":
         return build("kafnet", shape, seed) if options.served else variants.kafnet(shape, width, options.ablation)
     if options.served:
@@ -87,43 +89,43 @@ def _model(options: argparse.Namespace, shape: Shape, periods: list[float], seed
     return variants.PointReIMTS(shape, backbone, periods, width, options.layers, options.ablation)
 
 
+def _members(options: argparse.Namespace) -> list[argparse.Namespace]:
+    if options.model != "best":
+        return [options]
+    shared = ["--seed", str(options.seed), *(["--epochs", str(options.epochs)] if options.epochs else [])]
+    return [parse([str(options.source), *line.split(), *shared]) for line in BEST]
+
+
 def run(options: argparse.Namespace) -> dict[str, object]:
     protocol = protocol_a(options.source) if options.protocol == "a" else protocol_b(physionet.read(options.source))
-    sampler = Sampler(protocol)
-    shape, (train, validation, test) = _samples(options, sampler)
-    periods = _periods(options, protocol, train)
-    recipe = Recipe(protocol.epochs, protocol.pooled, protocol.rate_decay)
-    given = {name: getattr(options, name) for name in ("epochs", "rate", "weight_decay", "absolute")}
-    given = {name: value for name, value in given.items() if value is not None}
-    recipe = replace(recipe, **(SERVED_RECIPE if options.served else {}) | given)
-    seeds = range(options.seed, options.seed + options.members)
-    members = [fit(_model(options, shape, periods, seed), train, validation, recipe, seed) for seed in seeds]
-
-    def answer(samples: Samples) -> torch.Tensor:
-        return torch.stack([predict(member.model, samples) for member in members]).mean(dim=0)
-
-    began = time.process_time()
-    answers = answer(validation)
+    sampler, fitted, answers = Sampler(protocol), [], []
+    for member in _members(options):
+        shape, (train, validation, test) = _samples(member, sampler)
+        periods = _periods(member, protocol, train)
+        given = {name: value for name in RECIPE if (value := getattr(member, name)) is not None}
+        recipe = replace(
+            Recipe(protocol.epochs, protocol.pooled, protocol.rate_decay), annealed=member.annealed, **given
+        )
+        fitted.append(fit(_model(member, shape, periods), train, validation, recipe, member.seed))
+        answers.append([predict(fitted[-1].model, samples) for samples in (validation, test)])
+    on_validation, on_test = (torch.stack(split).mean(dim=0) for split in zip(*answers, strict=True))
     result = {
         "model": options.model,
         "ablation": options.ablation,
-        "period_hours": [round(period * protocol.lookback / parse_duration("1h"), 2) for period in periods],
-        "parameters": sum(p.numel() for member in members for p in member.model.parameters() if p.requires_grad),
-        "windows_per_second": round(len(validation) / (time.process_time() - began)),
-        "cpu_seconds": round(sum(member.cpu_seconds for member in members)),
-        "epochs": recipe.epochs,
-        "best_epoch": members[0].best_epoch,
+        "period_hours": [round(period * protocol.lookback / HOUR, 2) for period in periods],
+        "parameters": sum(p.numel() for one in fitted for p in one.model.parameters() if p.requires_grad),
+        "cpu_seconds": round(sum(one.cpu_seconds for one in fitted)),
+        "best_epochs": [one.best_epoch for one in fitted],
         # The most that validation MSE ever rose above its best so far: divergence would show here.
-        "worst_rise": max(round(max(m.curve / np.minimum.accumulate(m.curve)), 2) for m in members),
-        "validation": errors(answers, validation, protocol.pooled),
+        "worst_rise": max(round(max(one.curve / np.minimum.accumulate(one.curve)), 2) for one in fitted),
+        "validation": errors(on_validation, validation, protocol.pooled),
     }
     if options.output:
-        answers = answer(test)
         asked = pl.read_parquet(options.source / "queries.parquet") if options.protocol == "a" else protocol.test.asked
         options.output.parent.mkdir(parents=True, exist_ok=True)
-        asked.with_columns(value=sampler.in_own_units(test, answers)).write_parquet(options.output)
+        asked.with_columns(value=sampler.in_own_units(test, on_test)).write_parquet(options.output)
         if options.protocol == "b":
-            result["test"] = errors(answers, test, protocol.pooled)
+            result["test"] = errors(on_test, test, protocol.pooled)
     return result
 
 

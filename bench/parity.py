@@ -11,12 +11,7 @@ from pathlib import Path
 import polars as pl
 
 import task_files
-
-ROOT = Path(__file__).resolve().parent.parent
-sys.path += [str(ROOT / "deploy"), str(ROOT / "tests")]
-
-from local_kafka import LocalKafka  # noqa: E402
-from services import Deployment, as_table, eventually  # noqa: E402
+from deployment import Deployment, LocalKafka, as_table, eventually
 
 KEYS = ["entity", "origin", "variable", "time"]
 NUMBERS = ["value", "lower", "upper"]

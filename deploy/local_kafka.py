@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import uuid
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -58,10 +59,20 @@ def _fetch_jars() -> None:
         (Path(folder) / "jars").rename(JARS)
 
 
+@dataclass(frozen=True)
+class Extra:
+    """For secured listeners, beside the plain one."""
+
+    listeners: dict[str, tuple[str, int]] = field(default_factory=dict)  # by name: security protocol and port
+    properties: dict[str, object] = field(default_factory=dict)
+    formatting: tuple[str, ...] = ()  # arguments for the storage tool, such as --add-scram
+
+
 class LocalKafka:
     """Keeps its data in `folder`, so it can be stopped and started again."""
 
-    def __init__(self, folder: Path, port: int | None = None) -> None:
+    def __init__(self, folder: Path, port: int | None = None, extra: Extra | None = None) -> None:
+        self._extra = extra or Extra()
         self.folder, self.port = folder, port or free_port()
         self.bootstrap = f"127.0.0.1:{self.port}"
         self.log = folder / "broker.log"
@@ -88,7 +99,7 @@ class LocalKafka:
             if not (self.folder / "data" / "meta.properties").exists():
                 cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
                 formatting = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", f"--config={config}"]
-                subprocess.run([*java, *formatting], stdout=log, stderr=log, check=True)
+                subprocess.run([*java, *formatting, *self._extra.formatting], stdout=log, stderr=log, check=True)
             self.process = subprocess.Popen([*java, "kafka.Kafka", str(config)], stdout=log, stderr=log)
         deadline = time.monotonic() + START_SECONDS
         while "Kafka Server started" not in self.log.read_text():
@@ -107,13 +118,17 @@ class LocalKafka:
                 self.process.wait()
 
     def _properties(self) -> dict[str, object]:
+        listeners = {"PLAINTEXT": ("PLAINTEXT", self.port)} | self._extra.listeners
+        addresses = ",".join(f"{name}://127.0.0.1:{port}" for name, (_, port) in listeners.items())
+        protocols = ",".join(f"{name}:{protocol}" for name, (protocol, _) in listeners.items())
         return {
             "process.roles": "broker,controller",
             "node.id": 1,
             "controller.quorum.voters": f"1@{self._controller}",
             "controller.listener.names": "CONTROLLER",
-            "listeners": f"PLAINTEXT://{self.bootstrap},CONTROLLER://{self._controller}",
-            "advertised.listeners": f"PLAINTEXT://{self.bootstrap}",
+            "listeners": f"{addresses},CONTROLLER://{self._controller}",
+            "advertised.listeners": addresses,
+            "listener.security.protocol.map": f"{protocols},CONTROLLER:PLAINTEXT",
             "log.dirs": (self.folder / "data").as_posix(),
             "auto.create.topics.enable": "false",
             "offsets.topic.replication.factor": 1,
@@ -124,6 +139,11 @@ class LocalKafka:
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
             "log.cleaner.dedupe.buffer.size": 16 * 2**20,
+            "log.retention.check.interval.ms": 30_000,
+            # After a crash, the broker can register again only once its old session has lapsed.
+            "broker.heartbeat.interval.ms": 500,
+            "broker.session.timeout.ms": 4000,
+            **self._extra.properties,
         }
 
 

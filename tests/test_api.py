@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import make_settings, micros, record
 from offbeat import Pipeline
-from offbeat.api import Backend, create_app
+from offbeat.api import Backend, Status, create_app
 from offbeat.metrics import Metrics
 
 HOSTILE = 'H"R\\\n<b>'
@@ -22,7 +22,7 @@ def served(now=6, **tables):
     async def peek(entity, horizons):
         return pipeline.engine.peek(entity, horizons, micros(now))
 
-    return TestClient(create_app(Backend(settings, metrics, lambda: True, peek)), "http://127.0.0.1")
+    return TestClient(create_app(Backend(settings, metrics, lambda: Status(status="ready"), peek)), "http://127.0.0.1")
 
 
 def ask(client, headers=None, **params):

@@ -69,7 +69,6 @@ def test_train_then_backtest(offbeat, tmp_path):
         ("backtest ward.csv -c ward.toml -m absent -o out", "cannot read the model"),
         ("backtest ward.csv -c ward.toml --queries ward.csv -o out", "no column named origin"),
         ("run -c ward.toml", "[kafka]"),
-        ("run -c kafka.toml", "cannot reach Kafka"),
         ("publish ward.csv -c kafka.toml", "cannot reach Kafka"),
         ("publish ward.csv -c kafka.toml --speed 0", "--speed"),
     ],

@@ -13,6 +13,7 @@ import polars as pl
 import pytest
 from aiokafka import TopicPartition
 
+from deployment import Deployment, as_table, eventually
 from helpers import WARD_TOML, assert_same_forecasts, record
 from offbeat import Pipeline
 from offbeat.backtest import replay
@@ -24,7 +25,6 @@ from offbeat_connectors import json_format
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.group import Member
 from offbeat_connectors.kafka import Topic
-from services import Deployment, as_table, eventually
 
 MARKER = "patient-zx81"
 

@@ -83,4 +83,4 @@ def protocol_b(lines: pl.DataFrame) -> Protocol:
     rest = len(stays) - int(np.ceil(len(stays) / 10))
     trained = rest - int(rest / 10)
     parts = part(0, trained), part(trained, rest), part(rest, len(stays))
-    return Protocol("b", *parts, scales, origin, 36 * HOUR, 47 * HOUR, True, 0.8, 20)
+    return Protocol("b", *parts, scales, origin, 36 * HOUR, 47 * HOUR, True, 0.8, 10)

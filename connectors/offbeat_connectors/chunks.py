@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass, field
 
 CHUNK_BYTES = 512 * 1024
+MAX_OPEN_RUNS = 64  # beyond this, the oldest was cut short by a crash
 _HEAD = struct.Struct(">16sII")  # digest of the whole, this chunk's place, number of chunks
 
 
@@ -30,6 +31,8 @@ class Joiner:
         digest, place, count = _HEAD.unpack_from(record)
         first, parts = self._runs.setdefault(digest, (offset, {}))
         parts[place] = record[_HEAD.size :]
+        if len(self._runs) > MAX_OPEN_RUNS:
+            del self._runs[next(iter(self._runs))]
         if len(parts) < count:
             return None
         del self._runs[digest]

@@ -37,12 +37,13 @@ def to_decoded(raw: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
             (~close & ~retract & unreadable, Fault.BAD_VALUE),
         ]
     )
-    decoded = raw.with_columns(time=times["time"], time_reason=times["reason"]).select(
+    decoded = raw.with_columns(time=times["time"], ambiguous=times["ambiguous"], time_reason=times["reason"]).select(
         entity=entity,
         time="time",
         variable=pl.when(~close).then(variable),
         value=pl.when(~close & ~retract).then(value),
         action=pl.when(close).then(CLOSE).when(retract).then(RETRACT).otherwise(SET),
+        ambiguous="ambiguous",
         reason=pl.coalesce("reason", reason, "time_reason"),
     )
     return decoded.cast(DECODED)

@@ -24,6 +24,7 @@ ADVICE = {
     Fault.MISSING_FIELD: "lacks one of its fields",
     Fault.BAD_FIELD: "has a field of the wrong type, or more fields than the header",
     Fault.BAD_JSON: "is not a JSON object",
+    Fault.TOO_DEEP: f"is nested more than {json_format.MAX_DEPTH} deep",
     Fault.TOO_LARGE: "is larger than limits.record_bytes",
 }
 
@@ -70,11 +71,12 @@ def read_queries(path: Path, timezone: str | None = None) -> pl.DataFrame:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a draft to write, which then replaces `path` in one step. A failure leaves `path` as it was."""
+    """Gives a private draft to write, which then replaces `path` in one step. A failure leaves `path` as it was."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         try:
+            draft.touch(0o600)
             yield draft
             with draft.open("r+b") as written:
                 os.fsync(written.fileno())

@@ -16,13 +16,16 @@ Polled = dict[TopicPartition, list[ConsumerRecord]]
 
 class Handler(Protocol):
     async def adopt(self, partitions: Collection[TopicPartition]) -> Mapping[TopicPartition, int]:
-        """Prepares for newly assigned partitions, and says at which offset each starts. One left out stays paused."""
+        """Prepares for newly assigned partitions, and says at which offset each starts. One left out stays paused.
+
+        It is called after every rebalance, even with none.
+        """
 
     async def handle(self, polled: Polled) -> None:
         """Called after every poll, empty ones included, so that it can act on timers."""
 
     async def release(self, *, stopping: bool) -> None:
-        """Makes progress durable, and forgets every partition."""
+        """Makes progress durable, and stops work on every partition."""
 
     def patience(self) -> float:
         """Seconds that the next poll may wait for a first record."""
@@ -105,11 +108,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                     raise
 
     async def _adopt(self, partitions: set[TopicPartition]) -> None:
-        if partitions:
-            for partition, offset in (await self._handler.adopt(partitions)).items():
-                self.consumer.seek(partition, offset)
-                self.consumer.resume(partition)
-                self.active.add(partition)
+        for partition, offset in (await self._handler.adopt(partitions)).items():
+            self.consumer.seek(partition, offset)
+            self.consumer.resume(partition)
+            self.active.add(partition)
 
     async def _poll(self) -> tuple[Polled, set[TopicPartition]]:
         """A batch, and any partitions whose position the broker no longer has, which must be adopted afresh."""

@@ -4,11 +4,14 @@ import re
 from collections.abc import Sequence
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from offbeat_connectors.columns import to_decoded
 from offbeat_connectors.readings import CLOSE, RETRACT, SET, Fault
 from offbeat_connectors.times import write_times
+
+MAX_DEPTH = 64
 
 
 class _Record(msgspec.Struct, gc=False):
@@ -23,8 +26,9 @@ class _Record(msgspec.Struct, gc=False):
 _DECODE = msgspec.json.Decoder(_Record).decode
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _EMPTY = _Record(value=None)
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 # Python's and Jackson's writers emit bare NaN and Infinity. Strings match too, so that their insides are passed over.
-_NON_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|-?Infinity|NaN', re.DOTALL)
+_NON_FINITE = re.compile(rb"(%s)|-?Infinity|NaN" % _STRING.pattern, re.DOTALL)
 
 
 def decode(records: Sequence[bytes | None], timezone: str | None, max_bytes: int) -> pl.DataFrame:
@@ -35,6 +39,8 @@ def decode(records: Sequence[bytes | None], timezone: str | None, max_bytes: int
     for index, data in enumerate(records):
         if not data or len(data) > max_bytes:
             record, reasons[index] = _EMPTY, Fault.TOO_LARGE if data else Fault.BAD_JSON
+        elif len(data) > 2 * MAX_DEPTH and _too_deep(data):
+            record, reasons[index] = _EMPTY, Fault.TOO_DEEP
         else:
             try:
                 record = _DECODE(data)
@@ -60,6 +66,13 @@ def decode(records: Sequence[bytes | None], timezone: str | None, max_bytes: int
         }
     )
     return to_decoded(raw, timezone)
+
+
+def _too_deep(data: bytes) -> bool:
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
+    bare = np.frombuffer(_STRING.sub(b"", data), np.uint8)
+    return bool((np.isin(bare, list(b"[{")).cumsum() - np.isin(bare, list(b"]}")).cumsum() > MAX_DEPTH).any())
 
 
 def _texts(names: list[str | int | None]) -> pl.Series:

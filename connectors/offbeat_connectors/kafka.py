@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,12 +11,21 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, OffsetA
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
+from offbeat_connectors.access import Access, Outage
 from offbeat_connectors.readings import ConnectorError
 
 MAX_RECORD_BYTES = 900 * 1024  # under the 1 MiB that brokers accept by default
 CLOSE_SECONDS = 3
 # A rebalance waits for every member to finish its batch and write its snapshots.
 REBALANCE_TIMEOUT_MS = 120_000
+# Waiting does not mend these.
+_FORBIDDEN = (
+    *(errors.TopicAuthorizationFailedError, errors.GroupAuthorizationFailedError),
+    *(errors.ClusterAuthorizationFailedError, errors.SaslAuthenticationFailed, errors.PolicyViolationError),
+    *(errors.MessageSizeTooLargeError, errors.RecordListTooLargeError, errors.RecordTooLargeError),
+    *(errors.InvalidSessionTimeoutError, errors.InconsistentGroupProtocolError, errors.UnsupportedVersionError),
+)
+_CLOSING: set[asyncio.Task[None]] = set()
 
 # At DEBUG aiokafka logs keys and values. Below CRITICAL it repeats itself many times a second during an outage.
 logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
@@ -40,8 +49,8 @@ class Topic:
 class Cluster:
     """One admin client and one producer, and a source of consumers."""
 
-    def __init__(self, bootstrap: str) -> None:
-        self._connection: dict[str, Any] = {"bootstrap_servers": bootstrap, "client_id": "offbeat"}
+    def __init__(self, access: Access) -> None:
+        self._connection = {"bootstrap_servers": access.bootstrap, "client_id": "offbeat"} | access.security()
         self._admin = AIOKafkaAdminClient(**self._connection)
         self._producer = AIOKafkaProducer(
             **self._connection, acks="all", enable_idempotence=True, compression_type="lz4", max_batch_size=256 * 1024
@@ -54,8 +63,9 @@ class Cluster:
             brokers = len((await self._admin.describe_cluster())["brokers"])
             wanted = [NewTopic(t.name, t.partitions, min(brokers, 3), topic_configs=dict(t.configs)) for t in missing]
             for name, code, *_ in (await self._admin.create_topics(wanted)).topic_errors:
-                if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
-                    raise ConnectorError(f'Kafka refused to create the topic "{name}": {errors.for_code(code).message}')
+                if code and (error := errors.for_code(code)) is not errors.TopicAlreadyExistsError:
+                    kind = Outage if error.retriable else ConnectorError
+                    raise kind(f'Kafka refused to create the topic "{name}": {error.message}')
         return {topic.name: len(await self._producer.partitions_for(topic.name)) for topic in topics}
 
     async def send(self, records: Iterable[Outgoing]) -> list[int]:
@@ -93,7 +103,7 @@ class Cluster:
             partition_assignment_strategy=(RangePartitionAssignor,),
             rebalance_timeout_ms=REBALANCE_TIMEOUT_MS,
             fetch_max_wait_ms=100,
-            metadata_max_age_ms=30_000,
+            metadata_max_age_ms=10_000,
             **options,
         )
         try:
@@ -133,23 +143,33 @@ class Cluster:
 
 
 @asynccontextmanager
-async def connect(bootstrap: str) -> AsyncIterator[Cluster]:
-    cluster = Cluster(bootstrap)
+async def connect(access: Access) -> AsyncIterator[Cluster]:
+    """Kafka's errors leave the block as ConnectorError, or as Outage where trying again may help."""
+    cluster = Cluster(access)
     try:
         try:
             await cluster._start()
-        except errors.KafkaError:
-            raise ConnectorError(
-                f"cannot reach Kafka at {bootstrap}; check kafka.bootstrap, or start a broker with `make kafka`"
-            ) from None
+        except _FORBIDDEN:
+            raise
+        except (errors.KafkaError, OSError):
+            raise await access.diagnose() from None
         yield cluster
-    except errors.KafkaError as error:
-        raise ConnectorError(f"Kafka at {bootstrap} failed: {type(error).__name__}") from error
+    except _FORBIDDEN as error:
+        raise ConnectorError(f"Kafka at {access.bootstrap} refused a request: {type(error).__name__}") from error
+    except (errors.KafkaError, TimeoutError, ConnectionError) as error:
+        raise Outage(f"Kafka at {access.bootstrap} failed: {type(error).__name__}") from error
     finally:
         await cluster._stop()
 
 
-async def _close(closing: Any) -> None:
-    """With the broker gone, aiokafka's clients can wait for ever."""
-    with suppress(TimeoutError, errors.KafkaError):
-        await asyncio.wait_for(closing, CLOSE_SECONDS)
+async def _close(closing: Awaitable[None]) -> None:
+    """With the broker gone, aiokafka's clients can wait for ever. They finish in the background when it is back: one
+    that was cancelled half way could go on sending heartbeats."""
+
+    async def quietly() -> None:
+        with suppress(errors.KafkaError, OSError):
+            await closing
+
+    _CLOSING.add(task := asyncio.create_task(quietly()))
+    task.add_done_callback(_CLOSING.discard)
+    await asyncio.wait([task], timeout=CLOSE_SECONDS)

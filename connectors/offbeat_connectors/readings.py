@@ -13,7 +13,8 @@ READINGS = pl.Schema(
     {"entity": pl.String(), "time": TIME, "variable": pl.String(), "value": pl.Float64(), "action": pl.UInt8()}
 )
 # A decoder gives one row for every record. A row that cannot be used has a `reason`, and nulls where it was unreadable.
-DECODED = pl.Schema({**READINGS, "reason": pl.String()})
+# `ambiguous` marks a local time that came twice.
+DECODED = pl.Schema({**READINGS, "ambiguous": pl.Boolean(), "reason": pl.String()})
 
 
 class ConnectorError(Exception):
@@ -24,6 +25,7 @@ class Fault(StrEnum):
     """Why a record could not be decoded."""
 
     TOO_LARGE = "too_large"
+    TOO_DEEP = "too_deep"
     BAD_JSON = "bad_json"
     MISSING_FIELD = "missing_field"
     BAD_FIELD = "bad_field"

@@ -1,14 +1,13 @@
 """The HTTP side: metrics, health and the JSON API."""
 
 import asyncio
-import ipaddress
-import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Literal
+from urllib.parse import urlencode
 
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
@@ -19,8 +18,9 @@ from pydantic import BaseModel, Field
 from offbeat.durations import format_duration, parse_duration
 from offbeat.errors import UsageError
 from offbeat.forecasts import Forecasts
+from offbeat.guard import Guard
 from offbeat.metrics import Metrics
-from offbeat.settings import HttpSettings, Settings
+from offbeat.settings import Settings
 
 INDEX = """Offbeat
 
@@ -51,64 +51,65 @@ class ForecastReply(BaseModel):
     stale: bool = Field(description="No new reading has arrived for longer than the longest horizon.")
 
 
+class Status(BaseModel):
+    status: Literal["starting", "waiting for Kafka", "joining", "restoring", "ready", "stopping"]
+    partitions_left: int = Field(default=0, description="Journal partitions whose windows are not yet whole.")
+    batches_left: int = Field(default=0, description="Journal batches left to replay, in those already loaded.")
+
+
+class Elsewhere(Exception):
+    """Another worker owns the entity. Its argument is that worker's base URL."""
+
+
+class Unavailable(Exception):
+    """The entity's forecast cannot be had just now. Its argument says why."""
+
+
 async def _nobody(entity: str, horizons: Sequence[int]) -> Forecasts | None:
     return None
 
 
 @dataclass
 class Backend:
-    """HTTP starts before the engine, which fills in `ready` and `peek` once it exists."""
+    """HTTP starts before the engine, which fills in `status` and `peek` once it exists."""
 
     settings: Settings
     metrics: Metrics
-    ready: Callable[[], bool] = lambda: False
+    status: Callable[[], Status] = lambda: Status(status="starting")
     peek: Callable[[str, Sequence[int]], Awaitable[Forecasts | None]] = _nobody
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
-def _guard(http: HttpSettings) -> Callable[[Request], None]:
-    def check(request: Request) -> None:
-        if http.token:
-            expected = f"Bearer {http.token.get_secret_value()}"
-            if not secrets.compare_digest(request.headers.get("authorization", "").encode(), expected.encode()):
-                raise HTTPException(401, "send http.token as a bearer token", {"WWW-Authenticate": "Bearer"})
-        # The Host header matters too: a web page can point a name of its own at 127.0.0.1.
-        elif not (_is_loopback(http.host) and _is_loopback(request.url.hostname)):
-            raise HTTPException(403, "entities are shown only on loopback, unless http.token is set")
-
-    return check
 
 
 def create_app(backend: Backend) -> FastAPI:
     app = FastAPI(title="Offbeat", redoc_url=None)
-    forecast_settings = backend.settings.forecast
+    forecast_settings, guard = backend.settings.forecast, Guard(backend.settings.http)
+    app.middleware("http")(guard.screen)
 
     @app.get("/", response_class=PlainTextResponse, include_in_schema=False)
     async def index() -> str:
         return INDEX
 
     @app.get("/metrics", response_class=PlainTextResponse)
-    def metrics() -> Response:
-        return Response(generate_latest(backend.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def metrics() -> Response:
+        status = backend.status()
+        backend.metrics.ready.set(status.status == "ready")
+        backend.metrics.restoring.set(status.partitions_left)
+        backend.metrics.restore_left.set(status.batches_left)
+        page = await asyncio.to_thread(generate_latest, backend.metrics.registry)
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
         return {"status": "alive"}
 
-    @app.get("/readyz")
-    async def readyz() -> dict[str, str]:
-        if not backend.ready():
-            raise HTTPException(503, "not ready: starting, restoring windows, stopping, or waiting for Kafka")
-        return {"status": "ready"}
+    @app.get("/readyz", responses={503: {"model": Status}})
+    async def readyz(response: Response) -> Status:
+        status = backend.status()
+        response.status_code = 200 if status.status == "ready" else 503
+        return status
 
-    @app.get("/api/forecast", dependencies=[Depends(_guard(backend.settings.http))], response_model_exclude_none=True)
+    @app.get("/api/forecast", dependencies=[Depends(guard.admit)], response_model_exclude_none=True)
     async def forecast(
+        request: Request,
         entity: str,
         horizon: Annotated[str | None, Query(description='Such as "90m". Default: the configured ones.')] = None,
     ) -> ForecastReply:
@@ -118,10 +119,17 @@ def create_app(backend: Backend) -> FastAPI:
             raise HTTPException(422, f"horizon: {error}") from None
         if horizons[-1] > forecast_settings.longest:
             raise HTTPException(422, f"horizon: the longest configured is {format_duration(forecast_settings.longest)}")
-        await readyz()
-        found = await backend.peek(entity, horizons)
+        try:
+            if (status := backend.status().status) != "ready":
+                raise Unavailable(f"this worker is {status}")
+            found = await backend.peek(entity, horizons)
+        except Elsewhere as owner:
+            place = {"Location": f"{owner}/api/forecast?{urlencode(request.query_params)}"}
+            raise HTTPException(307, "another worker owns that entity", place) from None
+        except Unavailable as reason:
+            raise HTTPException(503, str(reason), {"Retry-After": "1"}) from None
         if found is None:
-            raise HTTPException(404, "this worker has no window for that entity")
+            raise HTTPException(404, "there is no window for that entity")
         stale = found.issued_at - int(found.heard_at[0]) > forecast_settings.longest
         return ForecastReply(**next(found.messages()), stale=stale)
 
@@ -139,17 +147,18 @@ class _Server(uvicorn.Server):
 async def serving(backend: Backend) -> AsyncIterator[str]:
     """Serves on the running loop, and gives the base URL."""
     http = backend.settings.http
-    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    app, family = create_app(backend), socket.AF_INET6 if ":" in http.host else socket.AF_INET
     try:
         listener = socket.create_server((http.host, http.port), family=family)
     except OSError as error:
         raise UsageError(f"cannot listen on {http.host}:{http.port}: {error.strerror}; choose another port") from None
     # No access log: its lines would hold entity ids.
-    config = uvicorn.Config(create_app(backend), log_config=None, access_log=False, timeout_graceful_shutdown=1)
+    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))
     try:
-        yield f"http://{f'[{http.host}]' if ':' in http.host else http.host}:{listener.getsockname()[1]}"
+        host = socket.gethostname() if listener.getsockname()[0] in ("0.0.0.0", "::") else http.host
+        yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     finally:
         server.should_exit = True
         await task

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from offbeat.engine import tick_period
 from offbeat.learning.drift import Episode
 from offbeat.learning.versions import Event
 from offbeat.pipeline import Pipeline
 from offbeat.report.chronicle import Chronicle
+from offbeat.ticks import tick_period
 
 OnProgress = Callable[[int, int], None]
 
@@ -104,6 +104,7 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
         "accepted": pipeline.accepted,
         "rejected": dict(sorted(pipeline.rejected.items())),
         "skipped": dict(sorted(pipeline.skipped.items())),
+        "ambiguous_times": pipeline.ambiguous,
         "thinned": pipeline.thinned,
         "relative_mae": pipeline.scoreboard.relative_mae(),
         "decisions": Counter(item.action for item in pipeline.news if isinstance(item, Event)),

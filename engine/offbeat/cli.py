@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from offbeat.errors import StateError, UsageError
+from offbeat.logs import start_logging, without_text
 from offbeat.settings import Settings
 
 # Tracebacks stay plain: Rich's would print local variables, which hold readings.
@@ -46,6 +47,7 @@ def demo(
 def run(config: Config, model: ModelDir = None) -> None:
     """Serve forecasts from Kafka to Kafka."""
     settings = Settings.load(config)
+    logging.getLogger("offbeat").setLevel(settings.log_level.upper())
     from offbeat import commands
 
     commands.run(settings, model)
@@ -132,14 +134,12 @@ def _models(config: Path, command: Literal["pin", "unpin", "rollback"] | None, v
 
 def main() -> None:
     os.umask(0o077)  # models, forecasts and state describe people
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("offbeat").setLevel(logging.INFO)
+    start_logging()
     try:
         app()
     except Exception as error:
         # Looked up, not imported: if a package is not loaded, the error is not its own.
         foreign = (("offbeat_connectors.readings", "ConnectorError"), ("offbeat_models.contract", "ModelError"))
         expected = [getattr(sys.modules[module], name) for module, name in foreign if module in sys.modules]
-        if not isinstance(error, (UsageError, StateError, *expected)):
-            raise
-        sys.exit(f"offbeat: {error}")
+        foreseen = isinstance(error, (UsageError, StateError, *expected))
+        sys.exit(f"offbeat: {error}" if foreseen else without_text(error))

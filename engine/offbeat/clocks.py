@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from offbeat.arrays import NEVER, Flags, Ints, Records
 from offbeat.entities import Entities
 from offbeat.store import CHANGE
 from offbeat.variables import STATIC, Variables
 from offbeat_connectors.readings import CLOSE, RETRACT, SET
+from offbeat_models.compiled import compiled
 
 RESET_RUN = 8  # distinct older times that outvote any clock; a younger clock needs one more than its own
 MAX_HELD = 100_000  # readings, over all entities
@@ -79,6 +79,13 @@ class Clocks:
     def hold(self, row: Row) -> None:
         self.held.setdefault(row.slot, []).append(row)
         self.held_count += 1
+
+    def variables_in_use(self) -> list[int]:
+        return [row.variable for rows in self.held.values() for row in rows]
+
+    def renumber(self, numbers: Ints) -> None:
+        for rows in self.held.values():
+            rows[:] = [row._replace(variable=int(numbers[row.variable])) for row in rows]
 
     def _conclude(self, ordinary: Records) -> Verdict:
         verdict, self._verdict = self._verdict, Verdict()
@@ -168,7 +175,8 @@ class Clocks:
         entity = self._entities.table[row.slot]
         before = entity["clock"]
         _note(entity, row.time, row.action, row.arrival)
-        self._changes.append((row.time, row.value, before, entity["clock"], row.slot, row.variable, row.action))
+        change = row.time, row.value, before, entity["clock"], row.slot, row.variable, row.action
+        self._changes.append((*change, row.source, row.record))
         self._verdict.accepted += 1
 
     def _close(self, slot: int, time: int) -> None:
@@ -178,14 +186,14 @@ class Clocks:
             entity["clock"], entity["support"], entity["waiting"] = NEVER, 0, NEVER
         elif entity["waiting"] == NEVER:
             entity["waiting"] = entity["arrived"]
-        self._changes.append((time, 0.0, before, entity["clock"], slot, 0, CLOSE))
+        self._changes.append((time, 0.0, before, entity["clock"], slot, 0, CLOSE, -1, -1))
 
 
 def _reason(row: Row, clock: int) -> str:
     return "clock_jump" if row.time > clock else "too_late"
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _note(entity: Records, time: int, action: int, arrival: int) -> None:
     if action == SET and time > entity["clock"]:
         entity["clock"], entity["arrived"] = time, arrival
@@ -195,7 +203,7 @@ def _note(entity: Records, time: int, action: int, arrival: int) -> None:
     entity["idle"] = 0
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _accept_ordinary(
     rows: Records, table: Records, unusual: Flags, lookback: int, out: Records
 ) -> tuple[Records, Flags]:
@@ -213,5 +221,6 @@ def _accept_ordinary(
         _note(entity, row.time, row.action, row.arrival)
         change.time, change.value, change.clock = row.time, row.value, entity.clock
         change.slot, change.variable, change.action = row.slot, row.variable, row.action
+        change.source, change.record = row.source, row.record
         count += 1
     return out[:count], left

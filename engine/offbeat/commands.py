@@ -60,7 +60,7 @@ def train(file: Path, settings: Settings, output: Path) -> None:
     known, met = len(model.encoder.scalers), checked.readings["variable"].drop_nulls().n_unique()
     console.print(f"Saved model {model.version} to {output}: {known} variables, {len(checked.readings):,} readings.")
     if met > known:
-        console.print(f"{met - known} rarer variables are past model.max_variables, and will get the baseline.")
+        console.print(f"{met - known} rarer variables found no room under model.max_variables, and get the baseline.")
 
 
 def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path) -> None:

@@ -1,16 +1,16 @@
 """Turns a counter's totals into the amounts by which it rose."""
 
 import numpy as np
-from numba import njit
 
 from offbeat.arrays import Floats, Ints
 from offbeat.durations import HOUR
+from offbeat_models.compiled import compiled
 
 # A fall to at most this share of the total is a reset. A smaller fall is a rolling total slipping, or a correction.
 RESET_SHARE = 0.5
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def rises(time: Ints, total: Floats, max_rate: float) -> Floats:
     """One per reading, never negative. The first is NaN: nothing is known of what came before it.
 

@@ -5,6 +5,7 @@ wall time, and it changes nothing but which entities are still owed a forecast.
 """
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,19 +24,16 @@ from offbeat.scoring import Scorer, Scores
 from offbeat.sensors import MIN_READINGS, WHOLE_ENTITY
 from offbeat.settings import Settings
 from offbeat.store import WindowStore
+from offbeat.ticks import Ticker, tick_period
 from offbeat.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
 
-TICKS_PER_LOOKBACK = 24
+# At a limit, an entity whose clock has moved less often than this makes way once it has been silent for a tick.
+ESTABLISHED = 3
 # One pass through features and the model takes at most this much, which bounds memory and keeps it in cache.
 PASS_WINDOWS = 256
 PASS_CELLS = 1_000_000
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
-
-
-def tick_period(settings: Settings) -> int:
-    """Idle entities age once per period of arrival time in which the journal has a batch."""
-    return max(settings.forecast.lookback // TICKS_PER_LOOKBACK, 1)
 
 
 @dataclass
@@ -46,6 +44,7 @@ class Applied:
     repeated: int = 0  # rows that Intake journalled twice
     thinned: int = 0
     resets: int = 0
+    evicted: int = 0
     rejected: pl.DataFrame = field(default_factory=REJECTED.to_frame)
     scores: list[Scores] = field(default_factory=list)
     evidence: Evidence | None = None
@@ -58,29 +57,27 @@ class Engine:
         self.variables = Variables(settings.variables, settings.limits.variables, variables)
         self.entities = Entities(settings.limits.entities)
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
-        self.store = WindowStore(settings.forecast.lookback, self.variables)
+        self.store = WindowStore(settings.forecast.lookback, self.variables, settings.limits.entity_readings)
         self.scorer = Scorer(settings.forecast, self.variables)
         self.witness = Witness(settings.forecast, self.entities, self.variables)
         self.offset = -1  # of the last batch applied
         self.began = NEVER  # arrival time of the first batch
-        self.tick_time = NEVER  # arrival time of the last tick
+        self.ticker = Ticker(tick_period(settings))
+        self.accepted = 0  # ever, from this journal partition
         self.next_record: dict[str, int] = {}  # by source, in order of first appearance
 
     def apply(self, batches: Sequence[JournalBatch]) -> Applied:
-        applied, period, first, opening = Applied(), tick_period(self.settings), 0, self.offset + 1
+        applied, first, opening = Applied(), 0, self.offset + 1
         if batches and self.began == NEVER:
             self.began = batches[0].arrival
         for index, batch in enumerate(batches):
-            # An outage, however long, is one tick, so windows outlive it. A clock that was set back is adopted.
-            ticks = batch.arrival // period - self.tick_time // period
-            if ticks > 0:
+            if self.ticker.ticks(batch.arrival):
                 self._take(batches[first:index], applied)
                 self._tick(batch.arrival, applied)
                 first = index
-            if ticks > 0 or ticks < -TICKS_PER_LOOKBACK:
-                self.tick_time = batch.arrival
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
         self._take(batches[first:], applied)
+        self.accepted += applied.accepted
         applied.evidence = self.witness.testify(self.began, opening, self.offset)
         return applied
 
@@ -154,7 +151,7 @@ class Engine:
 
     def _forecasts(self, slots: Ints, horizons: tuple[int, ...], now: int) -> Forecasts:
         windows, forecaster = self.windows(slots), self.forecaster
-        series = forecaster.describe(windows, self.variables)
+        series = forecaster.describe(windows, copy(self.variables))
         return Forecasts(
             entities=[self.entities.names[slot] for slot in slots],
             origins=windows.origin,
@@ -209,21 +206,36 @@ class Engine:
         table["idle"][used] += 1
         # The first tick may come just after a reading, so it does not count. An owed forecast does not delay expiry,
         # since whether one is owed is not in the journal.
-        expired = used[(table["idle"][used] - 1) * tick_period(self.settings) >= self.settings.forecast.idle_limit]
-        if len(expired):
+        silence = table["idle"][used] - 1
+        expiring = silence * self.ticker.period >= self.settings.forecast.idle_limit
+        if self.entities.full or self.variables.full:
+            evicted = (silence > 0) & (table["support"][used] < ESTABLISHED) & ~expiring
+            applied.evicted += int(evicted.sum())
+            expiring |= evicted
+        if len(expired := used[expiring]):
             self._enact(self.clocks.forget(expired), applied)
             self.store.clear(expired)
             self.entities.release(expired)
+        if 2 * len(self.variables) > self.settings.limits.variables:
+            self._forget_unused_variables()
         quiet = np.flatnonzero((table["idle"] > 1) & (table["support"] >= MIN_READINGS))
         quiet = quiet[[WHOLE_ENTITY not in self.witness.sensors.open.get(slot, ()) for slot in quiet.tolist()]]
         for part in self._passes(quiet):
             self.witness.sensors.inspect_quiet(quiet[part], self.windows(quiet[part]), arrival)
 
+    def _forget_unused_variables(self) -> None:
+        used = np.union1d(self.store.variables_in_use(), self.clocks.variables_in_use()).astype(np.int64)
+        self.witness.sensors.end_all_but(used)
+        numbers = self.variables.keep(used)
+        for part in (self.store, self.clocks, self.scorer, self.witness):
+            part.renumber(numbers)
+
     def _enact(self, verdict: Verdict, applied: Applied) -> None:
         applied.accepted += verdict.accepted
         applied.resets += verdict.resets
         if verdict.rejected:
-            applied.rejected = pl.concat([applied.rejected, self._describe_rejected(verdict)])
+            rows, reasons = zip(*verdict.rejected, strict=True)
+            self._reject(np.array(list(rows), ROW), reasons, applied)
         self.witness.see_changes(verdict.changes)
         paused: list[Records] = []
         windows: list[Windows] = []
@@ -246,26 +258,27 @@ class Engine:
                 if cells >= PASS_CELLS or count >= PASS_WINDOWS:
                     score()
                     cells = count = 0
-            applied.thinned += self.store.write(changes)
+            thinned, refused = self.store.write(changes)
+            applied.thinned += thinned
+            if len(refused):
+                applied.accepted -= len(refused)
+                self._reject(refused, ["too_many_readings"] * len(refused), applied)
         if paused:
             score()
 
-    def _describe_rejected(self, verdict: Verdict) -> pl.DataFrame:
+    def _reject(self, rows: Records, reasons: Sequence[str], applied: Applied) -> None:
+        """`rows` are ROW or CHANGE records."""
         sources = [*self.next_record, None]
-        described = [
-            (
-                self.entities.names[row.slot],
-                row.time,
-                self.variables.names[row.variable],
-                row.value if row.action == SET else None,
-                row.action,
-                sources[row.source],
-                row.record,
-                reason,
-            )
-            for row, reason in verdict.rejected
-        ]
-        return pl.DataFrame(described, REJECTED, orient="row")
+        described = pl.DataFrame(
+            {
+                "entity": [self.entities.names[slot] for slot in rows["slot"].tolist()],
+                "variable": [self.variables.names[variable] for variable in rows["variable"].tolist()],
+                "source": [sources[source] for source in rows["source"].tolist()],
+                "reason": reasons,
+                **{name: rows[name].copy() for name in ("time", "value", "action", "record")},
+            }
+        ).with_columns(value=pl.when(pl.col("action") == SET).then("value"))
+        applied.rejected = pl.concat([applied.rejected, described.select(REJECTED.names()).cast(REJECTED)])
 
 
 def _rounds(changes: Records, pauses: Records) -> Iterator[tuple[Records, Records]]:

@@ -40,6 +40,10 @@ class Entities:
         return len(self.slots)
 
     @property
+    def full(self) -> bool:
+        return len(self) >= self._limit
+
+    @property
     def table(self) -> Records:
         return self._table[: len(self.names)]
 

@@ -15,7 +15,7 @@ from offbeat.packing import pack
 from offbeat.scoring import SCORED, Scores, stride
 from offbeat.sensors import SensorChange, Sensors
 from offbeat.settings import ForecastSettings
-from offbeat.variables import STATIC, Variables
+from offbeat.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, SET
 
 # Past this many entities in one partition, evidence comes from a fixed sample of them, so the Learner keeps up.
@@ -104,6 +104,10 @@ class Witness:
         self._tables["scores"].append(scores.rows.compress(sampled[settling]))
         self._tables["stretches"].append(_stretches(series, (changes["before"] - 1) // length * length + 1, sampled))
         self._origins += self._entities.table["key"][changes["slot"][sampled & ~closing]].tolist()
+
+    def renumber(self, numbers: Ints) -> None:
+        self.sensors.renumber(numbers)
+        self._tables = {name: [renumbered(rows, numbers) for rows in parts] for name, parts in self._tables.items()}
 
     def testify(self, journal: int, first: int, last: int) -> Evidence | None:
         """Everything since the last call, if there is anything."""

@@ -5,13 +5,13 @@ from functools import cache
 
 import numpy as np
 import polars as pl
-from numba import njit
 
 from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, owners
 from offbeat.counters import rises
 from offbeat.grid import Windows
 from offbeat.settings import ForecastSettings
 from offbeat.variables import COUNTER, Variables
+from offbeat_models.compiled import compiled
 
 BELIEVED_RUN = 3  # readings in a row outside the fence; fewer are spikes, unless they are all there is
 # Time constants of the decayed means, in longest horizons.
@@ -135,7 +135,7 @@ def _per_series(horizon: int) -> list[pl.Expr]:
     ]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _regroup(
     edges: Ints, cells: Records, fence: Floats, turn: Floats, is_counter: Flags, max_rate: Floats
 ) -> tuple[Ints, Ints, Ints, Ints, Floats, Ints]:

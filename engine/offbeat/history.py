@@ -5,7 +5,6 @@ from typing import Self
 
 import numpy as np
 import polars as pl
-from numba import njit
 
 from offbeat.arrays import Floats, Ints, Records, offsets, owners, ranges
 from offbeat.counters import rises
@@ -15,6 +14,7 @@ from offbeat.settings import ForecastSettings, Settings
 from offbeat.store import thinning_period
 from offbeat.variables import AMOUNT, COUNTER, STATIC, Variables
 from offbeat_connectors.readings import CLOSE, RETRACT
+from offbeat_models.compiled import compiled
 
 MAX_TARGETS = 256  # per window, so that a fast feed costs no more than a slow one
 # `entity` is any number that tells entities apart. `cycle` counts the training runs that came before the row did.
@@ -139,7 +139,7 @@ class History:
         return quantity
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _search(cells: Records, begin: Ints, end: Ints, times: Ints) -> Ints:
     """For each of `times` (ranges, k), the first cell after it within that range."""
     found = np.empty_like(times)
@@ -153,7 +153,7 @@ def _search(cells: Records, begin: Ints, end: Ints, times: Ints) -> Ints:
     return found
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _with_statics(cells: Records, statics: Ints, born: Ints, first: Ints, end: Ints, width: int) -> tuple[Ints, Ints]:
     """Cells first to end for each window, after the newest earlier cell of each static variable; and the offsets."""
     shown = np.empty((end - first).sum() + len(first) * min(width, len(statics)), np.int64)

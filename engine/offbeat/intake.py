@@ -1,6 +1,5 @@
 """Decodes and checks records, and routes them to the journal. No I/O and no clock: the time is an argument."""
 
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from offbeat.durations import HOUR
-from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.journal import ENTRIES, JournalBatch, partition_of
 from offbeat.settings import Settings
 from offbeat_connectors import json_format
 from offbeat_connectors.readings import SET, first_reason
@@ -26,6 +25,11 @@ class Checked:
     readings: pl.DataFrame
     rejected: pl.DataFrame  # with `reason`
     skipped: Counter[str]
+
+    @property
+    def ambiguous(self) -> int:
+        """How many of the readings have a local time that came twice, as clocks went back."""
+        return int(self.readings["ambiguous"].sum())
 
 
 def count_reasons(rows: pl.DataFrame) -> Counter[str]:
@@ -63,8 +67,7 @@ class Intake:
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}
         entities = rows["entity"].unique()
-        # Part of the journal's format: an entity must keep its partition in every release.
-        owners = pl.Series([zlib.crc32(name.encode()) % self._partitions for name in entities], dtype=pl.Int64)
+        owners = pl.Series([partition_of(name, self._partitions) for name in entities], dtype=pl.Int64)
         owned = rows.with_columns(owner=rows["entity"].replace_strict(entities, owners, return_dtype=pl.Int64))
         parts = owned.partition_by("owner", include_key=False, as_dict=True)
         return {owner: JournalBatch(arrival, part) for (owner,), part in parts.items()}

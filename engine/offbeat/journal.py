@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +17,11 @@ _MAGIC = b"OBJL"
 # `record` is a row's position in its `source`, such as a Kafka offset. It rises within a source, which lets the
 # Engine drop repeats. Rows with a null source are never taken for repeats.
 ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
+
+
+def partition_of(entity: str, partitions: int) -> int:
+    """Part of the journal's format: an entity must keep its partition in every release."""
+    return zlib.crc32(entity.encode()) % partitions
 
 
 @dataclass(frozen=True)

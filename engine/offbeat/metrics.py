@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
 from offbeat.forecasts import Forecasts
-from offbeat.intake import SKIPS, count_reasons
+from offbeat.intake import SKIPS, Checked, count_reasons
 from offbeat.learning.drift import Episode
 from offbeat.learning.learner import Learner
 from offbeat.learning.versions import Action, Event
@@ -23,7 +23,7 @@ LATENCY_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1,
 REASONS = (
     *Fault,
     *("name_too_long", "out_of_range", "future", "closed", "too_late", "clock_jump"),
-    *("too_many_entities", "too_many_variables"),
+    *("too_many_entities", "too_many_variables", "too_many_readings"),
 )
 # Metric, the Tally's attribute, and help.
 _RECENT = (
@@ -59,6 +59,13 @@ class Metrics(Collector):
         self.repeated = counter("repeated", "Readings dropped because a crash had them journalled twice.")
         self.thinned = counter("thinned", "Applied readings later thinned from their window.")
         self.resets = counter("entity_resets", "Entities reset by a run of consistently older readings.")
+        self.evicted = counter("entities_evicted", "Barely seen entities forgotten early, to make room at a limit.")
+        self.ambiguous = counter("ambiguous_times", "Readings whose local time came twice, as clocks went back.")
+        self.host_clock = gauge("host_clock_suspect", "1 if this host's clock is probably wrong.")
+        self.ready = gauge("ready", "1 if /readyz says so.")
+        self.restoring = gauge("restoring_partitions", "Journal partitions whose windows are not yet whole.")
+        self.restore_left = gauge("restoring_batches", "Journal batches left to replay after the snapshots loaded.")
+        self.restored_bytes = counter("restored_bytes", "Bytes of snapshots read.")
         self.gaps = counter("gap_records", "Records deleted from a topic before they were read.", "topic")
         self.forecasts = counter("forecasts", "Forecast messages acknowledged.")
         self.latency = Histogram(
@@ -70,6 +77,8 @@ class Metrics(Collector):
         self.lag = gauge("consumer_lag", "Input records not yet read, in this worker's partitions.")
         self.journal_lag = gauge("journal_lag", "Journal batches not yet applied, in this worker's partitions.")
         self.entities = gauge("entities", "Entities remembered.")
+        self.window_readings = gauge("window_readings", "Readings in windows.")
+        self.window_bytes = gauge("window_bytes", "Memory taken by windows, spare room included.")
         self.held = gauge("held_readings", "Readings far from their entity's clock, awaiting a decision.")
         self.model = gauge("model_info", "1 for the model being served.", "model")
         self.episodes = counter("drift_episodes", "Drift episodes opened.", "variable", "kind")
@@ -79,6 +88,7 @@ class Metrics(Collector):
         self.learner = gauge("learner_active", "1 if this worker hosts the Learner.")
         self.replay = gauge("replay_readings", "Readings in the Learner's replay store.")
         self._serving: str | None = None
+        self._episode_times: dict[tuple[str, str], int] = {}
         for action in get_args(Action):
             self.decisions.labels(action)
         self.count_set_aside(dict.fromkeys(REASONS, 0), dict.fromkeys(SKIPS, 0))
@@ -90,11 +100,16 @@ class Metrics(Collector):
             for reason, count in counts.items():
                 counter.labels(reason).inc(count)
 
+    def count_checked(self, checked: Checked) -> None:
+        self.count_set_aside(count_reasons(checked.rejected), checked.skipped)
+        self.ambiguous.inc(checked.ambiguous)
+
     def count_applied(self, applied: Applied, now: int) -> None:
         self.readings.inc(applied.accepted)
         self.repeated.inc(applied.repeated)
         self.thinned.inc(applied.thinned)
         self.resets.inc(applied.resets)
+        self.evicted.inc(applied.evicted)
         self.count_set_aside(count_reasons(applied.rejected), {})
         with self._scoreboard_lock:
             for scores in applied.scores:
@@ -105,13 +120,17 @@ class Metrics(Collector):
         for seconds in ((now - forecasts.waiting_since).clip(0) / SECOND).tolist():
             self.latency.observe(seconds)
 
-    def count_news(self, news: Sequence[Episode | Event]) -> None:
+    def count_news(self, news: Sequence[Episode | Event], now: int) -> None:
         for item in news:
             if isinstance(item, Event):
                 self.decisions.labels(item.action).inc()
                 self.training_failures.inc(item.action == "failed")
             elif item.end is None:
                 self.episodes.labels(item.variable or "", item.kind).inc()
+                self._episode_times[item.variable or "", item.kind] = now
+        for labels in [labels for labels, time in self._episode_times.items() if time < now - self._idle_limit]:
+            self.episodes.remove(*labels)
+            del self._episode_times[labels]
 
     def show_learner(self, learner: Learner | None) -> None:
         self.learner.set(learner is not None)
@@ -119,6 +138,8 @@ class Metrics(Collector):
 
     def show_engines(self, engines: Sequence[Engine], model: str, now: int) -> None:
         self.entities.set(sum(len(engine.entities) for engine in engines))
+        self.window_readings.set(sum(len(engine.store) for engine in engines))
+        self.window_bytes.set(sum(engine.store.nbytes for engine in engines))
         self.held.set(sum(engine.clocks.held_count for engine in engines))
         if model != self._serving:
             self._serving = model

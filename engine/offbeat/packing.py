@@ -35,5 +35,6 @@ def unpack(data: bytes, *kinds: str) -> tuple[dict[str, Any], Mapping[str, Recor
     if header.get("kind") not in kinds:
         raise StateError(f"a stored {kinds[0]} is damaged, or was not written by Offbeat")
     if header["format"] > FORMAT:
-        raise StateError(f"a stored {kinds[0]} has format {header['format']}, newer than this Offbeat; upgrade Offbeat")
+        kind, newer = header["kind"], header["format"]
+        raise StateError(f"a stored {kind} has format {newer}, newer than this Offbeat; upgrade Offbeat")
     return header, arrays

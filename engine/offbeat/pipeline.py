@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from offbeat.engine import Applied, Engine, tick_period
+from offbeat.engine import Applied, Engine
 from offbeat.forecaster import Forecaster
 from offbeat.forecasts import Forecasts
 from offbeat.intake import Checked, Intake, count_reasons
@@ -14,6 +14,7 @@ from offbeat.learning import jobs
 from offbeat.learning.learner import Learner
 from offbeat.scoreboard import Scoreboard
 from offbeat.settings import Settings
+from offbeat.ticks import tick_period
 from offbeat.trained import TrainedModel
 from offbeat.training import check_model
 from offbeat_connectors.columns import from_frame
@@ -34,6 +35,7 @@ class Pipeline:
         self.scoreboard = Scoreboard(settings.forecast.horizons)
         self.accepted = 0
         self.thinned = 0
+        self.ambiguous = 0
         self.rejected: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         self._now: int | None = None
@@ -52,6 +54,7 @@ class Pipeline:
         checked = self.intake.check(decoded, now)
         self.rejected += count_reasons(checked.rejected)
         self.skipped += checked.skipped
+        self.ambiguous += checked.ambiguous
         return checked
 
     def apply(self, checked: pl.DataFrame, now: int) -> Applied:

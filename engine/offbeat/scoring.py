@@ -6,18 +6,19 @@ that tolerance ends. The reading is looked up in the window then, so late readin
 count as they stand. None of this depends on batching or on how often forecasts are published.
 """
 
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
 from offbeat.clocks import FOREVER
 from offbeat.features import Series
 from offbeat.forecaster import WORKINGS, Forecaster
 from offbeat.settings import ForecastSettings
-from offbeat.variables import STATIC, Variables
+from offbeat.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE
+from offbeat_models.compiled import compiled
 
 # `horizon` is a position in the settings' list, `time` the target time, and `naive` persistence's answer.
 _FORECAST = [
@@ -102,7 +103,11 @@ class Scorer:
         )
         scored = np.empty((cell >= 0).sum(), SCORED)
         scored[list(PENDING.names or ())], scored["actual"] = forecasts[cell >= 0], series.value[cell[cell >= 0]]
-        return Scores(self._variables, scored), settling[cell >= 0]
+        return Scores(copy(self._variables), scored), settling[cell >= 0]
+
+    def renumber(self, numbers: Ints) -> None:
+        """Drops the forecasts of variables whose number is -1."""
+        self.pending = {slot: kept for slot, rows in self.pending.items() if len(kept := renumbered(rows, numbers))}
 
     def _forecast(self, series: Series, origins: Ints, closing: Flags, forecaster: Forecaster) -> tuple[Records, Ints]:
         queries = series.at_horizons(origins, forecaster.forecast.horizons)
@@ -130,7 +135,7 @@ def _next_of_same(slots: Ints) -> Ints:
     return following
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _first_complete(window: Ints, needed: Ints, complete_until: Ints, following: Ints) -> Ints:
     """From each starting window on, the entity's first that has every reading up to `needed`; or -1."""
     found = window.copy()
@@ -140,7 +145,7 @@ def _first_complete(window: Ints, needed: Ints, complete_until: Ints, following:
     return found
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _nearest(start: Ints, time: Ints, series: Ints, target: Ints, earliest: Ints, latest: Ints) -> Ints:
     """The cell of each series that is nearest its target, within bounds; or -1. A tie goes to the later cell."""
     found = np.full(len(series), -1)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from offbeat.arrays import NEVER, Flags, Floats, Ints
 from offbeat.entities import Entities
 from offbeat.features import Series
 from offbeat.grid import Windows
 from offbeat.variables import ANGLE, LEVEL, STATIC, Variables
+from offbeat_models.compiled import compiled
 
 MIN_READINGS = 12  # to establish a habit, and to break one by repeating a value
 LIVELY_SHARE = 0.8  # of readings that differ from the one before, in a sensor that could be called stuck
@@ -75,6 +75,15 @@ class Sensors:
         for place in np.flatnonzero(now - self._entities.table["arrived"][slots] > patience):
             self._begin(int(slots[place]), WHOLE_ENTITY, "silent", int(windows.origin[place]))
 
+    def end_all_but(self, variables: Ints) -> None:
+        kept = {WHOLE_ENTITY, *variables.tolist()}
+        for slot, variable in [(slot, v) for slot, faults in self.open.items() for v in faults if v not in kept]:
+            self._end(slot, variable, int(self._entities.table["clock"][slot]))
+
+    def renumber(self, numbers: Ints) -> None:
+        new = {WHOLE_ENTITY: WHOLE_ENTITY} | dict(enumerate(numbers.tolist()))
+        self.open = {slot: {new[v]: fault for v, fault in faults.items()} for slot, faults in self.open.items()}
+
     def _begin(self, slot: int, variable: int, kind: str, start: int, value: float = 0.0) -> None:
         if variable not in self.open.get(slot, ()):
             self.open.setdefault(slot, {})[variable] = kind, start, value
@@ -91,7 +100,7 @@ class Sensors:
         self.changes.append(SensorChange(self._entities.names[slot], name, kind, start, end))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _patience(start: Ints, time: Ints) -> Floats:
     """For each run of times, the longest gap that is still in character. Infinite where there are too few."""
     patience = np.full(len(start) - 1, np.inf)
@@ -106,7 +115,7 @@ def _patience(start: Ints, time: Ints) -> Floats:
     return patience
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _stuck_since(start: Ints, time: Ints, value: Floats, shortest: int) -> Ints:
     """When each series began repeating its last value, if it was lively until then; otherwise NEVER."""
     since = np.full(len(start) - 1, NEVER)

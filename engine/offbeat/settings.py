@@ -38,10 +38,24 @@ def _topic_name(name: str) -> str:
 Duration = Annotated[int, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[Duration, Field(gt=0)]
 TopicName = Annotated[str, AfterValidator(_topic_name)]
+Secret = Annotated[SecretStr, Field(min_length=1)]
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    def secret(self, name: str) -> str | None:
+        """The setting `name`, or else what is in the file that `name_file` names, less space at its ends."""
+        given, path = getattr(self, name), getattr(self, f"{name}_file")
+        if given or not path:
+            return given.get_secret_value() if given else None
+        try:
+            text: str = path.read_text(encoding="utf-8-sig").strip()
+        except (OSError, UnicodeDecodeError) as error:
+            raise UsageError(f"cannot read {name}_file, {path}: {getattr(error, 'strerror', 'not UTF-8')}") from None
+        if not text:
+            raise UsageError(f"{name}_file, {path}, is empty")
+        return text
 
 
 class ForecastSettings(Table):
@@ -140,6 +154,7 @@ class LimitSettings(Table):
     record_bytes: int = Field(default=256 * 1024, ge=64)
     entities: int = Field(default=250_000, ge=1)
     variables: int = Field(default=4096, ge=1, le=32_000)
+    entity_readings: int = Field(default=250_000, ge=1)
 
 
 class BatchSettings(Table):
@@ -158,6 +173,16 @@ class KafkaSettings(Table):
     snapshot_interval: PositiveDuration = 60 * SECOND
     session_timeout: PositiveDuration = 10 * SECOND
     stop_timeout: PositiveDuration = 20 * SECOND
+    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] | None = None
+    ssl_cafile: Path | None = None
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_key_password: Secret | None = None
+    ssl_key_password_file: Path | None = None
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
+    sasl_username: str | None = None
+    sasl_password: Secret | None = None
+    sasl_password_file: Path | None = None
 
     @field_validator("bootstrap")
     @classmethod
@@ -175,6 +200,25 @@ class KafkaSettings(Table):
             raise ValueError(f'the topic "{repeated[0]}" is given two jobs; each needs its own')
         return self
 
+    @model_validator(mode="after")
+    def _whole_credentials(self) -> Self:
+        sasl = [self.sasl_mechanism, self.sasl_username, self.sasl_password or self.sasl_password_file]
+        if (any(sasl) or self.protocol.startswith("SASL")) and not all(sasl):
+            raise ValueError("SASL needs sasl_mechanism, sasl_username, and sasl_password or sasl_password_file")
+        if any(sasl) and not self.protocol.startswith("SASL"):
+            raise ValueError(f'security_protocol = "{self.protocol}" would ignore the sasl_ settings')
+        if (self.ssl_cafile or self.ssl_certfile) and not self.protocol.endswith("SSL"):
+            raise ValueError(f'security_protocol = "{self.protocol}" would ignore the ssl_ settings')
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile needs ssl_certfile")
+        return self
+
+    @property
+    def protocol(self) -> str:
+        """A password never travels in the clear unless the settings say so."""
+        encrypted = "SSL" if self.ssl_cafile or self.ssl_certfile else "PLAINTEXT"
+        return self.security_protocol or ("SASL_SSL" if self.sasl_mechanism else encrypted)
+
     @property
     def dead_letter_topic(self) -> str:
         return self.dead_letter or self.own("dead-letters")
@@ -191,11 +235,14 @@ class KafkaSettings(Table):
 class HttpSettings(Table):
     host: str = "127.0.0.1"
     port: int = Field(default=8750, ge=0, le=65535)
-    token: SecretStr | None = Field(default=None, min_length=1)
+    token: Secret | None = None
+    token_file: Path | None = None
+    advertise: str | None = Field(default=None, pattern=r"^https?://[\w.:\[\]/~-]+$", max_length=500)
 
 
 class Settings(Table):
     state_dir: Path = Path(".offbeat")
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
     seed: int = Field(default=0, ge=0, lt=2**32)
     forecast: ForecastSettings
     model: ModelSettings = ModelSettings()

@@ -1,17 +1,21 @@
 """An Engine's state as bytes.
 
 A snapshot names its journal offset and holds nothing of the worker that wrote it. Windows are written back through
-the store, so they take on a changed look-back or variable kind.
+the store, so they take on changed settings.
 """
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import polars as pl
 
-from offbeat.arrays import NEVER, owners
+from offbeat.arrays import NEVER, Flags, Records, owners
 from offbeat.clocks import ROW, Row
 from offbeat.engine import Engine
 from offbeat.forecaster import Forecaster
+from offbeat.intake import Intake
 from offbeat.packing import pack, unpack
 from offbeat.scoring import PENDING
 from offbeat.settings import Settings
@@ -19,6 +23,18 @@ from offbeat.store import CHANGE
 from offbeat_connectors.readings import SET
 
 log = logging.getLogger(__name__)
+
+
+def _terms(settings: Settings) -> dict[str, Any]:
+    """The settings that the state depends on."""
+    return {
+        "forecast.lookback": settings.forecast.lookback,
+        "forecast.horizons": list(settings.forecast.horizons),
+        "input.only_declared": settings.input.only_declared,
+        "limits.entity_readings": settings.limits.entity_readings,
+    } | {
+        f"variables.{name}": table.model_dump_json(exclude_defaults=True) for name, table in settings.variables.items()
+    }
 
 
 def dump(engine: Engine) -> bytes:
@@ -29,9 +45,10 @@ def dump(engine: Engine) -> bytes:
     header = {
         "offset": engine.offset,
         "began": engine.began,
-        "tick_time": engine.tick_time,
+        "ticker": [engine.ticker.last, engine.ticker.behind_since],
+        "accepted": engine.accepted,
         "next_record": engine.next_record,
-        "horizons": engine.settings.forecast.horizons,
+        "terms": _terms(engine.settings),
         "variables": engine.variables.names,
         "entities": list(engine.entities.slots),
         "faults": [
@@ -52,28 +69,57 @@ def dump(engine: Engine) -> bytes:
 
 
 def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) -> Engine:
+    """What changed settings have outdated is left out, with a notice."""
     header, arrays = unpack(data, "snapshot")
     engine = Engine(settings, forecaster, header["variables"])
-    engine.offset, engine.began, engine.tick_time = header["offset"], header["began"], header["tick_time"]
+    engine.offset, engine.began, engine.accepted = header["offset"], header["began"], header["accepted"]
+    engine.ticker.last, engine.ticker.behind_since = header["ticker"]
     engine.next_record = header["next_record"]
     engine.entities.add(header["entities"])
-    table = engine.entities.table
-    table[:] = arrays["entities"]
-    table["issued"] = NEVER  # it was another host's clock
-
-    cells, slot = arrays["cells"], owners(arrays["cell_counts"])
-    changes = np.empty(len(cells), CHANGE)
-    changes["slot"], changes["clock"], changes["action"] = slot, table["clock"][slot], SET
-    for column in ("time", "variable", "value"):
-        changes[column] = cells[column]
-    engine.store.write(changes)
+    engine.entities.table[:] = arrays["entities"]
+    engine.entities.table["issued"] = NEVER  # it was another host's clock
     for row in arrays["held"].tolist():
         engine.clocks.hold(Row(*row))
     for place, variable, kind, start, value in header["faults"]:
         engine.witness.sensors.open.setdefault(place, {})[variable] = kind, start, value
-    if tuple(header["horizons"]) == settings.forecast.horizons:
-        parts = np.split(arrays["pending"], arrays["pending_counts"].cumsum()[:-1])
-        engine.scorer.pending = {place: rows.copy() for place, rows in enumerate(parts) if len(rows)}
-    else:
-        log.info("forecast.horizons changed: windows are kept, and forecasts that awaited scoring are dropped")
+
+    then, now = header["terms"], _terms(settings)
+    changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
+    readings = _restore_windows(engine, arrays, recheck=bool(changed))
+    forecasts = _restore_pending(engine, arrays, changed)
+    if changed:
+        log.info(
+            "%s changed: windows were rebuilt with %d of %d readings, and %d of %d forecasts still await scoring",
+            ", ".join(changed),
+            *(len(engine.store), readings, sum(map(len, engine.scorer.pending.values())), forecasts),
+        )
     return engine
+
+
+def _restore_windows(engine: Engine, arrays: Mapping[str, Records], *, recheck: bool) -> int:
+    cells, slot = arrays["cells"], owners(arrays["cell_counts"])
+    changes = np.zeros(len(cells), CHANGE)
+    changes["slot"], changes["clock"], changes["action"] = slot, engine.entities.table["clock"][slot], SET
+    for column in ("time", "variable", "value"):
+        changes[column] = cells[column]
+    engine.store.write(changes.compress(_still_valid(engine, cells)) if recheck else changes)
+    return len(cells)
+
+
+def _still_valid(engine: Engine, cells: Records) -> Flags:
+    """Which readings Intake would accept today."""
+    names = pl.Series(engine.variables.names, dtype=pl.String).gather(cells["variable"].copy())
+    rows = pl.DataFrame({"variable": names, "value": cells["value"].copy()}).with_row_index()
+    checked = Intake(engine.settings).check(rows.with_columns(entity=pl.lit(""), action=SET, reason=None))
+    return np.isin(np.arange(len(cells)), checked.readings["index"])
+
+
+def _restore_pending(engine: Engine, arrays: Mapping[str, Records], changed: list[str]) -> int:
+    pending = arrays["pending"]
+    if not any(key.startswith("forecast.") for key in changed):
+        parts = np.split(pending, arrays["pending_counts"].cumsum()[:-1])
+        engine.scorer.pending = {place: rows.copy() for place, rows in enumerate(parts) if len(rows)}
+    if changed:
+        outdated = [f"variables.{name}" in changed for name in engine.variables.names]
+        engine.scorer.renumber(np.where(outdated, -1, np.arange(len(outdated))))
+    return len(pending)

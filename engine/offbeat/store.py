@@ -5,12 +5,12 @@ grow at the end. What a slot holds depends only on the changes written to it, in
 """
 
 import numpy as np
-from numba import njit
 
-from offbeat.arrays import Ints, Records, offsets, ranges, with_room
+from offbeat.arrays import Flags, Ints, Records, offsets, ranges, with_room
 from offbeat.grid import CELL, Windows
 from offbeat.variables import AMOUNT, STATIC, Variables
 from offbeat_connectors.readings import CLOSE, RETRACT, SET
+from offbeat_models.compiled import compiled
 
 PERIODS_PER_LOOKBACK = 1440
 # An amount keeps its non-zero readings apart, so that one sent twice or corrected still counts once.
@@ -27,6 +27,8 @@ CHANGE = np.dtype(
         ("slot", np.int32),
         ("variable", np.int32),
         ("action", np.uint8),
+        ("source", np.int32),
+        ("record", np.int64),
     ]
 )
 _STRETCH = np.dtype([("start", np.int64), ("stop", np.int64), ("limit", np.int64)])
@@ -37,8 +39,9 @@ def thinning_period(lookback: int) -> int:
 
 
 class WindowStore:
-    def __init__(self, lookback: int, variables: Variables) -> None:
-        self._lookback = lookback
+    def __init__(self, lookback: int, variables: Variables, most: int) -> None:
+        """No window grows past `most` cells."""
+        self._lookback, self._most = lookback, most
         self._variables = variables
         self._arena: Records = np.empty(0, CELL)
         self._stretches: Records = np.zeros(0, _STRETCH)
@@ -52,20 +55,28 @@ class WindowStore:
     def nbytes(self) -> int:
         return self._arena.nbytes + self._stretches.nbytes
 
-    def write(self, changes: Records) -> int:
-        """Applies CHANGE records in order. Returns how many readings were thinned."""
+    def write(self, changes: Records) -> tuple[int, Records]:
+        """Applies CHANGE records in order. Returns how many readings were thinned, and those that found no room."""
         if len(changes):
             self._stretches = with_room(self._stretches, changes["slot"].max() + 1)
-        period, thinned = thinning_period(self._lookback), 0
+        rules = self._variables.kind, self._lookback, thinning_period(self._lookback), self._most
+        refused, done, thinned = np.zeros(len(changes), bool), 0, 0
         while True:
-            done, self._used, dropped = _write(
-                self._arena, self._stretches, self._used, changes, self._variables.kind, self._lookback, period
+            more, self._used, dropped = _write(
+                self._arena, self._stretches, self._used, changes[done:], refused[done:], *rules
             )
-            thinned += dropped
+            done, thinned = done + more, thinned + dropped
             if done == len(changes):
-                return thinned
-            changes = changes[done:]
+                return thinned, changes.compress(refused)
             self._compact()
+
+    def variables_in_use(self) -> Ints:
+        return np.flatnonzero(np.bincount(self._arena["variable"][self._live()]))
+
+    def renumber(self, numbers: Ints) -> None:
+        """`numbers` must keep the variables' order, and have one for each in use."""
+        live = self._live()
+        self._arena["variable"][live] = numbers[self._arena["variable"][live]]
 
     def clear(self, slots: Ints) -> None:
         self._stretches[slots[slots < len(self._stretches)]] = 0
@@ -84,6 +95,9 @@ class WindowStore:
             whole if current.all() else whole.keep(current | (self._variables.kind[whole.cells["variable"]] == STATIC))
         )
 
+    def _live(self) -> Ints:
+        return ranges(self._stretches["start"], self._stretches["stop"] - self._stretches["start"])
+
     def _compact(self) -> None:
         """Repacks into a new arena, with enough spare for the largest window to move once."""
         sizes = self._stretches["stop"] - self._stretches["start"]
@@ -93,12 +107,12 @@ class WindowStore:
         self._arena = arena
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _capacity(size: Ints) -> Ints:
     return size + size // 4 + 8
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _move(source: Records, target: Records, stretch: Records, to: int) -> int:
     size = stretch["stop"] - stretch["start"]
     for i in range(size):
@@ -107,7 +121,7 @@ def _move(source: Records, target: Records, stretch: Records, to: int) -> int:
     return int(stretch["limit"])
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _repack(source: Records, target: Records, stretches: Records) -> None:
     used = 0
     for stretch in stretches:
@@ -117,14 +131,23 @@ def _repack(source: Records, target: Records, stretches: Records) -> None:
             stretch.start = stretch.stop = stretch.limit = 0
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _remove(arena: Records, stretch: Records, at: int) -> None:
     stretch["stop"] -= 1
     for i in range(at, stretch["stop"]):
         arena[i] = arena[i + 1]
 
 
-@njit(cache=True, nogil=True)
+@compiled
+def _withdraw(arena: Records, stretch: Records, time: int, variable: int) -> bool:
+    for at in range(stretch["stop"] - 1, stretch["start"] - 1, -1):
+        if arena[at].time == time and arena[at].variable == variable:
+            _remove(arena, stretch, at)
+            return True
+    return False
+
+
+@compiled
 def _thin(arena: Records, stretch: Records, at: int, period: int, is_amount: bool) -> int:
     """Keeps the newest of the variable's cells in the period of the cell `at`. Returns how many went."""
     variable, opens = arena[at].variable, arena[at].time // period * period
@@ -144,7 +167,7 @@ def _thin(arena: Records, stretch: Records, at: int, period: int, is_amount: boo
     return dropped
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _expire(arena: Records, stretch: Records, cutoff: int, kind: Ints, keep_statics: bool) -> None:
     end = stretch["start"]
     while end < stretch["stop"] and arena[end].time <= cutoff:
@@ -160,9 +183,17 @@ def _expire(arena: Records, stretch: Records, cutoff: int, kind: Ints, keep_stat
     stretch["start"] = start
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _write(
-    arena: Records, stretches: Records, used: int, changes: Records, kind: Ints, lookback: int, period: int
+    arena: Records,
+    stretches: Records,
+    used: int,
+    changes: Records,
+    refused: Flags,
+    kind: Ints,
+    lookback: int,
+    period: int,
+    most: int,
 ) -> tuple[int, int, int]:
     """Stops early if the arena is full. Returns the changes done, the arena's used length, and the cells thinned."""
     thinned = 0
@@ -188,6 +219,9 @@ def _write(
                     arena[i] = arena[i - 1]
                 stretch.stop += 1
             arena[at].time, arena[at].variable, arena[at].value = change.time, change.variable, change.value
-            thinned += _thin(arena, stretch, at, period, kind[change.variable] == AMOUNT)
+            dropped = _thin(arena, stretch, at, period, kind[change.variable] == AMOUNT)
+            thinned += dropped
             _expire(arena, stretch, change.clock - lookback, kind, True)
+            if stretch.stop - stretch.start > most and not (present or dropped):
+                refused[done] = _withdraw(arena, stretch, change.time, change.variable)
     return len(changes), used, thinned

@@ -65,7 +65,13 @@ def train(
             "there is nothing to learn from: no entity has two readings close enough in time, "
             "which is within twice the longest of forecast.horizons"
         )
-    scalers = tuple(map(survey.scaler, sorted(survey.commonest()[: settings.model.max_variables])))
+    # A place in a model is for good, so rare names, which may be junk, get none in the second half.
+    chosen = [
+        name
+        for place, name in enumerate(survey.commonest()[: settings.model.max_variables])
+        if 2 * place < settings.model.max_variables or survey.readings[name] >= NEW_VARIABLE_READINGS
+    ]
+    scalers = tuple(map(survey.scaler, sorted(chosen)))
     encoder = Encoder(settings.forecast.lookback, settings.forecast.longest, scalers, origins)
     steps = max(int(settings.training.epochs * origins / BATCH), MIN_STEPS)
     steps = min(steps, settings.training.max_steps, int(CELL_BUDGET / BATCH / survey.window_cells) + 1)

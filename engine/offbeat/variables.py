@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import Flags, Floats, Ints
+from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.settings import VariableSettings
+from offbeat_connectors.readings import CLOSE
 
 LEVEL, ANGLE, AMOUNT, COUNTER, STATIC = range(5)
 KINDS = {"level": LEVEL, "angle": ANGLE, "amount": AMOUNT, "counter": COUNTER, "static": STATIC}
@@ -39,6 +40,24 @@ class Variables:
         new = [name for name in names.drop_nulls().unique(maintain_order=True) if name not in self._numbers]
         self._add(new[: max(self._limit - len(self), 0)])
         return self.find(names)
+
+    @property
+    def full(self) -> bool:
+        return len(self) >= self._limit
+
+    def keep(self, wanted: Ints) -> Ints:
+        """Forgets all but these and the declared ones. Returns each old number's new one, in the same order, or -1.
+
+        A shallow copy made earlier keeps the old numbering.
+        """
+        kept = np.union1d(wanted, [self._numbers[name] for name in self._declared]).astype(np.int64)
+        numbers = np.full(len(self), -1)
+        numbers[kept] = np.arange(len(kept))
+        self.names = [self.names[number] for number in kept]
+        self._numbers = {name: number for number, name in enumerate(self.names)}
+        self.kind, self.low, self.high = self.kind[kept], self.low[kept], self.high[kept]
+        self.turn, self.max_rate = self.turn[kept], self.max_rate[kept]
+        return numbers
 
     def find(self, names: pl.Series) -> Ints:
         return number_names(names, self._numbers)
@@ -76,6 +95,13 @@ class Variables:
             old = (self.kind, self.low, self.high, self.turn, self.max_rate)
             columns = (np.append(*pair) for pair in zip(old, zip(*described, strict=True), strict=True))
             self.kind, self.low, self.high, self.turn, self.max_rate = columns
+
+
+def renumbered(rows: Records, numbers: Ints) -> Records:
+    """A copy whose variables have their new `numbers`, without the rows for which that is -1. A close has none."""
+    rows, closes = rows.copy(), rows["action"] == CLOSE if "action" in (rows.dtype.names or ()) else False
+    rows["variable"] = np.where(closes, 0, np.append(numbers, 0).take(rows["variable"], mode="clip"))
+    return rows[rows["variable"] >= 0]
 
 
 def number_names(names: pl.Series, numbers: Mapping[str, int]) -> Ints:

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
 
+from offbeat_models.compiled import compiled, vectorised
+
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
-_FAST = {"reassoc", "contract", "nsz"}
 TAPS = 6  # the values before, at and after a cell, then whether each was observed
 
 
@@ -37,7 +37,7 @@ class FusedPool(torch.autograd.Function):
         return None, None, None, None, *map(torch.from_numpy, (by_smooth, *by_convolution, *by_kernels))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _neighbours(start: Ints, row: Ints, value: Floats) -> Floats:
     """(TAPS, cells), so that the loops below run along cells and vectorise."""
     seen = np.zeros((TAPS, len(value)), np.float32)
@@ -49,7 +49,7 @@ def _neighbours(start: Ints, row: Ints, value: Floats) -> Floats:
     return seen
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
+@vectorised
 def _convolve(seen: Floats, timing: Floats, taps: Floats, bias: Floats, narrow: Floats) -> Floats:
     smooth = timing.copy()
     for c in range(len(bias)):
@@ -61,7 +61,7 @@ def _convolve(seen: Floats, timing: Floats, taps: Floats, bias: Floats, narrow: 
     return smooth
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
+@vectorised
 def _convolve_gradient(
     seen: Floats, taps: Floats, bias: Floats, narrow: Floats, by_smooth: Floats
 ) -> tuple[Floats, Floats, Floats]:
@@ -85,7 +85,7 @@ def _convolve_gradient(
     return by_taps, by_bias, by_narrow
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
+@vectorised
 def _pool(start: Ints, position: Floats, smooth: Floats, centres: Floats, sharpness: Floats) -> tuple[Floats, Floats]:
     """The means, and the (kernels, cells) weights, which sum to 1 in each series."""
     pooled = np.empty((len(start) - 1, len(centres)), np.float32)
@@ -106,7 +106,7 @@ def _pool(start: Ints, position: Floats, smooth: Floats, centres: Floats, sharpn
     return pooled, weights
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
+@vectorised
 def _pool_gradient(
     start: Ints,
     position: Floats,

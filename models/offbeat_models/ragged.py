@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
+
+from offbeat_models.compiled import compiled
 
 
 def sum_by(items: Tensor, owner: Tensor, owners: int) -> Tensor:
@@ -56,7 +57,7 @@ class _Pick(torch.autograd.Function):
         return sum_by(gradients[0], context.owner, context.owners), None
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _add_rows(items: NDArray[np.float32], owner: NDArray[np.int64], owners: int) -> NDArray[np.float32]:
     sums = np.zeros((owners, items.shape[1]), items.dtype)
     for i in range(len(items)):

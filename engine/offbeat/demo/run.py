@@ -12,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from offbeat import training
-from offbeat.api import Backend, serving
+from offbeat.api import Backend, Status, serving
 from offbeat.demo import ward, weather
 from offbeat.durations import format_duration
 from offbeat.forecasts import Forecasts, to_datetime
 from offbeat.history import History
-from offbeat.intake import Intake, count_reasons
+from offbeat.intake import Intake
 from offbeat.learning.versions import Event
 from offbeat.metrics import Metrics
 from offbeat.pipeline import Pipeline
@@ -78,7 +78,7 @@ class _Replay:
         self._now = 0
         self._latest: Event | None = None
         self._shown: tuple[Forecasts, int] | None = None
-        backend.ready, backend.peek = lambda: True, self._peek
+        backend.status, backend.peek = lambda: Status(status="ready"), self._peek
 
     async def run(self, readings: pl.DataFrame, seconds: float | None) -> None:
         step, screen = self._pipeline.settings.forecast.horizons[0], Console()
@@ -106,14 +106,14 @@ class _Replay:
     def _step(self, rows: pl.DataFrame, now: int) -> None:
         began, self._now = time.monotonic(), now
         checked = self._pipeline.check(rows, now)
-        self._metrics.count_set_aside(count_reasons(checked.rejected), checked.skipped)
+        self._metrics.count_checked(checked)
         self._metrics.count_applied(self._pipeline.apply(checked.readings, now), now)
         for forecasts in self._pipeline.forecasts(now):
             # Latency is real time, although the pipeline runs on the replay's clock.
             self._metrics.count_published(forecasts, now + int((time.monotonic() - began) * 1e6))
             self._shown = forecasts, forecasts.entities.index(min(forecasts.entities))
         self._pipeline.learn()
-        self._metrics.count_news(self._pipeline.news)
+        self._metrics.count_news(self._pipeline.news, now)
         self._latest = next((item for item in reversed(self._pipeline.news) if isinstance(item, Event)), self._latest)
         self._pipeline.news.clear()
         self._metrics.show_learner(self._pipeline.learner)

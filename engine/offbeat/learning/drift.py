@@ -108,6 +108,14 @@ class Drift:
             episodes.append(_sensor_episode(change))
         return episodes
 
+    def forget(self, name: str, time: int) -> list[Episode]:
+        """Stops watching a variable. Returns its open episode, ended."""
+        if name not in self.watches:
+            return []
+        self._restart(name)
+        opened = self.watches.pop(name).open
+        return [replace(opened[2], end=max(time, opened[2].start))] if opened else []
+
     def _watch(self, number: int, watch: Watch, signals: dict[str, Sums]) -> list[Episode]:
         name = self._variables.names[number]
         shifts = {signal: self._monitor(name, signal).add(*sums) for signal, sums in signals.items()}
@@ -121,7 +129,7 @@ class Drift:
                 return []
             ending = " It has gone back." if recovered else " It has not gone back, and now counts as normal."
             ended = replace(
-                episode, end=max(monitor.blocks.times[-1], episode.start), description=episode.description + ending
+                episode, end=max([*monitor.blocks.times[-1:], episode.start]), description=episode.description + ending
             )
             watch.open = None
             if recovered:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import Ints, Records
+from offbeat.arrays import Ints
+from offbeat.errors import StateError
 from offbeat.evidence import Evidence
 from offbeat.forecaster import BASELINE, Forecaster
 from offbeat.learning.drift import Drift, Episode, Watch
@@ -22,8 +23,8 @@ from offbeat.scoring import Scores, stride
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
 from offbeat.tuning import Tuning
-from offbeat.variables import Variables
-from offbeat_connectors.readings import CLOSE
+from offbeat.variables import Variables, renumbered
+from offbeat_models import ModelError
 
 DEFAULT_EVERY_HORIZONS = 4
 MIN_ORIGINS = 48  # new since the last run, to train on and to judge by
@@ -111,9 +112,12 @@ class Learner:
             bookmark = progress.bookmarks[partition] = Bookmark(evidence.journal)
         if not bookmark.advance(evidence):
             return
-        numbers = self.variables.admit(pl.Series(evidence.variables, dtype=pl.String))
+        names = pl.Series(evidence.variables, dtype=pl.String)
+        if ((numbers := self.variables.admit(names)) < 0).any():
+            self._forget_least_seen()
+            numbers = self.variables.admit(names)
         if self.settings.learning.enabled and self.settings.learning.fine_tune:
-            readings = _renumbered(evidence.readings, numbers, evidence.readings["action"] == CLOSE)
+            readings = renumbered(evidence.readings, numbers)
             readings["cycle"] = progress.cycle
             self.replay.add(readings)
             progress.new_readings += len(readings)
@@ -123,10 +127,20 @@ class Learner:
             self._count(evidence, numbers)
         self.news += self.drift.add_sensors(evidence.sensors)
 
+    def _forget_least_seen(self) -> None:
+        """Frees a quarter of the room for variables, so that junk names cannot keep real ones out."""
+        names, watches = self.variables.names, self.drift.watches
+        pairs = np.array([watches[name].habits[0] if name in watches else 0 for name in names])
+        numbers = self.variables.keep(np.argsort(pairs, kind="stable")[len(names) // 4 + 1 :])
+        self.replay.renumber(numbers)
+        self.tuner.renumber(numbers)
+        for number in np.flatnonzero(numbers < 0):
+            self.news += self.drift.forget(names[number], self.progress.time)
+
     def _count(self, evidence: Evidence, numbers: Ints) -> None:
-        progress, stretches = self.progress, _renumbered(evidence.stretches, numbers)
+        progress, stretches = self.progress, renumbered(evidence.stretches, numbers)
         same_horizons = tuple(evidence.horizons) == self.settings.forecast.horizons
-        scores = Scores(self.variables, _renumbered(evidence.scores if same_horizons else evidence.scores[:0], numbers))
+        scores = Scores(self.variables, renumbered(evidence.scores if same_horizons else evidence.scores[:0], numbers))
         if len(stretches):
             progress.time = int(np.median(stretches["time"]))
         episodes = self.drift.add(stretches, scores)
@@ -222,9 +236,13 @@ class Learner:
             self._step_back("by an operator")
 
     def drop_misfits(self) -> None:
-        """After a change of settings."""
+        """After a change of settings. A model that cannot be read is not dropped: another worker may read it."""
         for name, data in list(self.models.items()):
-            if reason := TrainedModel.from_bytes(data).misfit(self.settings):
+            try:
+                reason = TrainedModel.from_bytes(data).misfit(self.settings)
+            except ModelError as error:
+                raise StateError(f"cannot use the stored model {name}: {error}") from None
+            if reason:
                 del self.models[name]
                 if name not in IN_TRAINING:
                     self.catalogue.drop(name)
@@ -269,10 +287,3 @@ class Learner:
 
 def _margin(trial: Trial) -> str:
     return f"{abs(trial.gain):.1%} (±{trial.uncertainty:.1%}) {'better' if trial.gain > 0 else 'worse'}"
-
-
-def _renumbered(rows: Records, numbers: Ints, nameless: Records | bool = False) -> Records:
-    """A copy that uses the Learner's numbers, without rows whose variable is past its limit."""
-    rows = rows.copy()
-    rows["variable"] = np.where(nameless, 0, np.append(numbers, 0).take(rows["variable"], mode="clip"))
-    return rows[rows["variable"] >= 0]

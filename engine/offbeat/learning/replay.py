@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from offbeat.arrays import Records
+from offbeat.arrays import Ints, Records
 from offbeat.history import LOGGED, settle
 from offbeat.settings import Settings
-from offbeat.variables import Variables
+from offbeat.variables import Variables, renumbered
 
 SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
 KEPT_SHARE = 0.8  # of the limit, after making room
@@ -34,6 +34,10 @@ class Replay:
         if len(self._parts) > 1:
             self._parts = [np.concatenate(self._parts, dtype=LOGGED)]
         return self._parts[0]
+
+    def renumber(self, numbers: Ints) -> None:
+        self._parts = [renumbered(self.rows(), numbers)]
+        self.size = len(self._parts[0])
 
     def _thinned_out(self, rows: Records) -> Records:
         room = int(KEPT_SHARE * self._limit)

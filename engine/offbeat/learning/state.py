@@ -1,6 +1,9 @@
 """The Learner's state and its releases, as bytes."""
 
+import logging
+
 import msgspec
+import numpy as np
 
 from offbeat.arrays import Records
 from offbeat.learning.learner import Learner, Progress, Release
@@ -9,14 +12,17 @@ from offbeat.packing import pack, unpack
 from offbeat.settings import Settings
 from offbeat.tuning import Tuning
 
+log = logging.getLogger(__name__)
 
-def dump(learner: Learner, offset: int) -> bytes:
+
+def dump(learner: Learner, offset: int, term: int = 0) -> bytes:
     """`offset` is that of the last evidence record observed."""
     forecast = learner.settings.forecast
-    header = {"offset": offset, "variables": learner.variables.names, "horizons": forecast.horizons}
-    header |= {"interval": forecast.interval, "models": list(learner.models)}
+    header = {"offset": offset, "term": term, "variables": learner.variables.names, "models": list(learner.models)}
+    header |= {"horizons": forecast.horizons, "interval": forecast.interval}
     arrays: dict[str, Records | bytes] = {
         "progress": msgspec.json.encode(learner.progress),
+        "kinds": learner.variables.kind,
         "log": learner.replay.rows(),
         "sums": learner.tuner.sums,
     }
@@ -24,12 +30,21 @@ def dump(learner: Learner, offset: int) -> bytes:
 
 
 def load(data: bytes, settings: Settings) -> Learner:
-    """Models and tuning that changed settings have outdated are left out."""
+    """What changed settings have outdated is left out, with a notice."""
     header, arrays = unpack(data, "learner")
     learner = Learner(settings, msgspec.json.decode(arrays["progress"].tobytes(), type=Progress), header["variables"])
     learner.replay.add(arrays["log"])
     if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
         learner.tuner.sums = arrays["sums"]
+    else:
+        log.info("forecast.horizons or interval changed: blend weights, calibration and error monitors start again")
+        for watch in learner.drift.watches.values():
+            watch.blocks.pop("error", None)
+    for number in np.flatnonzero(arrays["kinds"] != learner.variables.kind[: len(header["variables"])]):
+        name = header["variables"][number]
+        log.info("variables.%s.kind changed: its blend weights, calibration and drift monitors start again", name)
+        learner.tuner.sums[number : number + 1] = 0
+        learner.news += learner.drift.forget(name, learner.progress.time)
     learner.models = {name: arrays[f"model_{name}"].tobytes() for name in header["models"]}
     learner.drop_misfits()
     return learner

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from offbeat.arrays import Floats, Records, with_room
+from offbeat.arrays import Floats, Ints, Records, with_room
 from offbeat.scoring import Scores
 from offbeat.settings import ForecastSettings
 from offbeat.tuning import CHANCE_EDGES, EXPERTS, Tuning, untuned
@@ -85,6 +85,9 @@ class Tuner:
         bins = np.searchsorted(CHANCE_EDGES, np.nan_to_num(workings["chance"]))
         accumulate("trials", histogram(bins, len(CHANCE_EDGES) + 1, amount), BLEND_MEMORY)
         accumulate("wet", histogram(bins, len(CHANCE_EDGES) + 1, amount & (rows["actual"] > 0)), BLEND_MEMORY)
+
+    def renumber(self, numbers: Ints) -> None:
+        self.sums, self._tuning = with_room(self.sums, len(numbers))[np.flatnonzero(numbers >= 0)], None
 
     def tuning(self) -> Tuning:
         self._tuning = self._tuning or self._solve()

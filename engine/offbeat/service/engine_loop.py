@@ -7,20 +7,23 @@ Per batch: apply; send dead letters, evidence and forecasts and wait for them; c
 - Replay marks its entities as owed a forecast, as does a snapshot, so a crash at any point loses none.
 """
 
+import asyncio
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from aiokafka import ConsumerRecord, TopicPartition
+from aiokafka import ConsumerRecord, TopicPartition, errors
 
 from offbeat import snapshot
+from offbeat.api import Status, Unavailable
 from offbeat.durations import SECOND
 from offbeat.engine import Engine
 from offbeat.forecasts import Forecasts
-from offbeat.journal import JournalBatch
+from offbeat.journal import JournalBatch, partition_of
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.intake_loop import parse_source
+from offbeat.service.owners import Owner
 from offbeat.service.releases import Served
 from offbeat.service.snapshots import Snapshots
 from offbeat_connectors import json_format
@@ -30,6 +33,11 @@ from offbeat_connectors.kafka import MAX_RECORD_BYTES, Outgoing
 POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
 FORECAST_SECONDS = 0.25
+# Recovery repeats the work since the last snapshot. One is taken early to keep that under this many seconds per worker,
+# unless saving would then take more than a fifth of the time that the work did.
+REPLAY_SECONDS = 4.0
+WORK_PER_SAVE = 5
+LOOKUP_SECONDS = 5.0
 
 
 @dataclass
@@ -38,6 +46,7 @@ class Owned:
     committed: int  # the first journal offset whose effects have not been reported
     caught_up_at: int  # nothing is published until the engine has applied this offset
     snapshots: Snapshots
+    unsaved: float = 0.0  # seconds of work since the last snapshot
 
     @property
     def restored(self) -> bool:
@@ -45,34 +54,54 @@ class Owned:
 
 
 class EngineLoop:
-    def __init__(self, context: Context, member: Member, served: Served) -> None:
-        self._context = context
-        self._member = member
-        self._served = served
+    def __init__(self, context: Context, member: Member, served: Served, owner: Owner) -> None:
+        self._context, self._member, self._served, self._owner = context, member, served, owner
         self.owned: dict[TopicPartition, Owned] = {}
+        self._parked: dict[TopicPartition, Owned] = {}  # during a rebalance, which gives most partitions back
+        self._awaited = 0  # partitions assigned and not yet loaded
         self._patience = POLL_SECONDS
 
-    @property
-    def ready(self) -> bool:
-        return self._member.joined and all(owned.restored for owned in self.owned.values())
+    def progress(self) -> Status:
+        behind = [owned.caught_up_at - owned.engine.offset for owned in self.owned.values() if not owned.restored]
+        if left := self._awaited + len(behind):
+            return Status(status="restoring", partitions_left=left, batches_left=sum(behind))
+        return Status(status="ready" if self._member.joined else "joining")
 
     def patience(self) -> float:
         return self._patience
 
     async def adopt(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
-        context, consumer = self._context, self._member.consumer
+        context, self._awaited = self._context, len(partitions)
+        parked, self._parked = {part: owned for part, owned in self._parked.items() if part in partitions}, {}
+        if not partitions:
+            return {}
         marks = await context.cluster.committed(context.kafka.own("engine"), list(partitions))
-        for partition in partitions:
-            snapshots = Snapshots(context, context.compute, partition, context.kafka.own("snapshots"))
-            restored = await snapshots.restore(consumer)
-            engine = Engine(context.settings, self._served.forecaster)
-            if restored.data:
-                engine = await context.compute(snapshot.load, restored.data, context.settings, self._served.forecaster)
-            engine.offset = restored.resume_at - 1
-            committed = min(marks[partition].offset, restored.end) if partition in marks else 0
-            self.owned[partition] = Owned(engine, committed, restored.end - 1, snapshots)
+        for partition in sorted(partitions):
+            self.owned.pop(partition, None)
+            owned = await self._resume(partition, parked.pop(partition, None)) or await self._restore(partition)
+            owned.committed = min(marks[partition].offset, owned.caught_up_at + 1) if partition in marks else 0
+            self.owned[partition], self._awaited = owned, self._awaited - 1
+        if not await self._commit({partition: self.owned[partition].committed for partition in partitions}):
+            self._parked, self.owned = self.owned, {}  # it stalled while loading, and another rebalance is coming
+            return {}
         log.info("took on journal partitions %s", sorted(partition.partition for partition in partitions))
         return {partition: self.owned[partition].engine.offset + 1 for partition in partitions}
+
+    async def _resume(self, partition: TopicPartition, parked: Owned | None) -> Owned | None:
+        consumer = self._member.consumer
+        if parked is None or not await parked.snapshots.untouched(consumer):
+            return None
+        parked.caught_up_at = (await consumer.end_offsets([partition]))[partition] - 1
+        return parked
+
+    async def _restore(self, partition: TopicPartition) -> Owned:
+        context, forecaster = self._context, self._served.forecaster
+        snapshots = Snapshots(context, context.compute, partition, context.kafka.own("snapshots"))
+        restored, engine = await snapshots.restore(self._member.consumer), Engine(context.settings, forecaster)
+        if restored.data:
+            engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
+        engine.offset = restored.resume_at - 1
+        return Owned(engine, 0, restored.end - 1, snapshots)
 
     async def handle(self, polled: Polled) -> None:
         context = self._context
@@ -80,8 +109,7 @@ class EngineLoop:
         for partition, records in polled.items():
             await context.cluster.send(await context.compute(self._apply, partition, records))
         await self._publish(throttle=True)
-        interval = context.kafka.snapshot_interval / SECOND
-        await self._checkpoint([part for part, owned in self.owned.items() if owned.snapshots.age() >= interval])
+        await self._checkpoint([partition for partition, owned in self.owned.items() if self._snapshot_due(owned)])
         self._patience = await context.compute(self._survey)
 
     async def release(self, *, stopping: bool) -> None:
@@ -90,12 +118,33 @@ class EngineLoop:
                 await self._publish(throttle=False)
             await self._checkpoint(list(self.owned))
         finally:
-            self.owned = {}
+            self._parked, self.owned = self.owned, {}
 
-    def peek(self, entity: str, horizons: Sequence[int]) -> Forecasts | None:
-        """Runs on the compute thread."""
-        found = (owned.engine.peek(entity, horizons, wall_clock()) for owned in list(self.owned.values()))
-        return next((forecasts for forecasts in found if forecasts), None)
+    def close(self) -> None:
+        self._parked, self.owned = {}, {}
+        self._context.metrics.show_engines([], self._served.forecaster.name, wall_clock())
+
+    async def peek(self, entity: str, horizons: Sequence[int]) -> Forecasts | None:
+        """Asks Kafka who the owner is each time, since a worker that has stalled does not know what it has lost."""
+        context = self._context
+        partition = TopicPartition(context.kafka.own("journal"), partition_of(entity, context.partitions))
+        try:
+            async with asyncio.timeout(LOOKUP_SECONDS):
+                marks = await context.cluster.committed(context.kafka.own("engine"), [partition])
+        except (TimeoutError, errors.KafkaError):
+            raise Unavailable("Kafka is not answering") from None
+        self._owner.insist_on(marks[partition].metadata if marks else "")
+        owned = self.owned.get(partition)
+        if owned is None or not owned.restored:
+            raise Unavailable("that entity's partition is moving")
+        return await context.compute(owned.engine.peek, entity, horizons, wall_clock())
+
+    def _snapshot_due(self, owned: Owned) -> bool:
+        costly = owned.unsaved >= max(REPLAY_SECONDS / len(self.owned), WORK_PER_SAVE * owned.snapshots.cost)
+        return costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND
+
+    async def _commit(self, offsets: dict[TopicPartition, int]) -> bool:
+        return await self._member.commit({part: (offset, self._owner.signature()) for part, offset in offsets.items()})
 
     def _serve_latest(self) -> None:
         for owned in self.owned.values():
@@ -106,8 +155,10 @@ class EngineLoop:
         owned, topic = self.owned[partition], self._context.kafka.own("evidence")
         batches = [JournalBatch.decode(record.value, record.offset) for record in records]
         reported = sum(record.offset < owned.committed for record in records)
+        began = time.monotonic()
         owned.engine.apply(batches[:reported])
         applied = owned.engine.apply(batches[reported:])
+        owned.unsaved += time.monotonic() - began
         self._context.metrics.count_applied(applied, wall_clock())
         if applied.resets:
             log.warning("%d entities were reset: their readings had become consistently older", applied.resets)
@@ -156,10 +207,11 @@ class EngineLoop:
             for partition, owned in self.owned.items()
             if owned.engine.offset >= owned.committed or partition in to_save
         }
-        if not offsets or not await self._member.commit(offsets):
+        if not offsets or not await self._commit(offsets):
             return
         for partition, offset in offsets.items():
             self.owned[partition].committed = offset
         for partition in to_save:
-            engine = self.owned[partition].engine
-            await self.owned[partition].snapshots.save(partial(snapshot.dump, engine), engine.offset)
+            owned = self.owned[partition]
+            await owned.snapshots.save(partial(snapshot.dump, owned.engine), owned.engine.offset)
+            owned.unsaved = 0

@@ -10,10 +10,11 @@ from collections.abc import Collection
 import polars as pl
 from aiokafka import TopicPartition
 
-from offbeat.engine import tick_period
-from offbeat.intake import Intake, count_reasons
+from offbeat.intake import Checked, Intake
 from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.service.context import Context, log, wall_clock
+from offbeat.service.host_clock import HostClock
+from offbeat.ticks import tick_period
 from offbeat_connectors.group import Member, Polled
 from offbeat_connectors.kafka import MAX_RECORD_BYTES, Outgoing
 
@@ -31,6 +32,7 @@ class IntakeLoop:
         self._context = context
         self._member = member
         self._intake = Intake(context.settings, context.partitions)
+        self._host_clock = HostClock()
         # A token kept in the group's offset commits. If the topic is recreated or an operator resets the offsets, it
         # is lost with them, so records that reuse old offsets get a new source and are not taken for repeats.
         self._lineage: dict[TopicPartition, str] = {}
@@ -43,6 +45,8 @@ class IntakeLoop:
         return 0.05 if self._member.consumer.paused() else 0.25
 
     async def adopt(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+        if not partitions:
+            return {}
         context, consumer = self._context, self._member.consumer
         marks = await context.cluster.committed(context.kafka.group, list(partitions))
         earliest, latest = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
@@ -89,8 +93,7 @@ class IntakeLoop:
             source=sources.gather([place for place, part in enumerate(polled.values()) for _ in part]),
             record=pl.Series([record.offset for record in records], dtype=pl.Int64),
         )
-        checked = self._intake.check(decoded.with_row_index("place"), wall_clock())
-        context.metrics.count_set_aside(count_reasons(checked.rejected), checked.skipped)
+        checked = self._check(decoded.with_row_index("place"))
         outgoing = [
             Outgoing(context.kafka.own("journal"), data, partition=owner)
             for owner, batch in self._intake.route(checked.readings, arrival).items()
@@ -100,6 +103,17 @@ class IntakeLoop:
             bad = records[place]
             outgoing.append(context.dead_letter(bad.value, reason, bad.topic, bad.partition, bad.offset))
         return outgoing
+
+    def _check(self, decoded: pl.DataFrame) -> Checked:
+        metrics, known = self._context.metrics, self._host_clock.fault
+        checked = self._intake.check(decoded, self._host_clock.trusted(wall_clock()))
+        self._host_clock.compare(checked)
+        if (fault := self._host_clock.fault) and fault != known:
+            log.error(fault)
+        metrics.host_clock.set(fault is not None)
+        metrics.count_checked(checked)
+        log.debug("of %d records, %d were good and %d bad", len(decoded), len(checked.readings), len(checked.rejected))
+        return checked
 
     async def _append(self, outgoing: list[Outgoing]) -> None:
         for record, offset in zip(outgoing, await self._context.cluster.send(outgoing), strict=True):

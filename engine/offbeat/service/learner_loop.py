@@ -1,7 +1,8 @@
 """From the evidence topic to releases and alerts. The topic has one partition, so one worker hosts the Learner.
 
 Its state is its latest snapshot plus the evidence after it. A job's outcome is in no topic, so a snapshot follows
-each one, before the release: no worker serves a model that a crash could make the Learner forget.
+each one, before the release: no worker serves a model that a crash could make the Learner forget. Snapshots and
+releases name their term, so those of a Learner that stalled and was replaced count for nothing.
 """
 
 import time
@@ -18,7 +19,7 @@ from offbeat.learning.drift import Episode
 from offbeat.learning.jobs import Job, Outcome
 from offbeat.learning.learner import Learner
 from offbeat.packing import unpack
-from offbeat.service.context import Compute, Context, log
+from offbeat.service.context import Compute, Context, log, wall_clock
 from offbeat.service.releases import ReleaseWriter, Served
 from offbeat.service.snapshots import Snapshots
 from offbeat.service.trainer import Trainer
@@ -37,26 +38,36 @@ class LearnerLoop:
         self._trainer = Trainer()
         self._partition = TopicPartition(context.kafka.own("evidence"), 0)
         self._learner: Learner | None = None
+        self._parked: Learner | None = None  # during a rebalance, so that a training run can outlast one
 
     def patience(self) -> float:
         return 0.5
 
     async def adopt(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+        context, consumer, partition = self._context, self._member.consumer, self._partition
+        if not partitions:
+            self.close()
+            return {}
+        marks = await context.cluster.committed(context.kafka.own("learner"), [partition])
+        learner = self._parked if self._parked and await self._snapshots.untouched(consumer) else await self._restore()
+        end = (await consumer.end_offsets([partition]))[partition]
+        self._caught_up_at, self._committed = end - 1, min(marks[partition].offset, end) if marks else 0
+        # Nothing goes out under this term until a commit has shown that the claim came from the rightful owner.
+        self._term = max(await self._writer.claim(), self._served.term + 1, self._snapshots.term + 1)
+        self._learner, self._parked, self._settled = learner, None, False  # until its first release has gone out
+        return {partition: self._offset + 1}
+
+    async def _restore(self) -> Learner:
         context, settings = self._context, self._context.settings
         self.close()
         self._snapshots = Snapshots(context, self._compute, self._partition, context.kafka.own("learner-snapshots"))
         restored = await self._snapshots.restore(self._member.consumer)
-        marks = await context.cluster.committed(context.kafka.own("learner"), [self._partition])
-        self._learner = await self._compute(state.load, restored.data, settings) if restored.data else Learner(settings)
-        self._offset, self._caught_up_at = restored.resume_at - 1, restored.end - 1
-        self._committed = min(marks[self._partition].offset, restored.end) if marks else 0
+        self._offset = restored.resume_at - 1
         self._writer = ReleaseWriter(context.cluster, context.kafka)
-        self._term = self._served.term + 1
         self._running: tuple[Job, Future[Outcome]] | None = None
-        self._settled = False  # whether the first release has gone out
         self._released, self._released_at, self._finished_at = self._offset, 0.0, 0.0
         log.info("this worker now hosts the Learner")
-        return {self._partition: restored.resume_at}
+        return await self._compute(state.load, restored.data, settings) if restored.data else Learner(settings)
 
     async def handle(self, polled: Polled) -> None:
         learner = self._learner
@@ -83,10 +94,10 @@ class LearnerLoop:
             if self._learner and self._offset > max(self._snapshots.offset, self._caught_up_at - 1):
                 await self._report(self._learner, save=True)
         finally:
-            self.close()
+            self._parked, self._learner = self._learner, None
 
     def close(self) -> None:
-        self._learner = None
+        self._learner = self._parked = None
         self._trainer.close()
         self._context.metrics.show_learner(None)
 
@@ -112,7 +123,7 @@ class LearnerLoop:
             Outgoing(context.kafka.alerts_topic, msgspec.json.encode(alert), alert["id"].encode()) for alert in alerts
         )
         learner.news.clear()
-        context.metrics.count_news(news)
+        context.metrics.count_news(news, wall_clock())
         for event in news:
             if not isinstance(event, Episode):
                 log.info("model %s %s: %s", event.version, event.action, event.reason)
@@ -124,7 +135,7 @@ class LearnerLoop:
         if not (save or release or alerts) or not await self._member.commit({self._partition: self._offset + 1}):
             return
         if save:
-            await self._snapshots.save(lambda: state.dump(learner, self._offset), self._offset)
+            await self._snapshots.save(lambda: state.dump(learner, self._offset, self._term), self._offset)
         if release:
             await self._writer.publish(await self._compute(learner.release, self._term))
             self._released, self._released_at, self._settled = self._offset, now, True

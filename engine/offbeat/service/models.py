@@ -11,6 +11,7 @@ from offbeat.forecaster import BASELINE
 from offbeat.forecasts import to_datetime
 from offbeat.learning.versions import Catalogue
 from offbeat.service.releases import Command, ReleaseReader, send_command
+from offbeat.service.topics import access
 from offbeat.settings import KafkaSettings
 from offbeat_connectors.kafka import Cluster, connect
 
@@ -20,7 +21,7 @@ screen = Console(markup=False, highlight=False, emoji=False)
 
 
 async def show(kafka: KafkaSettings) -> None:
-    async with connect(kafka.bootstrap) as cluster:
+    async with connect(access(kafka)) as cluster:
         catalogue = await _catalogue(cluster, kafka)
     table = Table("version", "state", "source", "data up to (UTC)", "relative MAE", box=None, pad_edge=False)
     states = {catalogue.predecessor: "previous", catalogue.serving: "pinned" if catalogue.pinned else "serving"}
@@ -36,7 +37,7 @@ async def show(kafka: KafkaSettings) -> None:
 
 
 async def choose(kafka: KafkaSettings, command: Command, version: str | None) -> None:
-    async with connect(kafka.bootstrap) as cluster:
+    async with connect(access(kafka)) as cluster:
         before = await _catalogue(cluster, kafka)
         version = version or before.serving
         if not before.has(version):

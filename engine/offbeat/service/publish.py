@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from offbeat.durations import SECOND
-from offbeat.service.topics import WEEK
+from offbeat.service.topics import WEEK, access
 from offbeat.settings import KafkaSettings
 from offbeat_connectors import json_format
 from offbeat_connectors.kafka import Outgoing, Topic, connect
@@ -26,7 +26,7 @@ async def publish(
     readings = readings.sort("time", maintain_order=True)
     times = readings["time"].dt.epoch("us").to_numpy()
     due = (times - times[:1]) / SECOND / (speed or np.inf)
-    async with connect(kafka.bootstrap) as cluster:
+    async with connect(access(kafka)) as cluster:
         await cluster.ensure([Topic(kafka.input, kafka.partitions, WEEK)])
         started, sent = time.monotonic(), 0
         while sent < len(readings):

@@ -17,6 +17,7 @@ from offbeat.trained import TrainedModel
 from offbeat.tuning import Tuning
 from offbeat_connectors import chunks
 from offbeat_connectors.kafka import Cluster, Outgoing
+from offbeat_models import ModelError
 
 RELEASES_PER_MODEL_COPY = 100
 Command = Literal["pin", "unpin", "rollback"]
@@ -33,6 +34,11 @@ class ReleaseWriter:
         self._cluster, self._home = cluster, _home(kafka)
         self._copy: tuple[str, int] | None = None  # the model last sent, and where
         self._since_copy = 0
+
+    async def claim(self) -> int:
+        """A term that is higher than any claimed before, and never the same as another: the offset of a marker."""
+        (offset,) = await self._cluster.send([Outgoing(self._home.topic, b"claim", partition=0)])
+        return offset
 
     async def publish(self, release: Release) -> None:
         name = release.catalogue.serving
@@ -81,6 +87,7 @@ class Served:
         self.forecaster = self._given = Forecaster(settings, given)  # replaced whole, so swaps are atomic
         self.unheard = given  # until a release shows that the Learner has heard of it
         self.term = -1
+        self._refused: str | None = None
 
     def update(self, release: Release) -> None:
         catalogue, frozen, self.term = release.catalogue, not self._settings.learning.enabled, release.term
@@ -92,8 +99,10 @@ class Served:
         try:
             release = replace(release, tuning=Tuning()) if frozen else release
             self.forecaster = release.forecaster(self._settings, self.forecaster)
-        except UsageError as error:  # made under other settings; a Learner with these ones drops it
-            log.warning("not serving %s: %s", catalogue.serving, error)
+        except (UsageError, ModelError) as error:  # made under other settings, or by another release of Offbeat
+            if self._refused != catalogue.serving:
+                log.error("not serving the model %s: %s", catalogue.serving, error)
+            self._refused = catalogue.serving
 
 
 async def send_command(cluster: Cluster, kafka: KafkaSettings, command: Command, version: str) -> None:

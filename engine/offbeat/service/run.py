@@ -1,29 +1,32 @@
-"""Starts the service's parts, watches them, and stops them in order."""
+"""Starts the service's parts, starts them again after a Kafka failure, and stops them in time."""
 
 import asyncio
+import os
 import signal
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+import threading
+import time
+from contextlib import AsyncExitStack, suppress
 
 import polars as pl
 from aiokafka import TopicPartition, errors
 
-from offbeat.api import Backend, serving
+from offbeat.api import Backend, Status, serving
 from offbeat.durations import SECOND
 from offbeat.engine import Engine
 from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
-from offbeat.forecasts import Forecasts
 from offbeat.intake import Intake
 from offbeat.metrics import Metrics
 from offbeat.service.context import Context, log
 from offbeat.service.engine_loop import EngineLoop
 from offbeat.service.intake_loop import IntakeLoop
 from offbeat.service.learner_loop import LearnerLoop
+from offbeat.service.owners import Owner
 from offbeat.service.releases import ReleaseReader, Served
-from offbeat.service.topics import ensure_topics
+from offbeat.service.topics import access, ensure_topics
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.trained import TrainedModel
+from offbeat_connectors.access import Outage
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.group import Member
 from offbeat_connectors.kafka import connect
@@ -33,55 +36,79 @@ EVIDENCE_RECORDS_PER_BATCH = 64
 EVIDENCE_DEADLINE_SECONDS = 0.25
 WATCH_SECONDS = 1.0
 BROKER_PATIENCE_SECONDS = 5.0
+RETRY_SECONDS = 1.0
+REMIND_SECONDS = 60.0
+UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and is redone"
 
 
 async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | None) -> None:
-    """Serves until SIGTERM or SIGINT. Raises if anything fails, or if the stop overruns `kafka.stop_timeout`."""
+    """Serves until SIGTERM or SIGINT. A stop that overruns `kafka.stop_timeout` ends the process, with status 1."""
     served, stop = Served(settings, model), asyncio.Event()
+    # On a thread, and with no clean-up: whatever is stuck could hold up either.
+    deadline = threading.Timer(kafka.stop_timeout / SECOND, _abandon)
+    deadline.daemon = True
+
+    def on_signal() -> None:
+        if not stop.is_set():
+            stop.set()
+            deadline.start()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    metrics = Metrics(settings)
-    backend = Backend(settings, metrics)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    backend, told = Backend(settings, Metrics(settings)), ("", 0.0)
     async with serving(backend) as address:
         log.info("metrics and API at %s", address)
-        working = asyncio.create_task(_work(backend, kafka, served, stop))
-        stopping = asyncio.create_task(stop.wait())
-        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
-        stopping.cancel()
-        try:
-            await asyncio.wait_for(working, kafka.stop_timeout / SECOND)
-        except TimeoutError:
-            raise StateError("could not stop cleanly in time; what was unsent is uncommitted, and is redone") from None
+        await asyncio.to_thread(_warm_up, settings, served.forecaster)
+        while True:
+            try:
+                await _work(backend, kafka, served, Owner.here(settings.http, address), stop)
+                break
+            except Outage as error:  # all state is in Kafka, so starting again is the same as recovering from a crash
+                backend.status = lambda: Status(status="waiting for Kafka")
+                if str(error) != told[0] or time.monotonic() - told[1] >= REMIND_SECONDS:
+                    told = str(error), time.monotonic()
+                    log.warning("%s. Waiting for it.", error)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), RETRY_SECONDS)
+                raise StateError(UNCLEAN)
     log.info("stopped")
 
 
-async def _work(backend: Backend, kafka: KafkaSettings, served: Served, stop: asyncio.Event) -> None:
-    settings = backend.settings
+def _abandon() -> None:
+    log.error(UNCLEAN)
+    os._exit(1)
+
+
+async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: Owner, stop: asyncio.Event) -> None:
+    settings, broker = backend.settings, asyncio.Event()
     async with AsyncExitStack() as stack:
-        cluster = await stack.enter_async_context(connect(kafka.bootstrap))
+        cluster = await stack.enter_async_context(connect(access(kafka)))
         context = Context(settings, kafka, cluster, backend.metrics, await ensure_topics(cluster, kafka))
-        await context.compute(_warm_up, settings, served.forecaster)
         session = kafka.session_timeout // 1000
         timing = {"session_timeout_ms": session, "heartbeat_interval_ms": min(session // 3, 1000)}
         inputs = await stack.enter_async_context(cluster.consumer(kafka.group, **timing))
         journal = await stack.enter_async_context(cluster.consumer(kafka.own("engine"), **timing))
-        reader = Member(inputs, kafka.input, settings.batch.size, settings.batch.deadline / SECOND)
-        owner = Member(journal, kafka.own("journal"), JOURNAL_RECORDS_PER_BATCH, deadline=0)
         evidence = await stack.enter_async_context(cluster.consumer(kafka.own("learner"), **timing))
+        stack.callback(broker.clear)
+        reader = Member(inputs, kafka.input, settings.batch.size, settings.batch.deadline / SECOND)
+        keeper = Member(journal, kafka.own("journal"), JOURNAL_RECORDS_PER_BATCH, deadline=0)
         student = Member(evidence, kafka.own("evidence"), EVIDENCE_RECORDS_PER_BATCH, EVIDENCE_DEADLINE_SECONDS)
         releases = ReleaseReader(cluster, kafka)
         if release := await releases.catch_up():
             served.update(release)
-        intake, engines = IntakeLoop(context, reader), EngineLoop(context, owner, served)
+        intake, engines = IntakeLoop(context, reader), EngineLoop(context, keeper, served, owner)
         learner = LearnerLoop(context, student, served)
         stack.callback(learner.close)
+        stack.callback(engines.close)
 
-        async def peek(entity: str, horizons: Sequence[int]) -> Forecasts | None:
-            return await context.compute(engines.peek, entity, horizons)
+        def status() -> Status:
+            if stop.is_set() or not broker.is_set():
+                return Status(status="stopping" if stop.is_set() else "waiting for Kafka")
+            progress = engines.progress()
+            return progress if progress.status != "ready" or reader.joined else Status(status="joining")
 
-        broker = asyncio.Event()
-        backend.peek = peek
-        backend.ready = lambda: reader.joined and engines.ready and broker.is_set() and not stop.is_set()
+        broker.set()
+        backend.peek, backend.status = engines.peek, status
         log.info('forecasting from "%s" to "%s" with the model %s', kafka.input, kafka.output, served.forecaster.name)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -89,7 +116,7 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, stop: as
                     tasks.create_task(_watch(context, intake, engines, broker)),
                     tasks.create_task(releases.follow(served.update)),
                 ]
-                loops = (reader.run(intake, stop), owner.run(engines, stop), student.run(learner, stop))
+                loops = (reader.run(intake, stop), keeper.run(engines, stop), student.run(learner, stop))
                 await asyncio.wait([tasks.create_task(loop) for loop in loops])
                 for helper in helpers:
                     helper.cancel()
@@ -120,6 +147,8 @@ async def _watch(context: Context, intake: IntakeLoop, engines: EngineLoop, brok
                     log.warning("Kafka is not answering")
                 broker.clear()
             else:
+                if not broker.is_set():
+                    log.info("Kafka is answering again")
                 broker.set()
                 for gauge, positions in ((context.metrics.lag, inputs), (context.metrics.journal_lag, journal)):
                     gauge.set(sum(max(ends[partition] - offset, 0) for partition, offset in positions.items()))

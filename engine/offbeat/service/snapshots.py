@@ -1,8 +1,8 @@
 """Keeps a consumer's state in Kafka: the latest snapshot, plus the source topic from there on.
 
 Call `save` only after a commit has succeeded, which shows that this worker still owns the partition. Both topics are
-then trimmed back to the snapshot before the new one, so a complete one and everything after it always remain, even
-if this worker stalls and another takes over.
+then trimmed back to the snapshot before the new one, so a complete one and everything after it always remain. A worker
+that stalls just then writes its snapshot late, but the latest is chosen by term and offset, not by place in the topic.
 """
 
 import time
@@ -30,21 +30,24 @@ class Snapshots:
         self._context, self._compute, self._source = context, compute, source
         self._home = TopicPartition(topic, source.partition)
         self.offset = -1  # of the last source record that the latest snapshot reflects
-        self._position: int | None = None  # where that snapshot starts
+        self.term = 0  # of the Learner that wrote it
+        self.cost = 0.0  # seconds that the last save took
+        self._position: int | None = None  # where the latest snapshot starts
+        self._end = 0  # of the snapshots topic, if nobody else has written to it
         self._saved_at = time.monotonic()
 
     def age(self) -> float:
         return time.monotonic() - self._saved_at
 
     async def restore(self, consumer: AIOKafkaConsumer) -> Restored:
-        source, joiner, data = self._source, chunks.Joiner(), None
-        async for record in self._context.cluster.read_all(self._home):
-            if whole := await self._compute(joiner.add, record.offset, record.value or b""):
-                offset = unpack(whole[1], "snapshot", "learner")[0]["offset"]
-                if offset >= self.offset:
-                    self.offset, (self._position, data) = offset, whole
-        earliest = (await consumer.beginning_offsets([source]))[source]
-        end = (await consumer.end_offsets([source]))[source]
+        source = self._source
+        while True:
+            data = await self._read_latest(consumer)
+            earliest = (await consumer.beginning_offsets([source]))[source]
+            end = (await consumer.end_offsets([source]))[source]
+            # If this worker stalled while reading, another may have moved on and trimmed. That is no gap.
+            if self.offset + 1 >= earliest or await self.untouched(consumer):
+                break
         if self.offset >= end:
             raise StateError(
                 f"{self._home.topic} is ahead of {source.topic}, which must have been deleted or cut; "
@@ -54,10 +57,31 @@ class Snapshots:
             self._context.report_gap(source, self.offset + 1, earliest)
         return Restored(data, max(self.offset + 1, earliest), end)
 
+    async def untouched(self, consumer: AIOKafkaConsumer) -> bool:
+        """Whether no other worker has saved since this one last read or saved."""
+        return await self._end_now(consumer) == self._end
+
     async def save(self, dump: Callable[[], bytes], offset: int) -> None:
-        cluster, parts = self._context.cluster, await self._compute(lambda: chunks.split(dump()))
+        began, cluster = time.monotonic(), self._context.cluster
+        parts = await self._compute(lambda: chunks.split(dump()))
         positions = await cluster.send(Outgoing(self._home.topic, part, None, self._home.partition) for part in parts)
         if self._position is not None:
             await cluster.trim(self._home, self._position)
             await cluster.trim(self._source, self.offset + 1)
-        self.offset, self._position, self._saved_at = offset, positions[0], time.monotonic()
+        self.offset, self._position, self._end = offset, positions[0], positions[-1] + 1
+        self._saved_at = time.monotonic()
+        self.cost = self._saved_at - began
+
+    async def _end_now(self, consumer: AIOKafkaConsumer) -> int:
+        return int((await consumer.end_offsets([self._home]))[self._home])
+
+    async def _read_latest(self, consumer: AIOKafkaConsumer) -> bytes | None:
+        joiner, data = chunks.Joiner(), None
+        self.term, self.offset, self._position, self._end = 0, -1, None, await self._end_now(consumer)
+        async for record in self._context.cluster.read_all(self._home):
+            self._context.metrics.restored_bytes.inc(len(record.value or b""))
+            if whole := await self._compute(joiner.add, record.offset, record.value or b""):
+                header = unpack(whole[1], "snapshot", "learner")[0]
+                if (rank := (header.get("term", 0), header["offset"])) >= (self.term, self.offset):
+                    (self.term, self.offset), (self._position, data) = rank, whole
+        return data

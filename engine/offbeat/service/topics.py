@@ -1,8 +1,9 @@
-"""The topics that the service uses, and the settings that it creates them with."""
+"""How the service reaches Kafka, the topics that it uses, and the settings that it creates them with."""
 
 from offbeat.durations import DAY
 from offbeat.errors import StateError
 from offbeat.settings import KafkaSettings
+from offbeat_connectors.access import Access
 from offbeat_connectors.kafka import Cluster, Topic
 
 WEEK = {"retention.ms": str(7 * DAY // 1000)}
@@ -12,10 +13,17 @@ TRIMMED = {
     "retention.ms": "-1",
     "retention.bytes": "-1",
     "segment.bytes": str(64 * 2**20),
-    "segment.ms": str(DAY // 1000),
+    "segment.ms": str(5 * 60 * 1000),
 }
 # Serving does not wait for the Learner, so if it falls this far behind it loses evidence, and says so.
 EVIDENCE = TRIMMED | {"retention.bytes": str(4 * 2**30)}
+
+
+def access(kafka: KafkaSettings) -> Access:
+    """Reads secrets afresh, so that one that was rotated is taken up at the next connection."""
+    plain = kafka.model_dump(include={"ssl_cafile", "ssl_certfile", "ssl_keyfile", "sasl_mechanism", "sasl_username"})
+    plain |= {name: kafka.secret(name) for name in ("ssl_key_password", "sasl_password")}
+    return Access(kafka.bootstrap, kafka.protocol, **plain)
 
 
 async def ensure_topics(cluster: Cluster, kafka: KafkaSettings) -> int:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -12,6 +13,7 @@ import torch
 
 from offbeat.learning import jobs
 from offbeat.learning.jobs import Job, Outcome
+from offbeat.logs import without_text
 
 JOB_SECONDS = 3600
 LOWEST_PRIORITY = 19
@@ -67,7 +69,12 @@ def _serve(pipe: Connection) -> None:
             job = pipe.recv()
         except EOFError:
             return
-        pipe.send(jobs.run(job))
+        try:
+            outcome = jobs.run(job)
+        except Exception as error:
+            print(without_text(error), file=sys.stderr)
+            outcome = Outcome(failure=f"training raised {type(error).__name__}")
+        pipe.send(outcome)
 
 
 def _exit_with_parent() -> None:

@@ -1,27 +1,34 @@
-"""Drives real `offbeat run` processes against the real broker."""
+"""Drives real `offbeat run` processes against the real broker, for the benchmarks and the tests."""
 
 import asyncio
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import polars as pl
 from aiokafka import TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
-from local_kafka import free_port
 from offbeat import Settings
 from offbeat.forecasts import FORECAST_TABLE
+from offbeat_connectors.access import Access
 from offbeat_connectors.kafka import Outgoing, Topic, connect
 
+sys.path.append(str(Path(__file__).resolve().parent.parent / "deploy"))
+from local_kafka import LocalKafka, free_port
+
+__all__ = ["Deployment", "LocalKafka", "Worker", "as_table", "eventually"]
 PATIENCE_SECONDS = 180
+HTTP = httpx.Client(timeout=60, trust_env=False, headers={"Connection": "close"})
 
 
-def eventually(condition, what):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def eventually(condition, what, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.2)
@@ -29,27 +36,32 @@ def eventually(condition, what):
 
 
 class Worker:
-    def __init__(self, folder, config, arguments):
-        self.folder, self.port = folder, free_port()
-        folder.mkdir()
-        (folder / "offbeat.toml").write_text(f"{config}\n[http]\nport = {self.port}\n")
-        with (folder / "log").open("w") as log:
-            command = [sys.executable, "-m", "offbeat", "run", "-c", "offbeat.toml", *map(str, arguments)]
-            self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    """`folder` is its disk: its working directory, with its state_dir and temporary files."""
+
+    def __init__(self, folder, config, arguments, log):
+        self.folder, self.port, self._log = folder, free_port(), log
+        folder.mkdir(exist_ok=True)
+        environment = os.environ | {"TMPDIR": str(folder), "OFFBEAT_HTTP__PORT": str(self.port)}
+        with log.open("w") as output:
+            command = [sys.executable, "-m", "offbeat", "run", "-c", *map(str, [config, *arguments])]
+            self.process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
 
     @property
     def log(self):
-        return (self.folder / "log").read_text()
+        return self._log.read_text()
 
-    def get(self, path, **params):
+    def get(self, path, follow=False, **params):
         assert self.process.poll() is None, self.log
-        return httpx.get(f"http://127.0.0.1:{self.port}{path}", params=params, timeout=60, trust_env=False)
+        return HTTP.get(f"http://127.0.0.1:{self.port}{path}", params=params, follow_redirects=follow)
+
+    def status(self):
+        try:
+            return self.get("/readyz").json()["status"]
+        except httpx.TransportError:
+            return None
 
     def ready(self):
-        try:
-            return self.get("/readyz").status_code == 200
-        except httpx.TransportError:
-            return False
+        return self.status() == "ready"
 
     def metric(self, name, **labels):
         samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
@@ -64,9 +76,12 @@ class Worker:
         self.process.terminate()
         return self.process.wait(60)
 
-    def kill_and_wipe(self):
+    def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def kill_and_wipe(self):
+        self.kill()
         shutil.rmtree(self.folder)
 
 
@@ -90,8 +105,10 @@ class Deployment:
         self.settings = Settings.load(self.config_file)
         self.kafka = self.settings.kafka
 
-    def start(self, *arguments, wait=True):
-        worker = Worker(self.folder / f"worker{len(self.workers)}", self.config, arguments)
+    def start(self, *arguments, wait=True, folder=None):
+        own = self.folder / f"worker{len(self.workers)}"
+        config = shutil.copy(self.config_file, own.with_suffix(".toml"))
+        worker = Worker(folder or own, config, arguments, own.with_suffix(".log"))
         self.workers.append(worker)
         if wait:
             eventually(worker.ready, "the worker to be ready")
@@ -99,12 +116,11 @@ class Deployment:
 
     def close(self):
         for worker in self.workers:
-            worker.process.kill()
-            worker.process.wait()
+            worker.kill()
 
     def on_cluster(self, action):
         async def run():
-            async with connect(self.bootstrap) as cluster:
+            async with connect(Access(self.bootstrap)) as cluster:
                 return await action(cluster)
 
         return asyncio.run(run())
@@ -125,9 +141,9 @@ class Deployment:
 
         return self.on_cluster(read)
 
-    def committed(self):
+    def committed(self, count=3):
         """Input records whose offsets are committed."""
-        partitions = [TopicPartition(self.kafka.input, n) for n in range(3)]
+        partitions = [TopicPartition(self.kafka.input, n) for n in range(count)]
         marks = self.on_cluster(lambda cluster: cluster.committed(self.kafka.group, partitions))
         return sum(mark.offset for mark in marks.values())
 

@@ -1,0 +1,77 @@
+"""Where a Kafka cluster is, how to be let in, and why that failed."""
+
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from aiokafka import errors
+from aiokafka.conn import collect_hosts, create_conn
+
+from offbeat_connectors.readings import ConnectorError
+
+PROBE_MS = 5000
+
+
+class Outage(ConnectorError):
+    """Kafka cannot be used just now. Trying again may help."""
+
+
+@dataclass(frozen=True)
+class Access:
+    bootstrap: str
+    security_protocol: str = "PLAINTEXT"
+    ssl_cafile: Path | None = None  # None trusts the system's authorities
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_key_password: str | None = field(default=None, repr=False)
+    sasl_mechanism: str | None = None
+    sasl_username: str | None = None
+    sasl_password: str | None = field(default=None, repr=False)
+
+    def security(self) -> dict[str, Any]:
+        """As aiokafka's clients take it. Reads the certificate files."""
+        options: dict[str, Any] = {"security_protocol": self.security_protocol}
+        if self.security_protocol.endswith("SSL"):
+            options["ssl_context"] = self._tls()
+        if self.sasl_mechanism:
+            options["sasl_mechanism"] = self.sasl_mechanism
+            options |= {"sasl_plain_username": self.sasl_username, "sasl_plain_password": self.sasl_password}
+        return options
+
+    async def diagnose(self) -> ConnectorError:
+        """Connects once more, since aiokafka reports a refused password just as it does a broker that is off."""
+        advice = "check kafka.bootstrap, or start a broker with `make kafka`"
+        for host, port, _ in collect_hosts(self.bootstrap):
+            try:
+                (await create_conn(host, port, request_timeout_ms=PROBE_MS, **self.security())).close()
+            except ssl.SSLCertVerificationError as error:
+                return ConnectorError(
+                    f"the certificate of Kafka at {host}:{port} is not trusted: {error.verify_message}; "
+                    "check kafka.ssl_cafile and the host's name"
+                )
+            except errors.SaslAuthenticationFailed:
+                return ConnectorError(f"Kafka at {host}:{port} refused kafka.sasl_username and kafka.sasl_password")
+            except (errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError):
+                return ConnectorError(f"Kafka at {host}:{port} does not offer this kafka.sasl_mechanism")
+            except (ssl.SSLError, ConnectionResetError, errors.KafkaError):
+                # A broker that is shutting down does the same.
+                advice = "it hung up; check kafka.security_protocol, and kafka.ssl_certfile if it wants a certificate"
+            except OSError:
+                pass
+            else:
+                advice = "it hung up after connecting; check kafka.security_protocol, and whether it wants SASL"
+        return Outage(f"cannot reach Kafka at {self.bootstrap}: {advice}")
+
+    def _tls(self) -> ssl.SSLContext:
+        setting = "kafka.ssl_cafile"
+        try:
+            context = ssl.create_default_context(cafile=self.ssl_cafile)
+            if self.ssl_certfile:
+                setting = "kafka.ssl_certfile, kafka.ssl_keyfile and kafka.ssl_key_password"
+                # With no password at all, OpenSSL would ask for one on the terminal.
+                context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, self.ssl_key_password or "")
+        except OSError as error:
+            cause = "expected PEM files that match" if isinstance(error, ssl.SSLError) else error.strerror
+            raise ConnectorError(f"cannot use {setting}: {cause}") from None
+        return context

@@ -1,0 +1,40 @@
+"""Which worker owns a journal partition. Each signs its offset commits, which the group accepts only from the owner."""
+
+import secrets
+import socket
+from typing import Self
+
+import msgspec
+
+from offbeat.api import Elsewhere, Unavailable
+from offbeat.guard import is_loopback
+from offbeat.settings import HttpSettings
+
+
+class Owner(msgspec.Struct, frozen=True):
+    process: str
+    url: str
+    only_from: str | None  # the host's name, if the URL is on its loopback
+
+    @classmethod
+    def here(cls, http: HttpSettings, url: str) -> Self:
+        local = is_loopback(http.host) and not http.advertise
+        return cls(
+            secrets.token_hex(8), str(http.advertise or url).rstrip("/"), socket.gethostname() if local else None
+        )
+
+    def signature(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def insist_on(self, signature: str) -> None:
+        """Raises what the API should answer, unless the signature is this worker's."""
+        try:
+            owner = msgspec.json.decode(signature, type=Owner)
+        except msgspec.DecodeError:
+            raise Unavailable("no worker has taken on that entity's partition yet") from None
+        if owner.only_from not in (None, self.only_from):
+            raise Unavailable(f"the worker on {owner.only_from} owns that entity, and listens only on its loopback")
+        if owner.url != self.url:
+            raise Elsewhere(owner.url)
+        if owner != self:
+            raise Unavailable("that entity's partition is moving, or two workers have the same http.advertise")
