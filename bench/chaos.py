@@ -45,7 +45,7 @@ SENDS_PER_SECOND = 4
 
 
 def script(readings: pl.DataFrame, bad: set[bytes], seed: int) -> Iterator[list[tuple[str, bytes]]]:
-    """Keyed records, a reading's worth at a time. Some are corrected or retracted later, so that a repeat would show."""
+    """Keyed records, a reading's worth at a time. Some are corrected or retracted later, so a repeat would show."""
     rng, later, met = random.Random(seed), defaultdict(list), set()
     for place, row in enumerate(readings.iter_rows(named=True)):
         entity, sent, luck = row["entity"], row | {"time": row["time"].isoformat()}, rng.random()

@@ -34,7 +34,13 @@ from offbeat_connectors.readings import TIME
 VARIABLES, ROUNDS = 10, 50
 START = 1_735_689_600 * SECOND
 LOAD = '[forecast]\nlookback = "24h"\nhorizons = ["1h", "4h"]\n'
-SOAK = '[forecast]\nlookback = "1m"\nhorizons = ["10s", "30s"]\nmin_interval = "5s"\n[learning]\nreplay_readings = 100000\n'
+SOAK = """[forecast]
+lookback = "1m"
+horizons = ["10s", "30s"]
+min_interval = "5s"
+[learning]
+replay_readings = 100000
+"""
 SOAK_ENTITIES, SOAK_LIFE_SECONDS = 500, 90
 
 

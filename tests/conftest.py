@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 import torch
@@ -26,10 +27,25 @@ def model_dir(ward_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def broker(tmp_path_factory):
-    from local_kafka import LocalKafka, missing_tools
+def java():
+    from local_kafka import missing_tools
 
     if advice := missing_tools():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory, java):
+    from local_kafka import LocalKafka
+
     with LocalKafka(tmp_path_factory.mktemp("kafka")) as kafka:
         yield kafka
+
+
+@pytest.fixture
+def deployment(broker, tmp_path):
+    from deployment import Deployment
+
+    deployment = Deployment(broker.bootstrap, f"t{uuid.uuid4().hex[:8]}", tmp_path)
+    yield deployment
+    deployment.close()

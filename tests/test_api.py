@@ -3,9 +3,10 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import make_settings, micros, record
-from offbeat import Pipeline
-from offbeat.api import Backend, Status, create_app
+from offbeat import Pipeline, UsageError
+from offbeat.api import Backend, Elsewhere, Status, Unavailable, create_app
 from offbeat.metrics import Metrics
+from offbeat.service.owners import Owner
 
 HOSTILE = 'H"R\\\n<b>'
 
@@ -55,6 +56,67 @@ def test_entities_are_not_shown_beyond_loopback_without_the_token():
         200,
     ]
     assert client.get("/metrics").status_code == 200
+
+
+@pytest.mark.parametrize("path", ["/api/forecast?entity=x", "/metrics", "/readyz"])
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"host": "rebound.example:8750"},
+        {"origin": "https://elsewhere.example"},
+        {"origin": "http://127.0.0.1:3000"},
+        {"origin": "null"},
+        {"sec-fetch-site": "cross-site", "sec-fetch-dest": "script"},
+        {"sec-fetch-site": "same-site", "sec-fetch-dest": "iframe"},
+    ],
+)
+def test_a_page_on_another_origin_can_neither_read_nor_drive(client, path, headers):
+    for method in ("GET", "POST", "OPTIONS"):
+        reply = client.request(method, path, headers=headers)
+        assert reply.status_code == 403
+        assert "access-control-allow-origin" not in reply.headers
+
+
+@pytest.fixture(scope="module")
+def client():
+    return served()
+
+
+def test_links_and_the_services_own_pages_work(client):
+    assert ask(client, {"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}).status_code == 200
+    assert ask(client, {"sec-fetch-site": "same-origin", "origin": "http://127.0.0.1"}).status_code == 200
+
+
+def test_the_token_can_come_from_a_file(tmp_path):
+    (tmp_path / "token").write_text("secret\n")
+    client = served(http={"token_file": tmp_path / "token"})
+    assert [ask(client, headers).status_code for headers in ({}, {"authorization": "Bearer secret"})] == [401, 200]
+    (tmp_path / "token").write_text("\n")
+    with pytest.raises(UsageError, match="is empty"):
+        served(http={"token_file": tmp_path / "token"})
+
+
+def test_recovery_shows_its_progress_and_answers_nothing():
+    backend = Backend(make_settings(), Metrics(make_settings()))
+    backend.status = lambda: Status(status="restoring", partitions_left=2, batches_left=40)
+    client = TestClient(create_app(backend), "http://127.0.0.1")
+    assert client.get("/readyz").json() == {"status": "restoring", "partitions_left": 2, "batches_left": 40}
+    assert (client.get("/readyz").status_code, ask(client).status_code) == (503, 503)
+    assert "\noffbeat_restoring_batches 40.0" in client.get("/metrics").text
+
+
+def test_an_owner_that_cannot_be_reached_is_not_redirected_to():
+    here = Owner("1", "http://127.0.0.1:8750", "alpha")
+    here.insist_on(here.signature())
+    for signature in (
+        "",
+        Owner("2", here.url, "alpha").signature(),
+        Owner("2", "http://127.0.0.1:1", "beta").signature(),
+    ):
+        with pytest.raises(Unavailable):
+            here.insist_on(signature)
+    with pytest.raises(Elsewhere, match="http://beta:8750"):
+        here.insist_on(Owner("2", "http://beta:8750", None).signature())
 
 
 def errors(client):

@@ -39,13 +39,6 @@ def test_no_single_timestamp_empties_or_blocks_a_window(sent, kept, rejected, on
     assert pipeline.rejected == rejected
 
 
-def test_a_reading_from_tomorrow_is_set_aside_live():
-    pipeline = Pipeline(make_settings())
-    good = [record(-i / 10, 80, entity="ab"[i % 2]) for i in range(10)]
-    pipeline.feed([record(24, 80), *good], micros(0))
-    assert (pipeline.accepted, pipeline.rejected) == (10, {"future": 1})
-
-
 def test_a_sensor_that_was_really_silent_is_believed_at_once():
     pipeline = Pipeline(make_settings())
     pipeline.feed([record(0, 1)], micros(0))

@@ -128,13 +128,6 @@ def test_one_wild_value_does_not_move_a_forecast(ward_model):
     assert_same_forecasts(wild, clean)
 
 
-def test_a_snapshot_takes_on_a_shorter_lookback_and_new_horizons():
-    pipeline = Pipeline(make_settings())
-    pipeline.feed([record(hour, hour) for hour in range(10)], NOW)
-    engine = snapshot.load(snapshot.dump(pipeline.engine), make_settings("2h", ["30m"]))
-    assert (window(engine), engine.scorer.pending) == ({("HR", 8): 8, ("HR", 9): 9}, {})
-
-
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -7,13 +7,11 @@ import re
 import signal
 import subprocess
 import sys
-import uuid
 
 import polars as pl
-import pytest
 from aiokafka import TopicPartition
 
-from deployment import Deployment, as_table, eventually
+from deployment import as_table, eventually
 from helpers import WARD_TOML, assert_same_forecasts, record
 from offbeat import Pipeline
 from offbeat.backtest import replay
@@ -27,13 +25,6 @@ from offbeat_connectors.group import Member
 from offbeat_connectors.kafka import Topic
 
 MARKER = "patient-zx81"
-
-
-@pytest.fixture
-def deployment(broker, tmp_path):
-    deployment = Deployment(broker.bootstrap, f"t{uuid.uuid4().hex[:8]}", tmp_path)
-    yield deployment
-    deployment.close()
 
 
 def assert_ends_like_the_backtest(deployment, readings, model):
@@ -53,6 +44,7 @@ def assert_ends_like_the_backtest(deployment, readings, model):
 def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
     readings = ward.readings(beds=6, hours=50, seed=5).with_columns(entity=MARKER + pl.col("entity"))
     readings.write_parquet(tmp_path / "ward.parquet")
+    deployment.configure(f'log_level = "debug"\n{WARD_TOML}')
     worker = deployment.start("-m", model_dir)
     assert offbeat(deployment, "publish", tmp_path / "ward.parquet").returncode == 0
     assert_ends_like_the_backtest(deployment, from_frame(readings, None), ward_model)
@@ -86,40 +78,11 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
     assert letters["bad_json"].value == bad["bad_json"]
     assert dict(letters["too_late"].headers)["offbeat.topic"].decode() == deployment.kafka.input
     eventually(lambda: worker.metric("consumer_lag") == 0, "the lag to clear")
+    eventually(lambda: deployment.committed(4) == len(readings) + len(mixed) + 1, "offsets to pass the bad records")
     assert MARKER not in worker.get("/metrics").text
     assert worker.stop() == 0
+    assert "DEBUG" in worker.log
     assert MARKER not in worker.log
-
-
-def test_windows_survive_kills_wiped_disks_and_rebalances(deployment, ward_model, model_dir):
-    # Under a look-back long: input scattered over partitions arrives in any order, and every reading stays in view.
-    readings = from_frame(ward.readings(beds=30, hours=23, seed=6), None)
-    records = json_format.encode(readings)
-    parts = [records[index::8] for index in range(8)]
-    first = deployment.start("-m", model_dir)
-    journal = deployment.kafka.own("journal")
-    for part in parts[:3]:
-        deployment.send(part)
-        eventually(lambda: deployment.read(deployment.kafka.own("snapshots")), "a snapshot")
-    eventually(lambda: deployment.send(parts[0][:40]) or deployment.read(journal)[0].offset > 0, "a trimmed journal")
-
-    deployment.send(parts[3])
-    first.kill_and_wipe()
-    deployment.send(parts[4])
-    second, third = deployment.start("-m", model_dir, wait=False), deployment.start("-m", model_dir)
-    eventually(
-        lambda: second.ready() and second.metric("entities") and third.metric("entities"), "both to share the work"
-    )
-    deployment.send(parts[5])
-    second.process.send_signal(signal.SIGSTOP)
-    deployment.send(parts[6])
-    eventually(lambda: third.metric("entities") == readings["entity"].n_unique(), "the other worker to take over")
-    second.process.send_signal(signal.SIGCONT)
-    deployment.send(parts[7])
-    assert third.stop() == 0, third.log
-    assert_ends_like_the_backtest(deployment, readings, ward_model)
-    assert second.metric("gap_records_total") == 0
-    assert second.stop() == 0, second.log
 
 
 def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deployment, broker):

@@ -11,22 +11,12 @@ import polars as pl
 
 from offbeat_connectors import json_format
 from offbeat_connectors.columns import from_frame
-from offbeat_connectors.readings import ConnectorError, Fault
+from offbeat_connectors.readings import ADVICE, ConnectorError, Fault
 from offbeat_connectors.times import read_times
 
 READING_COLUMNS = ("entity", "time", "variable", "value")
 QUERY_COLUMNS = ("entity", "origin", "variable", "time")
 HEADER_SEARCH_LINES = 20
-ADVICE = {
-    Fault.NO_TIMEZONE: 'has a time with no UTC offset; set input.timezone, for example to "UTC" or "Europe/Paris"',
-    Fault.BAD_TIME: "has a time that is not ISO 8601, such as 2026-03-01T10:15:00Z",
-    Fault.BAD_VALUE: "has a value that is not a plain number, such as 1234.5",
-    Fault.MISSING_FIELD: "lacks one of its fields",
-    Fault.BAD_FIELD: "has a field of the wrong type, or more fields than the header",
-    Fault.BAD_JSON: "is not a JSON object",
-    Fault.TOO_DEEP: f"is nested more than {json_format.MAX_DEPTH} deep",
-    Fault.TOO_LARGE: "is larger than limits.record_bytes",
-}
 
 
 def read_readings(path: Path, timezone: str | None = None, max_record_bytes: int = 2**18) -> pl.DataFrame:

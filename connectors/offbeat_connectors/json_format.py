@@ -8,10 +8,8 @@ import numpy as np
 import polars as pl
 
 from offbeat_connectors.columns import to_decoded
-from offbeat_connectors.readings import CLOSE, RETRACT, SET, Fault
+from offbeat_connectors.readings import CLOSE, MAX_DEPTH, RETRACT, SET, Fault
 from offbeat_connectors.times import write_times
-
-MAX_DEPTH = 64
 
 
 class _Record(msgspec.Struct, gc=False):

@@ -6,6 +6,7 @@ from enum import StrEnum
 import polars as pl
 
 SET, RETRACT, CLOSE = range(3)
+MAX_DEPTH = 64  # of nesting in a record
 
 TIME = pl.Datetime("us", "UTC")
 # `variable` is null for a CLOSE; `value` is null unless the action is SET.
@@ -32,6 +33,19 @@ class Fault(StrEnum):
     BAD_TIME = "bad_time"
     NO_TIMEZONE = "no_timezone"
     BAD_VALUE = "bad_value"
+
+
+# Each completes "the record ...".
+ADVICE: dict[str, str] = {
+    Fault.NO_TIMEZONE: 'has a time with no UTC offset; set input.timezone, for example to "UTC" or "Europe/Paris"',
+    Fault.BAD_TIME: "has a time that is not ISO 8601, such as 2026-03-01T10:15:00Z",
+    Fault.BAD_VALUE: "has a value that is not a plain number, such as 1234.5",
+    Fault.MISSING_FIELD: "lacks one of its fields",
+    Fault.BAD_FIELD: "has a field of the wrong type, or more fields than the header",
+    Fault.BAD_JSON: "is not a JSON object",
+    Fault.TOO_DEEP: f"is nested more than {MAX_DEPTH} deep",
+    Fault.TOO_LARGE: "is larger than limits.record_bytes",
+}
 
 
 def first_reason(cases: Iterable[tuple[pl.Expr, str]]) -> pl.Expr:

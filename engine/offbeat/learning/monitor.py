@@ -8,7 +8,6 @@ beyond how much this signal has been seen to wander.
 from dataclasses import dataclass, field
 
 import numpy as np
-from river.drift import ADWIN
 
 from offbeat.arrays import Floats, Ints
 
@@ -79,6 +78,8 @@ class Monitor:
         return self._confirm() if self._suspicion > 0 else None
 
     def _restart(self) -> None:
+        from river.drift import ADWIN  # takes seconds, which a recovering worker should not wait for
+
         self._detector, self._suspicion = ADWIN(clock=1), 0
         means, count = np.array(self.blocks.means), self.blocks.scale_from
         if len(means) >= count:

@@ -10,13 +10,14 @@ from collections.abc import Collection
 import polars as pl
 from aiokafka import TopicPartition
 
-from offbeat.intake import Checked, Intake
+from offbeat.intake import Checked, Intake, count_reasons
 from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.host_clock import HostClock
 from offbeat.ticks import tick_period
 from offbeat_connectors.group import Member, Polled
 from offbeat_connectors.kafka import MAX_RECORD_BYTES, Outgoing
+from offbeat_connectors.readings import ADVICE
 
 # Intake pauses while any journal partition has this many records that no Engine has committed.
 MAX_BACKLOG = 64
@@ -33,6 +34,7 @@ class IntakeLoop:
         self._member = member
         self._intake = Intake(context.settings, context.partitions)
         self._host_clock = HostClock()
+        self._advised: set[str] = set()
         # A token kept in the group's offset commits. If the topic is recreated or an operator resets the offsets, it
         # is lost with them, so records that reuse old offsets get a new source and are not taken for repeats.
         self._lineage: dict[TopicPartition, str] = {}
@@ -112,6 +114,11 @@ class IntakeLoop:
             log.error(fault)
         metrics.host_clock.set(fault is not None)
         metrics.count_checked(checked)
+        for reason in count_reasons(checked.rejected).keys() & ADVICE.keys() - self._advised:
+            self._advised.add(reason)
+            log.warning(
+                "a record %s. It was dead-lettered as %s, as others will be without notice", ADVICE[reason], reason
+            )
         log.debug("of %d records, %d were good and %d bad", len(decoded), len(checked.readings), len(checked.rejected))
         return checked
 
