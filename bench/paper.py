@@ -6,6 +6,7 @@ PhysioNet's own files (see physionet.py) and scores itself.
 
 import argparse
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,18 +21,17 @@ from offbeat_models.backbones import BACKBONES
 from offbeat_models.periods import choose_periods
 from papers import variants
 from papers.fitting import Recipe, errors, fit, predict
-from papers.protocols import Protocol, protocol_a, protocol_b
+from papers.protocols import Protocol, protocol_a, protocol_b, recut
 from papers.samples import Sampler, Samples
 
 WIDTH = 32
 ALONE = [name for name in BACKBONES if name != "kafnet"]
 NAMES = ["best", "kafnet", *ALONE, *(f"reimts-{name}" for name in BACKBONES)]
-RECIPE = {"epochs": int, "rate": float, "weight_decay": float, "absolute": float}
-# `best` is the mean of these two, which were chosen on validation data. docs/papers.md has the other candidates.
-BEST = [
-    "--model kafnet --served --annealed --epochs 8 --rate 0.004 --weight-decay 0.3 --absolute 0.03",
-    "--model reimts-kafnet --periods 6h --annealed --epochs 10 --rate 0.004 --weight-decay 0.05 --absolute 0.05",
-]
+RECIPE = {"epochs": int, "rate": float, "weight_decay": float, "absolute": float, "cushion": float}
+RECUT_HOURS = (-12, -8, -4, 0, 4, 8)
+# Chosen on validation data. docs/papers.md has the other candidates.
+BEST = "--model kafnet --served --recut --annealed --epochs 2 --rate 0.004 --weight-decay 0.2 --absolute 0.05"
+BEST += " --cushion 4000"
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -48,9 +48,14 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--layers", type=int, default=1)
     recipe = parser.add_argument_group("departures from the protocol's training; see papers/fitting.py")
     recipe.add_argument("--annealed", action="store_true")
+    recipe.add_argument("--recut", action="store_true", help="with --served: train at five more origins in each stay")
     for name, kind in RECIPE.items():
         recipe.add_argument(f"--{name.replace('_', '-')}", type=kind)
     options = parser.parse_args(arguments)
+    if options.model == "best":
+        options = parser.parse_args([*BEST.split(), *(arguments or sys.argv[1:]), "--model", "kafnet"])
+    if options.recut and not options.served:
+        parser.error("--recut needs --served")
     fitting = variants.KAFNET_ABLATIONS if options.model == "kafnet" else {}
     fitting = variants.REIMTS_ABLATIONS if options.model.startswith("reimts") else fitting
     if options.ablation and (options.served or options.ablation not in fitting):
@@ -60,7 +65,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 def _samples(options: argparse.Namespace, sampler: Sampler) -> tuple[Shape, list[Samples]]:
     protocol = sampler.protocol
-    splits = protocol.train, protocol.validation, protocol.test
+    train = recut(protocol, [hours * HOUR for hours in RECUT_HOURS]) if options.recut else protocol.train
+    splits = train, protocol.validation, protocol.test
     if options.served:
         encoder = sampler.encoder()
         made = [sampler.served(stays, encoder) for stays in splits]
@@ -89,43 +95,30 @@ def _model(options: argparse.Namespace, shape: Shape, periods: list[float]) -> M
     return variants.PointReIMTS(shape, backbone, periods, width, options.layers, options.ablation)
 
 
-def _members(options: argparse.Namespace) -> list[argparse.Namespace]:
-    if options.model != "best":
-        return [options]
-    shared = ["--seed", str(options.seed), *(["--epochs", str(options.epochs)] if options.epochs else [])]
-    return [parse([str(options.source), *line.split(), *shared]) for line in BEST]
-
-
 def run(options: argparse.Namespace) -> dict[str, object]:
     protocol = protocol_a(options.source) if options.protocol == "a" else protocol_b(physionet.read(options.source))
-    sampler, fitted, answers = Sampler(protocol), [], []
-    for member in _members(options):
-        shape, (train, validation, test) = _samples(member, sampler)
-        periods = _periods(member, protocol, train)
-        given = {name: value for name in RECIPE if (value := getattr(member, name)) is not None}
-        recipe = replace(
-            Recipe(protocol.epochs, protocol.pooled, protocol.rate_decay), annealed=member.annealed, **given
-        )
-        fitted.append(fit(_model(member, shape, periods), train, validation, recipe, member.seed))
-        answers.append([predict(fitted[-1].model, samples) for samples in (validation, test)])
-    on_validation, on_test = (torch.stack(split).mean(dim=0) for split in zip(*answers, strict=True))
+    sampler = Sampler(protocol)
+    shape, (train, validation, test) = _samples(options, sampler)
+    periods = _periods(options, protocol, train)
+    given = {name: value for name in RECIPE if (value := getattr(options, name)) is not None}
+    recipe = replace(Recipe(protocol.epochs, protocol.pooled, protocol.rate_decay, annealed=options.annealed), **given)
+    fitted = fit(_model(options, shape, periods), train, validation, recipe, options.seed)
     result = {
-        "model": options.model,
-        "ablation": options.ablation,
         "period_hours": [round(period * protocol.lookback / HOUR, 2) for period in periods],
-        "parameters": sum(p.numel() for one in fitted for p in one.model.parameters() if p.requires_grad),
-        "cpu_seconds": round(sum(one.cpu_seconds for one in fitted)),
-        "best_epochs": [one.best_epoch for one in fitted],
+        "parameters": sum(p.numel() for p in fitted.model.parameters() if p.requires_grad),
+        "cpu_seconds": round(fitted.cpu_seconds),
+        "best_epoch": fitted.best_epoch,
         # The most that validation MSE ever rose above its best so far: divergence would show here.
-        "worst_rise": max(round(max(one.curve / np.minimum.accumulate(one.curve)), 2) for one in fitted),
-        "validation": errors(on_validation, validation, protocol.pooled),
+        "worst_rise": round(max(fitted.curve / np.minimum.accumulate(fitted.curve)), 2),
+        "validation": errors(predict(fitted.model, validation), validation, protocol.pooled),
     }
     if options.output:
+        answers = predict(fitted.model, test)
         asked = pl.read_parquet(options.source / "queries.parquet") if options.protocol == "a" else protocol.test.asked
         options.output.parent.mkdir(parents=True, exist_ok=True)
-        asked.with_columns(value=sampler.in_own_units(test, on_test)).write_parquet(options.output)
+        asked.with_columns(value=sampler.in_own_units(test, answers)).write_parquet(options.output)
         if options.protocol == "b":
-            result["test"] = errors(on_test, test, protocol.pooled)
+            result["test"] = errors(answers, test, protocol.pooled)
     return result
 
 

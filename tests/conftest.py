@@ -4,7 +4,7 @@ import uuid
 import pytest
 import torch
 
-torch.set_num_threads(1)  # as the service does. With more, sums come out in an order that depends on the load.
+torch.set_num_threads(1)  # as the service does
 
 
 @pytest.fixture(scope="session")

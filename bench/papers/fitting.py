@@ -26,6 +26,7 @@ class Recipe:
     weight_decay: float = 0.0
     absolute: float = 0.0  # the weight of absolute error beside squared error, in the loss and in choosing an epoch
     annealed: bool = False  # the rate falls to zero, gradients are clipped, and variables keep fixed weights
+    cushion: float = 0.0  # added to each variable's count in those weights, so that a few rare targets cannot dominate
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,12 @@ def predict(model: Model, samples: Samples) -> Tensor:
     return torch.cat([_answers(model.eval(), samples.take(windows[at : at + 64])) for at in windows[::64]])
 
 
-def _weights(samples: Samples, pooled: bool) -> Tensor:
+def _weights(samples: Samples, pooled: bool, cushion: float = 0.0) -> Tensor:
     """Per variable: the weight of each of its targets in a mean error."""
     counts = torch.bincount(samples.batch.query_variable)
-    return torch.full(counts.shape, 1 / counts.sum()) if pooled else 1 / (counts * (counts > 0).sum()).clamp(min=1)
+    if pooled:
+        return torch.full(counts.shape, 1 / counts.sum())
+    return 1 / ((counts + cushion) * (counts > 0).sum()).clamp(min=1)
 
 
 def errors(answers: Tensor, samples: Samples, pooled: bool) -> tuple[float, float]:
@@ -66,7 +69,7 @@ def fit(model: Model, train: Samples, validation: Samples, recipe: Recipe, seed:
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
     optimiser = torch.optim.AdamW(groups, fused=True)
-    fixed_weights = _weights(train, recipe.pooled) * len(train) / BATCH
+    fixed_weights = _weights(train, recipe.pooled, recipe.cushion) * len(train) / BATCH
     best, lowest, best_epoch, curve = copy.deepcopy(model), np.inf, 0, []
     for epoch in range(recipe.epochs):
         order = rng.permutation(len(train))

@@ -37,6 +37,17 @@ class Protocol:
     epochs: int
 
 
+def recut(protocol: Protocol, shifts: list[int]) -> Stays:
+    """The training stays again at other origins, each as a stay of its own. Times stay as they are."""
+    readings, time = pl.concat([protocol.train.history, protocol.train.asked]), pl.col("time")
+    reach, history, asked = protocol.train.asked["time"].max() - protocol.origin, [], []
+    for shift in shifts:
+        own, origin = readings.with_columns(pl.col("entity") + f"/{shift}"), protocol.origin + shift
+        history.append(own.filter(time.is_between(origin - protocol.lookback, origin, closed="right")))
+        asked.append(own.filter(time.is_between(origin, origin + reach, closed="right")))
+    return Stays(pl.concat(history), pl.concat(asked))
+
+
 def protocol_a(folder: Path) -> Protocol:
     """KAFNet's, from an `icu-24h` task folder: the first 24 hours of a stay forecast the rest."""
     origin, entity = 24 * HOUR - SECOND, pl.col("entity")

@@ -10,18 +10,24 @@ from numba.core.caching import FunctionCache
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class _Cache(FunctionCache):
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+class _Cache:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._files = FunctionCache(function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._files, name)
+
+    def load_overload(self, *key: Any) -> Any:
         try:
-            return super().load_overload(sig, target_context)
+            return self._files.load_overload(*key)
         except Exception:  # its files are pickles, which can fail in any way
             with suppress(OSError):
-                self.flush()
+                self._files.flush()
             return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
+    def save_overload(self, *entry: Any) -> None:
         with suppress(Exception):
-            super().save_overload(sig, data)
+            self._files.save_overload(*entry)
 
 
 def compiled(function: Function, fastmath: set[str] | bool = False) -> Function:
@@ -33,6 +39,15 @@ def compiled(function: Function, fastmath: set[str] | bool = False) -> Function:
     return result
 
 
-def vectorised(function: Function) -> Function:
-    """May also reorder sums, so that they use the CPU's vector units."""
+def fused(function: Function) -> Function:
+    """May also fuse multiplications with additions."""
+    return compiled(function, {"contract", "nsz"})
+
+
+def reduction(function: Function) -> Function:
+    """May also reorder sums, so that they use the CPU's vector units.
+
+    Such a function must write to no array. A loop that does is run in order whenever its arrays happen to lie close
+    together in memory, so its sums would change from run to run.
+    """
     return compiled(function, {"reassoc", "contract", "nsz"})

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offbeat_models.compiled import compiled, vectorised
+from offbeat_models.compiled import compiled, fused, reduction
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -49,7 +49,7 @@ def _neighbours(start: Ints, row: Ints, value: Floats) -> Floats:
     return seen
 
 
-@vectorised
+@fused
 def _convolve(seen: Floats, timing: Floats, taps: Floats, bias: Floats, narrow: Floats) -> Floats:
     smooth = timing.copy()
     for c in range(len(bias)):
@@ -61,52 +61,65 @@ def _convolve(seen: Floats, timing: Floats, taps: Floats, bias: Floats, narrow: 
     return smooth
 
 
-@vectorised
+@reduction
+def _total(a: Floats, begin: int, end: int) -> np.float32:
+    total = np.float32(0)
+    for i in range(np.uint64(begin), np.uint64(end)):  # unsigned, or each index is checked for counting from the end
+        total += a[i]
+    return total
+
+
+@reduction
+def _dot(a: Floats, b: Floats, begin: int, end: int) -> np.float32:
+    total = np.float32(0)
+    for i in range(np.uint64(begin), np.uint64(end)):
+        total += a[i] * b[i]
+    return total
+
+
+@fused
 def _convolve_gradient(
     seen: Floats, taps: Floats, bias: Floats, narrow: Floats, by_smooth: Floats
 ) -> tuple[Floats, Floats, Floats]:
     by_taps, by_bias, by_narrow = np.empty_like(taps), np.empty_like(bias), np.empty_like(narrow)
     passed = np.empty_like(by_smooth)  # the gradient that gets through one channel's ReLU
     for c in range(len(bias)):
-        weighted = total = np.float32(0)
         for i in range(len(passed)):
             hidden = bias[c]
             for tap in range(TAPS):
                 hidden += taps[tap, c] * seen[tap, i]
             passed[i] = by_smooth[i] if hidden > 0 else np.float32(0)
-            weighted += passed[i] * hidden
-            total += passed[i]
-        by_narrow[c], by_bias[c] = weighted, narrow[c] * total
+        total = _total(passed, 0, len(passed))
+        by_narrow[c], by_bias[c] = bias[c] * total, narrow[c] * total
         for tap in range(TAPS):
-            total = np.float32(0)
-            for i in range(len(passed)):
-                total += passed[i] * seen[tap, i]
+            total = _dot(passed, seen[tap], 0, len(passed))
+            by_narrow[c] += taps[tap, c] * total
             by_taps[tap, c] = narrow[c] * total
     return by_taps, by_bias, by_narrow
 
 
-@vectorised
+@fused
 def _pool(start: Ints, position: Floats, smooth: Floats, centres: Floats, sharpness: Floats) -> tuple[Floats, Floats]:
     """The means, and the (kernels, cells) weights, which sum to 1 in each series."""
     pooled = np.empty((len(start) - 1, len(centres)), np.float32)
     weights = np.empty((len(centres), len(smooth)), np.float32)
-    for s in range(len(pooled)):
-        for k in range(len(centres)):
-            nearest, weighted, total = np.float32(np.inf), np.float32(0), np.float32(0)
+    for k in range(len(centres)):
+        own, squares = weights[k], (position - centres[k]) ** 2
+        for s in range(len(pooled)):
+            nearest, total = np.float32(np.inf), np.float32(0)
             for i in range(start[s], start[s + 1]):
-                nearest = min(nearest, (position[i] - centres[k]) ** 2)
+                nearest = min(nearest, squares[i])
             for i in range(start[s], start[s + 1]):
                 # Stopping short of underflow keeps subnormal numbers, which are very slow, out of the sums.
-                weights[k, i] = np.exp(max((nearest - (position[i] - centres[k]) ** 2) * sharpness[k], np.float32(-30)))
-                weighted += weights[k, i] * smooth[i]
-                total += weights[k, i]
+                own[i] = np.exp(max((nearest - squares[i]) * sharpness[k], np.float32(-30)))
+                total += own[i]
             for i in range(start[s], start[s + 1]):
-                weights[k, i] /= total
-            pooled[s, k] = weighted / total
+                own[i] /= total
+            pooled[s, k] = _dot(own, smooth, start[s], start[s + 1])
     return pooled, weights
 
 
-@vectorised
+@fused
 def _pool_gradient(
     start: Ints,
     position: Floats,
@@ -118,15 +131,14 @@ def _pool_gradient(
     by_pooled: Floats,
 ) -> tuple[Floats, Floats, Floats]:
     by_smooth, by_centres, by_sharpness = np.zeros_like(smooth), np.zeros_like(centres), np.zeros_like(centres)
-    for s in range(len(pooled)):
-        for k in range(len(centres)):
-            first = second = np.float32(0)
+    moments = np.empty_like(smooth)
+    for k in range(len(centres)):
+        distance = position - centres[k]
+        for s in range(len(pooled)):
             for i in range(start[s], start[s + 1]):
-                share, distance = by_pooled[s, k] * weights[k, i], position[i] - centres[k]
+                share = by_pooled[s, k] * weights[k, i]
                 by_smooth[i] += share
-                moment = share * (smooth[i] - pooled[s, k]) * distance
-                first += moment
-                second += moment * distance
-            by_centres[k] += 2 * sharpness[k] * first
-            by_sharpness[k] -= second
+                moments[i] = share * (smooth[i] - pooled[s, k]) * distance[i]
+        by_centres[k] = 2 * sharpness[k] * _total(moments, 0, len(moments))
+        by_sharpness[k] = -_dot(moments, distance, 0, len(moments))
     return by_smooth, by_centres, by_sharpness

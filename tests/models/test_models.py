@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,6 +79,17 @@ def test_a_narrow_kernel_far_from_all_data_still_sees_the_nearest_reading(fused)
     batch = replace(batch, cell_time=batch.cell_time.clamp(min=0.9))
     layer.log_widths.data.fill_(-6)
     assert (layer(batch, fused=fused)[:, 0].abs() > 1e-4).all()
+
+
+def test_the_fused_loop_gives_the_same_bits_wherever_its_arrays_lie():
+    layer, batch = roughen(build("kafnet", SHAPE)).aggregate, random_batch(SHAPE, [Window(0, 300), Window(1)])
+    rng, clutter, found = np.random.default_rng(0), {}, set()
+    for _ in range(500):
+        clutter[rng.integers(50)] = np.empty(rng.integers(1, 5000), np.uint8)
+        pooled = layer(batch)
+        gradients = torch.autograd.grad(pooled.square().sum(), list(layer.parameters()))
+        found.add(b"".join(tensor.detach().numpy().tobytes() for tensor in (pooled, *gradients)))
+    assert len(found) == 1
 
 
 def test_served_convolution_tells_zero_from_missing():
