@@ -59,8 +59,11 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
                     continue
                 seen.add(place)
                 sent = good.get(place)
-                expected = sent and (sent["entity"], micros(sent["time"]), sent["variable"], sent.get("value"))
+                expected = sent and (sent["entity"], micros(sent["time"]), sent.get("variable"), sent.get("value"))
                 altered += expected != (entity, time, variable, value)
+                if variable is None:  # a close, which is the last that is sent of its entity
+                    del changed_at[entity], windows[entity]
+                    continue
                 changed_at[entity] = offset
                 windows[entity][time, variable] = value  # None retracts
                 if value is not None:
@@ -120,7 +123,8 @@ class _Recomputer:
             own = series.window == place
             names, entries = [variables.names[number] for number in series.variable[own]], forecast["variables"]
             heading = micros(forecast["origin"]), forecast["model"], sorted(entries)
-            if heading != (clocks[place], self._forecaster.name, sorted(names)):
+            heading += ([micros(time) - clocks[place] for time in forecast["times"]],)
+            if heading != (clocks[place], self._forecaster.name, sorted(names), list(horizons)):
                 self.gaps.append(np.inf)
                 continue
             found = np.reshape([[entries[n][key] for key in ("value", "lower", "upper")] for n in names], (-1,))

@@ -31,6 +31,8 @@ from audit import STALE, Trace, audit
 from deployment import Deployment, LocalKafka, Worker, as_table, eventually
 from offbeat import Settings, TrainedModel
 from offbeat.forecaster import Forecaster
+from offbeat.history import settle
+from offbeat.learning import state
 from offbeat.packing import unpack
 from offbeat.store import thinning_period
 from offbeat_connectors import chunks
@@ -47,6 +49,7 @@ SENDS_PER_SECOND = 4
 def script(readings: pl.DataFrame, bad: set[bytes], seed: int) -> Iterator[list[tuple[str, bytes]]]:
     """Keyed records, a reading's worth at a time. Some are corrected or retracted later, so a repeat would show."""
     rng, later, met = random.Random(seed), defaultdict(list), set()
+    endings = set(readings["entity"].is_last_distinct().arg_true())
     for place, row in enumerate(readings.iter_rows(named=True)):
         entity, sent, luck = row["entity"], row | {"time": row["time"].isoformat()}, rng.random()
         faulty = None
@@ -59,6 +62,10 @@ def script(readings: pl.DataFrame, bad: set[bytes], seed: int) -> Iterator[list[
             faulty = rng.choice([{"time": "noon"}, {"value": "high"}, {"entity": None}, {"time": "2999-01-01T00:00Z"}])
         elif luck < 0.032 and entity in met:
             faulty = {"variable": STALE, "time": "1999-01-01T00:00:00Z"}
+        if place in endings and rng.random() < 0.3:  # a close, and later a straggler that it must bar
+            later[place + 201].append({"entity": entity, "time": sent["time"], "close": True})
+            later[place + rng.randint(202, 3000)].append(straggler := sent | {"variable": STALE})
+            bad.add(json.dumps(straggler).encode())
         records = [(one["entity"], json.dumps(one).encode()) for one in (sent, *later.pop(place, ()))]
         if faulty:
             records.insert(0, (entity, json.dumps(sent | faulty).encode()[: rng.choice([None, None, 40])]))
@@ -86,6 +93,7 @@ class Run:
         self.journal: dict[int, dict[int, bytes]] = defaultdict(dict)
         self.bad: set[bytes] = set()
         self.sent = 0  # readings
+        self.learner = None  # as it ended
 
     def play(self, readings: pl.DataFrame, rate: int, faults: list[str]) -> Trace:
         """Feeds for as long as the faults last, or with none, to the end of the readings."""
@@ -205,6 +213,14 @@ class Run:
         for _ in range(2):  # lag is measured once a second
             time.sleep(2)
             eventually(lambda: all(w.ready() and not w.metric("journal_lag") for w in self.workers), "the Engines")
+        group, evidence = kafka.own("learner"), TopicPartition(kafka.own("evidence"), 0)
+
+        async def learner_is_done(cluster) -> bool:
+            async with cluster.consumer() as asker:
+                end = (await asker.end_offsets([evidence]))[evidence]
+            return (await cluster.committed(group, [evidence]))[evidence].offset == end
+
+        eventually(lambda: deployment.on_cluster(learner_is_done), "the Learner")
         # Read before the workers stop, since a stop publishes whatever is still owed.
         forecasts = [json.loads(found.value) for found in deployment.read(kafka.output)]
         for worker in self.workers:
@@ -212,14 +228,20 @@ class Run:
         for worker in self.leaving:  # 1 if the broker went away meanwhile
             assert worker.process.wait(60) == 0 or "could not stop cleanly" in worker.log, worker.log
         over.set(), follower.join()
-        joiner, counts = chunks.Joiner(), defaultdict(list)
-        for record in deployment.read(kafka.own("snapshots")):
-            if whole := joiner.add(record.offset, record.value):
-                header = unpack(whole[1], "snapshot")[0]
-                counts[record.partition].append((header["offset"], header["accepted"]))
+        applied = sum(header["accepted"] for header, _ in self._snapshots("snapshots"))
+        ((_, data),) = self._snapshots("learner-snapshots")
+        self.learner = state.load(data, deployment.settings)
         letters = [dict(found.headers) for found in deployment.read(kafka.dead_letter_topic)]
         dead = {(int(letter["offbeat.partition"]), int(letter["offbeat.offset"])) for letter in letters}
-        return Trace(inputs, self.bad, self.journal, forecasts, dead, sum(max(own)[1] for own in counts.values()))
+        return Trace(inputs, self.bad, self.journal, forecasts, dead, applied)
+
+    def _snapshots(self, topic: str) -> list[tuple[dict, bytes]]:
+        """The latest in each partition, with its header."""
+        joiner, found = chunks.Joiner(), defaultdict(list)
+        for record in self.deployment.read(self.deployment.kafka.own(topic)):
+            if whole := joiner.add(record.offset, record.value):
+                found[record.partition].append((unpack(whole[1], "snapshot", "learner")[0], whole[1]))
+        return [max(own[::-1], key=lambda one: (one[0].get("term"), one[0]["offset"])) for own in found.values()]
 
 
 def _limit_files(process: int, size: int) -> None:
@@ -268,7 +290,7 @@ def main() -> None:
     readings = plain(pl.read_parquet(folder / "stream.parquet"), settings)
     scratch = Path(tempfile.mkdtemp(prefix="chaos-", dir=options.work.resolve()))
     print(f"Logs are in {scratch}, and are kept if anything fails.", file=sys.stderr)
-    result, traces = {}, []
+    result, traces, learned = {}, [], {}
     with LocalKafka(scratch / "kafka") as broker:
         plans = {"disturbed": deal(options.faults, options.seed)} | ({"undisturbed": []} if options.learning else {})
         for name, faults in plans.items():
@@ -282,6 +304,9 @@ def main() -> None:
                 deployment.close()
             readings, models = readings[: run.sent], {forecast["model"] for forecast in traces[-1].forecasts}
             result[name] = {"inflicted": run.done, "seconds": round(time.monotonic() - began), "models": len(models)}
+            learner = run.learner
+            stored = settle(learner.replay.rows(), learner.variables, settings.forecast.lookback)
+            learned[name] = {"runs": learner.progress.cycle, "scores": learner.progress.scores, "stored": len(stored)}
             result[name] |= audit(
                 traces[-1], Forecaster(settings, TrainedModel.load(model)), recompute=not options.learning
             )
@@ -296,7 +321,11 @@ def main() -> None:
             "undisturbed": calm,
             "ratio": disturbed / calm,
         }
+        # Both Learners must have trained and stored the same readings, and the faults must have added no score.
+        hurt, unhurt = learned.values()
+        failed |= not (hurt["runs"] and hurt["stored"] == unhurt["stored"] and 0 < hurt["scores"] <= unhurt["scores"])
         failed |= abs(disturbed / calm - 1) > 0.01
+        result["learned"] = learned
     print(json.dumps(result, indent=2))
     if failed:
         sys.exit(1)

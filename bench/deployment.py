@@ -38,10 +38,10 @@ def eventually(condition, what, seconds=PATIENCE_SECONDS):
 class Worker:
     """`folder` is its disk: its working directory, with its state_dir and temporary files."""
 
-    def __init__(self, folder, config, arguments, log):
+    def __init__(self, folder, config, arguments, log, environment):
         self.folder, self.port, self._log = folder, free_port(), log
         folder.mkdir(exist_ok=True)
-        environment = os.environ | {"TMPDIR": str(folder), "OFFBEAT_HTTP__PORT": str(self.port)}
+        environment = os.environ | environment | {"TMPDIR": str(folder), "OFFBEAT_HTTP__PORT": str(self.port)}
         with log.open("w") as output:
             command = [sys.executable, "-m", "offbeat", "run", "-c", *map(str, [config, *arguments])]
             self.process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
@@ -105,10 +105,10 @@ class Deployment:
         self.settings = Settings.load(self.config_file)
         self.kafka = self.settings.kafka
 
-    def start(self, *arguments, wait=True, folder=None):
+    def start(self, *arguments, wait=True, folder=None, environment=None):
         own = self.folder / f"worker{len(self.workers)}"
         config = shutil.copy(self.config_file, own.with_suffix(".toml"))
-        worker = Worker(folder or own, config, arguments, own.with_suffix(".log"))
+        worker = Worker(folder or own, config, arguments, own.with_suffix(".log"), environment or {})
         self.workers.append(worker)
         if wait:
             eventually(worker.ready, "the worker to be ready")

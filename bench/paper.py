@@ -44,7 +44,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--served", action="store_true", help="add the service's features and head")
     parser.add_argument("--periods", nargs="*", type=parse_duration, help="such as 12h 6h; by default, from the data")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--width", type=int, default=WIDTH)
+    parser.add_argument("--width", type=int, help=f"by default {WIDTH}, or with --served the service's")
     parser.add_argument("--layers", type=int, default=1)
     recipe = parser.add_argument_group("departures from the protocol's training; see papers/fitting.py")
     recipe.add_argument("--annealed", action="store_true")
@@ -54,10 +54,12 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.model == "best":
         options = parser.parse_args([*BEST.split(), *(arguments or sys.argv[1:]), "--model", "kafnet"])
+    if options.periods and not options.model.startswith("reimts"):
+        parser.error("--periods needs a reimts model")
     if options.recut and not options.served:
         parser.error("--recut needs --served")
     fitting = variants.KAFNET_ABLATIONS if options.model == "kafnet" else {}
-    fitting = variants.REIMTS_ABLATIONS if options.model.startswith("reimts") else fitting
+    fitting = variants.REIMTS_ABLATIONS if options.model == "reimts-grafiti" else fitting
     if options.ablation and (options.served or options.ablation not in fitting):
         parser.error(f"the ablation {options.ablation} does not apply to this model")
     return options
@@ -86,12 +88,15 @@ def _periods(options: argparse.Namespace, protocol: Protocol, train: Samples) ->
 
 
 def _model(options: argparse.Namespace, shape: Shape, periods: list[float]) -> Model:
-    seed, width, backbone = options.seed, options.width, options.model.removeprefix("reimts-")
+    seed, width, backbone = options.seed, options.width or WIDTH, options.model.removeprefix("reimts-")
     torch.manual_seed(seed)
-    if options.model == "kafnet":
-        return build("kafnet", shape, seed) if options.served else variants.kafnet(shape, width, options.ablation)
+    if options.served and options.model == "kafnet":
+        return build("kafnet", shape, seed, blocks=options.layers, **({"width": width} if options.width else {}))
     if options.served:
-        return build("reimts", shape, seed, backbone=backbone, periods=periods, layers=options.layers)
+        sizes = {"layers": options.layers} | ({"backbone_width": width} if options.width else {})
+        return build("reimts", shape, seed, backbone=backbone, periods=periods, **sizes)
+    if options.model == "kafnet":
+        return variants.kafnet(shape, width, options.layers, options.ablation)
     return variants.PointReIMTS(shape, backbone, periods, width, options.layers, options.ablation)
 
 
@@ -109,7 +114,7 @@ def run(options: argparse.Namespace) -> dict[str, object]:
         "cpu_seconds": round(fitted.cpu_seconds),
         "best_epoch": fitted.best_epoch,
         # The most that validation MSE ever rose above its best so far: divergence would show here.
-        "worst_rise": round(max(fitted.curve / np.minimum.accumulate(fitted.curve)), 2),
+        "worst_rise": round(np.max(fitted.curve / np.minimum.accumulate(fitted.curve)), 2),
         "validation": errors(predict(fitted.model, validation), validation, protocol.pooled),
     }
     if options.output:

@@ -14,12 +14,14 @@ import torch
 import paper
 import physionet
 import task_files
+from offbeat_models import Shape
 from offbeat_models.backbones import BACKBONES
 from offbeat_models.periods import choose_periods
+from offbeat_models.ragged import sum_by
 from papers import variants
-from papers.fitting import predict
+from papers.fitting import errors, predict
 from papers.protocols import protocol_b
-from papers.samples import Sampler
+from papers.samples import Sampler, Samples
 
 KAFNET = ["--model", "kafnet", "--epochs", "40"]
 ROWS = {f"reimts-{name}": ["--model", f"reimts-{name}"] for name in BACKBONES}
@@ -42,10 +44,16 @@ def result(options: argparse.Namespace, row: str) -> dict:
     return json.loads(kept.read_text())
 
 
-def speeds(options: argparse.Namespace) -> dict[str, int]:
-    """Windows per second at batch 64, the best of three passes over the validation stays."""
-    protocol = protocol_b(physionet.read(task_files.physionet_source(options)))
-    shape, samples = Sampler(protocol).plain(protocol.validation, protocol.lookback, 1)
+def naive(samples: Samples, variables: int) -> tuple[float, float]:
+    """The errors of the mean of the last value and the history's mean."""
+    batch = samples.batch
+    mean = sum_by(batch.cell_value[:, None], batch.cell_series(), len(batch.step)) / batch.series_start.diff()[:, None]
+    guess = (mean + batch.cell_value[batch.series_start[1:] - 1, None]) / 2
+    return errors(batch.for_queries(batch.by_variable(guess, variables))[:, 0], samples, pooled=True)
+
+
+def speeds(shape: Shape, samples: Samples) -> dict[str, int]:
+    """Windows per second at batch 64, the best of three passes."""
     rates = {}
     for name in BACKBONES:
         for row, periods in ((f"{name}-alone", []), (f"reimts-{name}", choose_periods(samples.batch))):
@@ -76,13 +84,20 @@ def main() -> None:
     found = {row: result(options, row) for row in options.rows or [*ROWS, *PROTOCOL_A]}
     if options.rows:
         return
-    rates = speeds(options)
-    heading("Backbone", "MSE", "Change", "MAE", "Parameters", "CPU seconds to train", "Windows per second")
+    protocol = protocol_b(physionet.read(task_files.physionet_source(options)))
+    (shape, validation), (_, test) = (
+        Sampler(protocol).plain(stays, protocol.lookback, 1) for stays in (protocol.validation, protocol.test)
+    )
+    rates = speeds(shape, validation)
+    print("Naive MSE and MAE: validation", naive(validation, shape.variables), "test", naive(test, shape.variables))
+    heading(
+        "Backbone", "Test MSE", "Change", "Validation MSE", "Parameters", "CPU seconds to train", "Windows per second"
+    )
     for name in BACKBONES:
         rows = f"{name}-alone", f"reimts-{name}"
         columns = [
             (
-                *(f"{error:.3f}" for error in run["test"]),
+                *(f"{run[split][0]:.3f}" for split in ("test", "validation")),
                 f"{run['parameters']:,}",
                 run["cpu_seconds"],
                 f"{rates[row]:,}",

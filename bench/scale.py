@@ -1,7 +1,8 @@
 """Memory, load time and recovery time at scale, through a Kafka of its own on loopback. Needs Linux's /proc.
 
 Each entity gets 500 simulated readings of ten variables, all within one look-back. The worker has default settings and
-a model. It is then killed, its disk is wiped, and a new one is timed from its start to its first new forecast.
+a model. It is then killed, its disk is wiped, and a new one is timed until it is ready and answers the API: first
+with Numba's cache of compiled code, and then without.
 
 With --soak, entities come and go in real time instead, and memory and disk are sampled each half minute.
 """
@@ -96,16 +97,17 @@ def load(deployment: Deployment, model: Path, entities: int) -> dict[str, float]
     result |= {"readings": held, "window_bytes_per_reading": round(worker.metric("window_bytes") / held, 1)}
     result |= {"idle_gb": round(idle, 2), "peak_gb_above_idle": round(memory(worker, "VmHWM") - idle, 3)}
 
-    worker.kill_and_wipe()
-    killed = time.monotonic()
-    worker = deployment.start("-m", model, wait=False)
-    eventually(worker.ready, "the new worker")
-    result["seconds_to_ready"] = round(time.monotonic() - killed, 1)
-    assert worker.get("/api/forecast", entity="entity0").json()["variables"]
-    eventually(lambda: worker.metric("forecasts_total"), "a published forecast")
-    result["seconds_to_forecast"] = round(time.monotonic() - killed, 1)
-    assert worker.metric("window_readings") == held
-    return result | {"peak_gb_above_idle_after_restoring": round(memory(worker, "VmHWM") - idle, 3)}
+    for cache in ("kept", "wiped"):
+        worker.kill_and_wipe()
+        killed = time.monotonic()
+        environment = {"NUMBA_CACHE_DIR": str(deployment.folder / "empty")} if cache == "wiped" else {}
+        worker = deployment.start("-m", model, wait=False, environment=environment)
+        eventually(worker.ready, "the new worker")
+        assert worker.get("/api/forecast", entity="entity0").json()["variables"]
+        result[f"seconds_to_serve_with_compiled_code_{cache}"] = round(time.monotonic() - killed, 1)
+        assert worker.metric("window_readings") == held
+        result["peak_gb_above_idle"] = max(result["peak_gb_above_idle"], round(memory(worker, "VmHWM") - idle, 3))
+    return result
 
 
 def soak(deployment: Deployment, broker: LocalKafka, minutes: float) -> dict[str, object]:

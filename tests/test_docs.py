@@ -40,7 +40,7 @@ def test_the_example_messages_and_settings_are_valid(tmp_path):
 
 
 def test_every_setting_reason_and_metric_is_documented():
-    keys = {key for key in _keys(Settings, "NAME") if "." in key} | {"seed", "state_dir"}
+    keys = {key for key in _keys(Settings, "NAME") if "." in key} | {"seed", "state_dir", "log_level"}
     assert set(re.findall(r"^\| `([\w.]+)` \|", page("settings.md"), re.MULTILINE)) == keys
     assert [reason for reason in REASONS if f"`{reason}`" not in page("messages.md")] == []
     families = [family.name for family in Metrics(make_settings()).registry.collect() if "offbeat" in family.name]

@@ -28,7 +28,7 @@ def last_forecasts(batches):
 def test_the_message():
     pipeline = Pipeline(make_settings())
     (forecasts,) = pipeline.feed([record(10.25, 84, entity="stay-17"), record(9, 37, "Temp", "stay-17")], micros(11))
-    ((key, value),) = forecasts.encode()
+    ((key, value),) = forecasts.encode(10**6)
     message = json.loads(value)
     variables = message.pop("variables")
     assert key == b"stay-17"

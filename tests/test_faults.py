@@ -23,7 +23,7 @@ from offbeat.service.releases import ReleaseReader, ReleaseWriter, send_command
 from offbeat.service.snapshots import Snapshots
 from offbeat.service.topics import ensure_topics
 from offbeat.tuning import Tuning
-from offbeat_connectors.kafka import Outgoing
+from offbeat_connectors.kafka import Outgoing, Topic
 
 ENTITIES = [f"bed {n}&?" for n in range(12)]
 
@@ -49,7 +49,8 @@ def test_a_short_chaos_run_passes_an_audit_that_can_fail(broker, deployment, war
 
 def test_two_workers_answer_for_each_other_share_one_learner_and_take_over(deployment, ward_model, model_dir):
     deployment.configure(WARD_TOML, learning=True)
-    workers = [deployment.start("-m", model_dir, wait=False) for _ in range(2)]
+    # Only one of them has the model, and either may come to host the Learner.
+    workers = [deployment.start(wait=False), deployment.start("-m", model_dir, wait=False)]
     # Each entity's readings go to two partitions, as when its producers hash keys differently.
     for partition in (0, 1):
         deployment.send([record(partition, 80, f"v{partition}", name) for name in ENTITIES], partition)
@@ -75,6 +76,7 @@ def test_two_workers_answer_for_each_other_share_one_learner_and_take_over(deplo
         deployment.on_cluster(lambda cluster: send_command(cluster, deployment.kafka, "pin", version))
         eventually(lambda: all(worker.metric("model_info", model=version) for worker in serving), "the pin")
 
+    eventually(lambda: workers[0].metric("model_info", model=ward_model.version), "the model to reach the other")
     pin("baseline", workers)
     lost = next(name for name in ENTITIES if ask(host, name).status_code == 200)
     host.process.send_signal(signal.SIGSTOP)
@@ -179,6 +181,7 @@ def test_a_stalled_workers_late_snapshot_overwrites_nothing(stores, late, newer)
         await save(successor, 4, newer[1])
         await save(successor, *newer)
         await save(stalled, *late)
+        assert not await stalled.untouched(consumer)
         restored = await make().restore(consumer)
         header = unpack(restored.data, "learner")[0]
         assert ((header["offset"], header["term"]), restored.resume_at, gaps(context)) == (newer, 7, 0)
@@ -226,3 +229,32 @@ def test_a_stalled_learners_late_release_is_not_served(deployment):
         return await ReleaseReader(cluster, deployment.kafka).catch_up()
 
     assert deployment.on_cluster(scene).catalogue.pinned
+
+
+def test_a_coordinator_that_is_still_loading_is_not_taken_for_a_new_group(deployment):
+    async def scene(cluster):
+        await ensure_topics(cluster, deployment.kafka)
+        partition, ask = TopicPartition(deployment.kafka.input, 0), cluster._admin.list_consumer_group_offsets
+        async with cluster.consumer(deployment.kafka.group) as consumer:
+            consumer.assign([partition])
+            await consumer.commit({partition: 7})
+
+        async def loading(*arguments, **options):
+            cluster._admin.list_consumer_group_offsets = ask
+            return {}  # what aiokafka makes of COORDINATOR_LOAD_IN_PROGRESS
+
+        cluster._admin.list_consumer_group_offsets = loading
+        return (await cluster.committed(deployment.kafka.group, [partition]))[partition].offset
+
+    assert deployment.on_cluster(scene) == 7
+
+
+def test_a_topic_that_would_expire_state_is_pointed_out(deployment, caplog):
+    async def scene(cluster):
+        await cluster.ensure([Topic(deployment.kafka.own("versions"), 1)])
+        await ensure_topics(cluster, deployment.kafka)
+
+    deployment.on_cluster(scene)
+    assert [entry.getMessage().partition(": ")[2] for entry in caplog.records] == [
+        f"set retention.ms=-1 on the topic {deployment.kafka.own('versions')}"
+    ]

@@ -169,3 +169,13 @@ def test_a_changed_kind_restarts_what_was_learned_of_that_variable_alone(running
     assert [bool(learner.tuner.sums["count"][number].any()) for number in (0, 1)] == [True, False]
     assert list(learner.drift.watches) == ["HR"]
     assert "variables.wind.kind changed" in caplog.text
+
+
+def test_a_longer_lookback_forgets_no_entity_early():
+    pipeline = Pipeline(make_settings("1h", forecast={"forget_after": "30d"}))
+    pipeline.feed([record(0, 1)], micros(0))
+    pipeline.feed([], micros(31))
+    settings = make_settings("24h", forecast={"forget_after": "30d"})
+    engine = snapshot.load(snapshot.dump(pipeline.engine), settings)
+    engine.apply([JournalBatch(micros(hour), journal.ENTRIES.to_frame()) for hour in range(32, 700)])
+    assert len(engine.entities) == 1

@@ -263,6 +263,8 @@ def test_evidence_counts_once_across_pieces_repeats_and_restarts():
     assert observed([first, *pieces[:2], *pieces, first, *pieces]) == once
     # A replay that overlaps what was counted adds its readings, and none of its sums.
     assert observed([first, second, *over_the_wire(longer, 100_000)]) == (once[0], observed([first, second, third])[1])
+    # A crash between pieces loses no reading, even if the replay comes in shorter batches.
+    assert observed([first, over_the_wire(longer, 100_000)[0], second, third])[1] == observed([first, longer])[1]
 
 
 def test_a_recreated_journal_is_not_taken_for_a_repeat():

@@ -46,7 +46,9 @@ def test_a_flood_of_junk_entities_gives_way_and_evicts_no_established_one():
 @pytest.mark.parametrize("junk_on", ["a", "its own entity"])
 def test_a_flood_of_junk_variables_passes_and_leaves_real_ones_whole(junk_on):
     """The junk comes first, so that everything about the real variables has to be renumbered."""
-    settings = make_settings(limits={"variables": 20}, learning={"fine_tune": True, "every": "100w"})
+    settings = make_settings(
+        forecast={"forget_after": "24h"}, limits={"variables": 20}, learning={"fine_tune": True, "every": "100w"}
+    )
     flooded, clean = Pipeline(settings), Pipeline(settings)
     flooded.feed([record(0, 1, f"junk{n}", junk_on) for n in range(18)], micros(0))
     for hour in range(40):
@@ -96,3 +98,20 @@ def test_junk_cannot_take_every_place_in_a_model():
     ]
     assert "HR" in known
     assert len(known) == 5
+
+
+def test_a_forecast_too_large_for_kafka_keeps_its_best_observed_variables():
+    sent = [record(0, 1, f"junk{n}") for n in range(200)] + [record(hour, 80) for hour in (0, 1)]
+    (forecasts,) = Pipeline(make_settings()).feed(sent, micros(1))
+    ((_, data),) = forecasts.encode(max_bytes=5000)
+    message = json.loads(data)
+    assert 4800 < len(data) <= 5000
+    assert "HR" in message["variables"]
+    assert len(message["variables"]) + message["omitted"] == 201
+
+
+def test_junk_variables_cost_no_entity_its_place():
+    pipeline = Pipeline(make_settings(limits={"variables": 5}))
+    pipeline.feed([record(0, 1, entity="new")] + [record(0, 1, f"junk{n}") for n in range(9)], micros(0))
+    pipeline.feed([], micros(5))
+    assert window(pipeline.engine, "new") == {("HR", 0): 1}

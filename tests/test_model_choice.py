@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -68,6 +69,8 @@ def test_the_settings_offer_every_backbone():
         ({"name": "reimst"}, "choose from kafnet"),
         ({"backbone": "mtan"}, "'kafnet' has no option backbone"),
         ({"name": "reimts", "periods": ["24h"]}, "than the look-back"),
+        ({"options": {"seed": 3}}, "no option seed"),
+        ({"options": {"blocks": "two"}}, "cannot be built with these options"),
     ],
 )
 def test_a_mistake_shows_at_the_start_and_not_at_the_first_training_run(model, cause):
@@ -75,14 +78,15 @@ def test_a_mistake_shows_at_the_start_and_not_at_the_first_training_run(model, c
         Pipeline(make_settings(model=model))
 
 
-@pytest.mark.parametrize(("named", "expected"), [({}, "reimts"), ({"name": "kafnet"}, "kafnet")])
-def test_learning_keeps_a_given_architecture_unless_the_settings_name_another(named, expected):
-    _, model = trained(name="reimts")
+@pytest.mark.parametrize("experience", [1, 10**6], ids=["outgrown", "fine-tuned"])
+@pytest.mark.parametrize(("named", "expected"), [({}, "raindrop"), ({"name": "kafnet"}, None)])
+def test_learning_keeps_a_given_architecture_unless_the_settings_name_another(named, expected, experience):
+    _, model = trained(name="reimts", backbone="raindrop")
+    model = replace(model, encoder=replace(model.encoder, experience=experience))
     pipeline = Pipeline(make_settings(model=named, training={"max_steps": 3}), model)
-    pipeline.apply(checked(READINGS, pipeline.settings), NOW)
-    job = pipeline.learner.next_job()
-    job = jobs.Job(**vars(job) | {"log": job.log[: len(job.log) // 2]})  # less than the model has seen
-    assert TrainedModel.from_bytes(jobs.run(job).candidate).network.name == expected
+    pipeline.apply(checked(READINGS[: len(READINGS) // 2], pipeline.settings), NOW)
+    candidate = TrainedModel.from_bytes(jobs.run(pipeline.learner.next_job()).candidate)
+    assert candidate.network.options.get("backbone") == expected
 
 
 def test_the_example_plug_in_installs_passes_the_checks_and_serves(tmp_path, monkeypatch):

@@ -146,7 +146,7 @@ def test_a_variable_that_has_gone_leaves_the_drift_metrics():
     metrics, labels = Metrics(make_settings()), {"variable": "HR", "kind": "noise"}
     metrics.count_news([Episode("noise", "HR", None, 0, None, "")], micros(0))
     for hour, count in ((47, 1), (49, None)):
-        metrics.count_news([], micros(hour))
+        metrics.show_engines([], "baseline", micros(hour))
         assert metrics.registry.get_sample_value("offbeat_drift_episodes_total", labels) == count
 
 

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from offbeat_models import Batch, Model, Shape
 from offbeat_models.attention import feed_forward
-from offbeat_models.backbones.base import attend
 from offbeat_models.kafnet import PublishedKAFNet
 from offbeat_models.levels import Level
 from offbeat_models.ragged import pick
@@ -29,9 +28,9 @@ REIMTS_ABLATIONS = {
 }
 
 
-def kafnet(shape: Shape, width: int, ablation: str | None) -> Model:
+def kafnet(shape: Shape, width: int, blocks: int, ablation: str | None) -> Model:
     kernels, channels = 1 if ablation == "no-tka" else 4, 2 if ablation == "no-preconv" else 16
-    model = PublishedKAFNet(shape, width, kernels, channels, blocks=0 if ablation == "no-fla" else 1)
+    model = PublishedKAFNet(shape, width, kernels, channels, blocks=0 if ablation == "no-fla" else blocks)
     layer = model.aggregate
     if ablation == "no-cpa":
         layer.register_forward_pre_hook(lambda _, inputs: _own_rows(*inputs))
@@ -43,7 +42,7 @@ def kafnet(shape: Shape, width: int, ablation: str | None) -> Model:
     elif ablation == "no-tka":  # one kernel, too wide to tell times apart
         _freeze(layer.log_widths, [10]), _freeze(layer.centres, [0])
     elif ablation == "softmax":
-        model.blocks[0] = _SoftmaxBlock(width)
+        model.blocks = nn.ModuleList(_SoftmaxBlock(width) for _ in range(blocks))
     return model
 
 
@@ -73,7 +72,8 @@ class _SoftmaxBlock(nn.Module):
         self.join, self.feed = nn.Linear(width, width), feed_forward(width, 4 * width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = tokens + self.join(attend(*self.project(tokens).chunk(3, dim=2)))
+        attended = nn.functional.scaled_dot_product_attention(*self.project(tokens).chunk(3, dim=2))
+        tokens = tokens + self.join(attended)
         return tokens + self.feed(tokens)
 
 

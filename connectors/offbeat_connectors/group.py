@@ -11,6 +11,8 @@ from typing import Protocol
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
 
+from offbeat_connectors.readings import ConnectorError
+
 Polled = dict[TopicPartition, list[ConsumerRecord]]
 
 
@@ -124,6 +126,11 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 return polled, set()
             except errors.OffsetOutOfRangeError as error:
                 return polled, set(error.args[0])
+            except UnicodeDecodeError:  # aiokafka can read nothing after it in its batch, so it cannot be set aside
+                raise ConnectorError(
+                    f'a record in "{self._topic}" has a header whose name is not UTF-8, as it must be; '
+                    "mend its producer, and move the group's offsets past it"
+                ) from None
             if closes is None:
                 closes, self.fetched_at = time.monotonic() + self._deadline, time.time_ns() // 1000
             for partition, records in more.items():

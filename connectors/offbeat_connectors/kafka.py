@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, OffsetAndMetadata, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
 from offbeat_connectors.access import Access, Outage
@@ -61,7 +62,8 @@ class Cluster:
         existing = set(await self._admin.list_topics())
         if missing := [topic for topic in topics if topic.name not in existing]:
             brokers = len((await self._admin.describe_cluster())["brokers"])
-            wanted = [NewTopic(t.name, t.partitions, min(brokers, 3), topic_configs=dict(t.configs)) for t in missing]
+            copies = {"min.insync.replicas": "2"} if brokers >= 3 else {}  # or "all replicas" can mean one
+            wanted = [NewTopic(t.name, t.partitions, min(brokers, 3), None, {**t.configs, **copies}) for t in missing]
             for name, code, *_ in (await self._admin.create_topics(wanted)).topic_errors:
                 if code and (error := errors.for_code(code)) is not errors.TopicAlreadyExistsError:
                     kind = Outage if error.retriable else ConnectorError
@@ -82,11 +84,18 @@ class Cluster:
                 found: dict[TopicPartition, OffsetAndMetadata] = await self._admin.list_consumer_group_offsets(
                     group, partitions=list(partitions)
                 )
-                return {partition: mark for partition, mark in found.items() if mark.offset >= 0}
+                # While the group's coordinator is loading or moving, aiokafka drops the error and gives nothing.
+                if found.keys() >= set(partitions):
+                    return {partition: mark for partition, mark in found.items() if mark.offset >= 0}
             except errors.KafkaError as error:
                 if not error.retriable:
                     raise
-                await asyncio.sleep(0.2)
+            await asyncio.sleep(0.2)
+
+    async def configs(self, topic: str) -> dict[str, str]:
+        """None at all, if this client may not see them."""
+        (reply,) = await self._admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
+        return {name: value for resource in reply.resources for name, value, *_ in resource[-1]}
 
     async def trim(self, partition: TopicPartition, before: int) -> None:
         await self._admin.delete_records({partition: RecordsToDelete(before)})

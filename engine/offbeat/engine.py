@@ -28,7 +28,7 @@ from offbeat.ticks import Ticker, tick_period
 from offbeat.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
 
-# At a limit, an entity whose clock has moved less often than this makes way once it has been silent for a tick.
+# At their limit, an entity whose clock has moved less often than this makes way once it has been silent for a tick.
 ESTABLISHED = 3
 # One pass through features and the model takes at most this much, which bounds memory and keeps it in cache.
 PASS_WINDOWS = 256
@@ -208,8 +208,9 @@ class Engine:
         # since whether one is owed is not in the journal.
         silence = table["idle"][used] - 1
         expiring = silence * self.ticker.period >= self.settings.forecast.idle_limit
-        if self.entities.full or self.variables.full:
-            evicted = (silence > 0) & (table["support"][used] < ESTABLISHED) & ~expiring
+        if self.entities.full:
+            barely_seen = (table["support"][used] < ESTABLISHED) & (table["closed"][used] == NEVER)
+            evicted = barely_seen & (silence > 0) & ~expiring
             applied.evicted += int(evicted.sum())
             expiring |= evicted
         if len(expired := used[expiring]):

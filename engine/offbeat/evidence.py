@@ -25,7 +25,7 @@ STRETCH = np.dtype(
     [("time", np.int64), ("variable", np.int16), ("count", np.int32), ("pairs", np.int32), ("repeats", np.int32)]
     + [(name, np.float64) for name in ("sum", "other", "squares", "moves", "gaps", "gap_squares")]
 )
-_PLAIN = ("journal", "first", "last", "horizons", "origins", "piece")
+_PLAIN = ("journal", "first", "last", "horizons", "origins", "piece", "pieces")
 TABLES = {"readings": LOGGED, "scores": SCORED, "stretches": STRETCH}
 
 
@@ -44,6 +44,7 @@ class Evidence:
     origins: list[int]  # the entity's key, for each stride that one completed
     sensors: list[SensorChange]
     piece: int = 0
+    pieces: int = 1
 
     def encode(self, partition: int, max_bytes: int) -> list[bytes]:
         """One record, or numbered pieces that each stand alone."""
@@ -64,7 +65,7 @@ class Evidence:
         cut = {
             name: part[place * len(part) // count : (place + 1) * len(part) // count] for name, part in parts.items()
         }
-        return replace(self, piece=place, **cut)
+        return replace(self, piece=place, pieces=count, **cut)
 
     def _pack(self, partition: int) -> bytes:
         """Names only the variables that it mentions."""

@@ -161,7 +161,9 @@ def _regroup(
         for v in range(len(turn)):
             begin, end, low, high, count[v] = cursor[v] - count[v], cursor[v], fence[v, 0], fence[v, 1], 0
             if is_counter[v] and begin < end:
-                value[begin:end] = rises(time[begin:end], value[begin:end], max_rate[v])
+                risen = rises(time[begin:end], value[begin:end], max_rate[v])
+                for i in range(begin, end):  # assigning to a slice takes Numba three seconds to compile
+                    value[i] = risen[i - begin]
                 begin += 1
             if begin == end:
                 continue

@@ -77,9 +77,23 @@ class Forecasts:
                 "variables": dict(entries[edges[index] : edges[index + 1]]),
             }
 
-    def encode(self) -> list[tuple[bytes, bytes]]:
+    def encode(self, max_bytes: int) -> list[tuple[bytes, bytes]]:
         """Key and JSON value for each entity."""
-        return [(message["entity"].encode(), msgspec.json.encode(message)) for message in self.messages()]
+        encoded = []
+        for window, message in enumerate(self.messages()):
+            data = msgspec.json.encode(message)
+            data = data if len(data) <= max_bytes else self._shortened(window, message, max_bytes)
+            encoded.append((message["entity"].encode(), data))
+        return encoded
+
+    def _shortened(self, window: int, message: dict[str, Any], max_bytes: int) -> bytes:
+        """Keeps the variables with the most readings, and says how many others it left out."""
+        entries, readings = list(message["variables"].items()), np.diff(self.series.start)[self.series.window == window]
+        entries = [entries[place] for place in np.argsort(-readings, kind="stable")]
+        bare = message | {"variables": {}, "omitted": len(entries)}
+        sizes = np.cumsum([len(msgspec.json.encode(entry)) for entry in entries])
+        fitting = int(np.searchsorted(sizes, max_bytes - len(msgspec.json.encode(bare))))
+        return msgspec.json.encode(bare | {"variables": dict(entries[:fitting]), "omitted": len(entries) - fitting})
 
     def table(self) -> pl.DataFrame:
         series, count = self.series, len(self.horizons)

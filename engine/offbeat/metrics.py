@@ -45,7 +45,7 @@ class Metrics(Collector):
         self.registry = registry = CollectorRegistry()
         self._idle_limit = settings.forecast.idle_limit
         self._scoreboard = Scoreboard(settings.forecast.horizons)
-        self._scoreboard_lock = threading.Lock()
+        self._lock = threading.Lock()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"offbeat_{name}_total", meaning, labels, registry=registry)
@@ -111,7 +111,7 @@ class Metrics(Collector):
         self.resets.inc(applied.resets)
         self.evicted.inc(applied.evicted)
         self.count_set_aside(count_reasons(applied.rejected), {})
-        with self._scoreboard_lock:
+        with self._lock:
             for scores in applied.scores:
                 self._scoreboard.add(scores, now)
 
@@ -127,10 +127,8 @@ class Metrics(Collector):
                 self.training_failures.inc(item.action == "failed")
             elif item.end is None:
                 self.episodes.labels(item.variable or "", item.kind).inc()
-                self._episode_times[item.variable or "", item.kind] = now
-        for labels in [labels for labels, time in self._episode_times.items() if time < now - self._idle_limit]:
-            self.episodes.remove(*labels)
-            del self._episode_times[labels]
+                with self._lock:
+                    self._episode_times[item.variable or "", item.kind] = now
 
     def show_learner(self, learner: Learner | None) -> None:
         self.learner.set(learner is not None)
@@ -145,12 +143,15 @@ class Metrics(Collector):
             self._serving = model
             self.model.clear()
             self.model.labels(model).set(1)
-        with self._scoreboard_lock:
+        with self._lock:
             self._scoreboard.forget_before(now - self._idle_limit)
+            for labels in [labels for labels, time in self._episode_times.items() if time < now - self._idle_limit]:
+                self.episodes.remove(*labels)
+                del self._episode_times[labels]
 
     def collect(self) -> Iterator[Metric]:
         for kind, described, recent in ((GaugeMetricFamily, _RECENT, True), (CounterMetricFamily, _TOTALS, False)):
-            with self._scoreboard_lock:
+            with self._lock:
                 tallies = list(self._scoreboard.tallies(recent=recent))
             for name, attribute, meaning in described:
                 family = kind(name, meaning, labels=("variable", "horizon"))

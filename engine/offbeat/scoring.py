@@ -151,8 +151,9 @@ def _nearest(start: Ints, time: Ints, series: Ints, target: Ints, earliest: Ints
     found = np.full(len(series), -1)
     for i in range(len(series)):
         if series[i] >= 0:
-            begin = start[series[i]]
-            after = begin + np.searchsorted(time[begin : start[series[i] + 1]], min(target[i], latest[i] + 1))
+            begin, after = start[series[i]], start[series[i] + 1]
+            while after > begin and time[after - 1] >= min(target[i], latest[i] + 1):
+                after -= 1
             for cell in range(max(after - 1, begin), min(after + 1, start[series[i] + 1])):
                 closer = found[i] < 0 or abs(time[cell] - target[i]) <= abs(time[found[i]] - target[i])
                 if earliest[i] <= time[cell] <= latest[i] and closer:

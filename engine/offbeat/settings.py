@@ -99,6 +99,13 @@ class ModelSettings(Table):
     layers: int | None = Field(default=None, ge=1, le=8)
     options: dict[str, JsonValue] = {}
 
+    @field_validator("options")
+    @classmethod
+    def _no_second_way(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if clash := [key for key in options if key in cls.model_fields]:
+            raise ValueError(f"give {clash[0]} as model.{clash[0]}")
+        return options
+
     def architecture(self, lookback: int) -> dict[str, Any]:
         """The options that were given, as the model's constructor takes them."""
         given = self.model_dump(exclude={"name", "device", "max_variables", "options"}, exclude_none=True)

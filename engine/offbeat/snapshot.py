@@ -84,6 +84,10 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
         engine.witness.sensors.open.setdefault(place, {})[variable] = kind, start, value
 
     then, now = header["terms"], _terms(settings)
+    # Idleness is counted in ticks, whose length follows the look-back.
+    engine.entities.table["idle"] = engine.entities.table["idle"] * (
+        then["forecast.lookback"] / now["forecast.lookback"]
+    )
     changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
     readings = _restore_windows(engine, arrays, recheck=bool(changed))
     forecasts = _restore_pending(engine, arrays, changed)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from offbeat.history import Examples, History
 from offbeat.settings import Settings
 from offbeat.survey import NO_FENCE, Survey
 from offbeat.trained import TrainedModel
-from offbeat_models import build
+from offbeat_models import Model, build
 from offbeat_models.registry import find, shared_weights, widened
 from offbeat_models.training import Lesson, Schedule, fit
 from offbeat_models.worker import choose_device
@@ -55,9 +56,15 @@ def check_model(settings: Settings) -> None:
 
 
 def train(
-    history: History, settings: Settings, on_progress: Callable[[int, int], None] = lambda done, total: None
+    history: History,
+    settings: Settings,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    like: Model | None = None,
 ) -> TrainedModel:
-    """Repeatable from `settings.seed`. `on_progress` hears the steps done and planned."""
+    """Repeatable from `settings.seed`. `on_progress` hears the steps done and planned.
+
+    The architecture is that of `like`, or else the one in the settings.
+    """
     rng, origins = np.random.default_rng(settings.seed), history.origins()
     survey = Survey(history, rng, cells=4_000_000) if origins else None
     if survey is None or not survey.readings:
@@ -81,12 +88,8 @@ def train(
             on_progress(step, steps)
             yield lesson
 
-    sample = describe(survey.sample, history.variables, history.forecast, encoder.fence(history.variables))
-    options = find(settings.model.name).options_for(
-        encoder.encode(sample, sample.at_horizons(sample.newest, (0,))).batch
-    )
-    options |= settings.model.architecture(settings.forecast.lookback)
-    network = build(settings.model.name, encoder.shape, settings.seed, **options)
+    name, options = (like.name, like.options) if like else _architecture(settings, survey, encoder)
+    network = build(name, encoder.shape, settings.seed, **options)
     rate = RATE * min(SHORT_RUN / steps, 1) ** 0.5
     schedule = Schedule(steps, rate, _weight_decay(rate, MEMORY_EPOCHS * origins), settings.seed)
     return TrainedModel(fit(network, lessons(), schedule, settings.model.device), encoder)
@@ -129,6 +132,15 @@ def averaged(average: TrainedModel, student: TrainedModel) -> TrainedModel:
     for new, old in shared_weights(network, average.network):
         new.lerp_(old, AVERAGING)
     return TrainedModel(network, student.encoder)
+
+
+def _architecture(settings: Settings, survey: Survey, encoder: Encoder) -> tuple[str, dict[str, Any]]:
+    variables = survey.history.variables
+    sample = describe(survey.sample, variables, settings.forecast, encoder.fence(variables))
+    chosen = find(settings.model.name).options_for(
+        encoder.encode(sample, sample.at_horizons(sample.newest, (0,))).batch
+    )
+    return settings.model.name, chosen | settings.model.architecture(settings.forecast.lookback)
 
 
 def _weight_decay(rate: float, memory_origins: float) -> float:

@@ -41,10 +41,6 @@ class Variables:
         self._add(new[: max(self._limit - len(self), 0)])
         return self.find(names)
 
-    @property
-    def full(self) -> bool:
-        return len(self) >= self._limit
-
     def keep(self, wanted: Ints) -> Ints:
         """Forgets all but these and the declared ones. Returns each old number's new one, in the same order, or -1.
 

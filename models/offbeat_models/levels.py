@@ -82,6 +82,22 @@ class Level:
         return zeros.index_put(where, self.batch.cell_value), zeros.index_put(where, zeros.new_ones(()))
 
 
+def coarsened(batch: Batch, most_rows: int) -> Batch:
+    """Merges neighbouring rows of any window that has too many. Each keeps the newest time and values."""
+    whole, series = Level.whole(batch, 1), batch.cell_series()
+    ends = whole.row_start[whole.row_part + 1] - 1
+    merging = -(-whole.row_start.diff()[whole.row_part] // most_rows)
+    newest = (ends - (ends - torch.arange(len(ends), device=ends.device)) // merging * merging)[whole.cell_row]
+    kept = (newest != newest.roll(-1)).index_fill(0, batch.series_start[1:] - 1, True)
+    return replace(
+        batch,
+        series_start=torch.searchsorted(series[kept], torch.arange(len(batch.series_start), device=ends.device)),
+        cell_time=whole.row_time[newest[kept]],
+        cell_value=batch.cell_value[kept],
+        cell_row=newest[kept],
+    )
+
+
 def levels(batch: Batch, variables: int, periods: Sequence[float]) -> list[Level]:
     """The whole windows, then one level for each of the descending `periods`."""
     made = [Level.whole(batch, variables)]

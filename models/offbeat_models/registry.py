@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from offbeat_models.backbones import BACKBONES
+from offbeat_models.backbones.base import PerVariable
 from offbeat_models.contract import QUANTILES, Model, ModelError, Shape
 from offbeat_models.kafnet import KAFNet, PublishedKAFNet
 from offbeat_models.reimts import ReIMTS, alone
@@ -42,13 +43,16 @@ def check_options(name: str, options: Mapping[str, Any]) -> None:
         raise ModelError(f"the model {name!r} has no option {unknown[0]}; it takes {', '.join(taken) or 'none'}")
 
 
-def build(name: str, shape: Shape, seed: int = 0, **options: Any) -> Model:
+def build(name: str, shape: Shape, seed: int = 0, /, **options: Any) -> Model:
     """A new model whose weights depend on `seed` alone."""
     check_options(name, options)
     kind: Any = find(name)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model: Model = kind(shape, **options)
+        try:
+            model: Model = kind(shape, **options)
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"the model {name!r} cannot be built with these options: {error}") from error
     if model.quantiles not in (QUANTILES, (0.5,)):
         raise ModelError(f"the model {name!r} must give offbeat_models.QUANTILES, or the median alone")
     return model.eval()
@@ -57,6 +61,9 @@ def build(name: str, shape: Shape, seed: int = 0, **options: Any) -> Model:
 def widened(model: Model, variables: int, seed: int = 0) -> Model:
     """A copy with room for more variables. The weights that it had keep their places."""
     wider = build(model.name, replace(model.shape, variables=variables), seed, **model.options)
+    for layer in wider.modules():
+        if isinstance(layer, PerVariable):  # it reads absent variables too, so a new one must start with no effect
+            torch.nn.init.zeros_(layer.weight)
     for new, old in shared_weights(wider, model):
         new.copy_(old)
     return wider

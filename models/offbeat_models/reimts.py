@@ -10,7 +10,7 @@ from offbeat_models.attention import feed_forward
 from offbeat_models.backbones import BACKBONES
 from offbeat_models.backbones.base import HEADS
 from offbeat_models.contract import QUANTILES, Batch, Model, ModelError, Shape
-from offbeat_models.levels import Level, levels, parts_per_window
+from offbeat_models.levels import Level, coarsened, levels, parts_per_window
 from offbeat_models.periods import choose_periods
 from offbeat_models.ragged import pick
 from offbeat_models.served import AnchoredHead, Mixing
@@ -44,14 +44,14 @@ class Pyramid(nn.Module):
         parts = parts_per_window(periods)
         if parts[-1] > MAX_PARTS:
             raise ModelError(f"these periods cut a window into {parts[-1]} parts, and the limit is {MAX_PARTS}")
-        self.variables, self.periods = variables, tuple(periods)
+        self.variables, self.periods, self.most_rows = variables, tuple(periods), BACKBONES[backbone].most_rows
         self.backbones = nn.ModuleList(BACKBONES[backbone](variables, width, layers) for _ in parts)
         self.fusions = nn.ModuleList(Fusion(width) for _ in periods)
         self.summaries = nn.Linear(sum(parts) * width, width)
         self.readings = nn.Linear(len(parts) * width, width, bias=False)
 
     def levels(self, batch: Batch) -> list[Level]:
-        return levels(batch, self.variables, self.periods)
+        return levels(coarsened(batch, self.most_rows) if self.most_rows else batch, self.variables, self.periods)
 
     def forward(self, batch: Batch) -> Tensor:
         cuts = self.levels(batch)

@@ -12,9 +12,10 @@ from offbeat_models.backbones.base import HEADS
 from offbeat_models.backbones.graph import NodeUpdate
 from offbeat_models.backbones.primenet import _RowAttention
 from offbeat_models.checks import CHECKS, SHAPE, Window, random_batch, roughen
-from offbeat_models.levels import Level, levels
+from offbeat_models.levels import Level, coarsened, levels
 from offbeat_models.periods import choose_periods
 from offbeat_models.ragged import pick, softmax_by, sum_by
+from offbeat_models.registry import widened
 from offbeat_models.reimts import Fusion, Pyramid
 
 WINDOWS = [Window(seed, rows) for seed, rows in enumerate([30, 0, 1, 90, 9])]
@@ -34,7 +35,7 @@ def one_variable(times, values=None):
     return replace(
         random_batch(replace(SHAPE, variables=1), [Window(seed, rows, density=1) for seed in range(windows)]),
         cell_time=times.flatten(),
-        **({} if values is None else {"cell_value": torch.tensor(values).float().flatten()}),
+        **({} if values is None else {"cell_value": torch.tensor(np.array(values)).float().flatten()}),
     )
 
 
@@ -54,6 +55,25 @@ def test_a_reading_exactly_one_period_old_is_in_the_older_part(lookback):
     batch = one_variable([1 - np.arange(lookback)[::-1] / lookback])
     for period in (period for period in range(3, lookback) if lookback / period <= 64):
         assert (levels(batch, 1, [period / lookback])[1].row_start.diff()[1:] == period).all()
+
+
+def test_a_long_window_is_coarsened_to_its_newest_readings_and_a_short_one_is_not():
+    batch = coarsened(one_variable([np.arange(10) / 9], [np.arange(10)]), 4)
+    assert (batch.cell_value.tolist(), batch.series_start.tolist()) == ([0, 3, 6, 9], [0, 4])
+    mixed = random_batch(SHAPE, [Window(0, 9), Window(1, 0), Window(2, 900)])
+    before, after = (Level.whole(one, SHAPE.variables) for one in (mixed, coarsened(mixed, 50)))
+    short = int(before.row_start[1])
+    assert after.row_start[1] == short
+    assert 40 < after.row_start.diff()[2] <= 50
+    assert torch.equal(after.dense_rows()[0][:short], before.dense_rows()[0][:short])
+    assert torch.equal(*(one.batch.cell_value[one.batch.series_start[1:] - 1] for one in (before, after)))
+
+
+@pytest.mark.parametrize("backbone", [name for name in BACKBONES if name != "timecheat"])
+def test_room_for_a_new_variable_changes_no_forecast(backbone):
+    """TimeCHEAT's variables all attend to each other, present or not."""
+    model, batch = roughen(build("reimts", SHAPE, backbone=backbone)), random_batch(SHAPE, WINDOWS)
+    torch.testing.assert_close(widened(model, SHAPE.variables + 3)(batch), model(batch))
 
 
 def test_fusion_is_the_papers():

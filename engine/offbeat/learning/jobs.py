@@ -89,14 +89,18 @@ def run(job: Job) -> Outcome:
         candidate_trial = judge.trial(candidate) if candidate else None
         predecessor_trial = judge.trial(predecessor) if job.on_probation else None
 
-    if not (candidate and student) or (candidate_trial and not candidate_trial.gain > -ABANDON_AT):
+    # While the settings ask for another architecture than the one serving, its candidate is given time to catch up.
+    losing = candidate_trial and not candidate_trial.gain > -ABANDON_AT
+    if (losing and (not serving or _as_asked(serving, settings))) or not (candidate and student):
         candidate = student = serving
     try:
-        if candidate and student and _as_asked(student, settings) and not _outgrown(student, history, job.cycle):
+        if not (candidate and student and _as_asked(student, settings)):
+            candidate = student = training.train(history, settings)
+        elif _outgrown(student, history, job.cycle):
+            candidate = student = training.train(history, settings, like=student.network)
+        else:
             student = training.fine_tune(student, history, job.cycle, settings)
             candidate = training.averaged(candidate, student)
-        else:
-            candidate = student = training.train(history, settings)
     except (ModelError, UsageError) as error:
         return Outcome(failure=str(error))
     return Outcome(candidate_trial, predecessor_trial, candidate.to_bytes(), student.to_bytes())

@@ -44,16 +44,20 @@ class Bookmark:
     last: int = -1
     piece: int = 0
     overlaps: bool = False  # it covers some offsets that earlier evidence did
+    reach: int = -1  # the highest offset that any evidence has covered
+    whole: int = -1  # the same, of evidence whose last piece came: a crash can fall between pieces
 
     def advance(self, evidence: Evidence) -> bool:
         """False if it holds nothing new."""
-        if (evidence.first, evidence.last) == (self.first, self.last) and evidence.piece > self.piece:
-            self.piece = evidence.piece
-        elif evidence.last > self.last:
-            self.overlaps = evidence.first <= self.last
-            self.first, self.last, self.piece = evidence.first, evidence.last, evidence.piece
-        else:
+        same = (evidence.first, evidence.last) == (self.first, self.last)
+        if evidence.last <= self.whole or (same and evidence.piece <= self.piece):
             return False
+        if not same:
+            self.overlaps = evidence.first <= self.reach
+        self.first, self.last, self.piece = evidence.first, evidence.last, evidence.piece
+        self.reach = max(self.reach, evidence.last)
+        if evidence.piece == evidence.pieces - 1:
+            self.whole = evidence.last
         return True
 
 
@@ -67,6 +71,7 @@ class Progress:
     bookmarks: dict[int, Bookmark] = field(default_factory=dict)  # by journal partition
     time: int = 0  # event time of recent evidence; it only dates events
     cycle: int = 0
+    scores: int = 0  # counted, ever
     new_origins: dict[int, int] = field(default_factory=dict)  # by entity key, in this cycle
     new_readings: int = 0
     drifted: bool = False  # an episode has opened in this cycle
@@ -120,7 +125,7 @@ class Learner:
             readings = renumbered(evidence.readings, numbers)
             readings["cycle"] = progress.cycle
             self.replay.add(readings)
-            progress.new_readings += len(readings)
+            progress.new_readings += 0 if bookmark.overlaps else len(readings)
         # After a crash an Engine may cover some offsets again, in a batch that reaches further. Its readings and
         # sensor changes can safely be repeated; its sums cannot, and are passed over.
         if not bookmark.overlaps:
@@ -141,6 +146,7 @@ class Learner:
         progress, stretches = self.progress, renumbered(evidence.stretches, numbers)
         same_horizons = tuple(evidence.horizons) == self.settings.forecast.horizons
         scores = Scores(self.variables, renumbered(evidence.scores if same_horizons else evidence.scores[:0], numbers))
+        progress.scores += len(scores.rows)
         if len(stretches):
             progress.time = int(np.median(stretches["time"]))
         episodes = self.drift.add(stretches, scores)

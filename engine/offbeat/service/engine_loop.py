@@ -184,7 +184,7 @@ class EngineLoop:
     def _forecast(self, throttle: bool) -> list[tuple[Forecasts, list[Outgoing]]]:
         topic = self._context.kafka.output
         return [
-            (forecasts, [Outgoing(topic, value, key) for key, value in forecasts.encode()])
+            (forecasts, [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)])
             for owned in self.owned.values()
             if owned.restored and (forecasts := owned.engine.forecast(wall_clock(), throttle=throttle))
         ]

@@ -23,8 +23,11 @@ from offbeat.service.context import Compute, Context, log, wall_clock
 from offbeat.service.releases import ReleaseWriter, Served
 from offbeat.service.snapshots import Snapshots
 from offbeat.service.trainer import Trainer
+from offbeat.trained import TrainedModel
+from offbeat_connectors import chunks
 from offbeat_connectors.group import Member, Polled
 from offbeat_connectors.kafka import Outgoing
+from offbeat_models import ModelError
 
 RELEASE_SECONDS = 2.0  # between releases that change only the tuning
 REST_SECONDS = 5.0  # between jobs, which bounds what a fast replay costs in snapshots
@@ -35,7 +38,7 @@ class LearnerLoop:
     def __init__(self, context: Context, member: Member, served: Served) -> None:
         self._context, self._member, self._served = context, member, served
         self._compute = Compute("learner")  # its own thread: Engines must not queue behind it
-        self._trainer = Trainer()
+        self._trainer, self._gifts = Trainer(), chunks.Joiner()
         self._partition = TopicPartition(context.kafka.own("evidence"), 0)
         self._learner: Learner | None = None
         self._parked: Learner | None = None  # during a rebalance, so that a training run can outlast one
@@ -77,7 +80,7 @@ class LearnerLoop:
             await self._compute(self._observe, learner, records)
         if self._offset < self._caught_up_at:
             return
-        if self._served.unheard:
+        if self._served.unheard and not learner.catalogue.has(self._served.unheard.version):  # lost on its way
             learner.give(self._served.unheard)
         if self._running and self._running[1].done():
             learner.finish(self._running[0], self._running[1].result())
@@ -107,6 +110,9 @@ class LearnerLoop:
             heard = len(learner.news)
             if header["kind"] == "evidence":
                 learner.observe(Evidence.from_packed(header, arrays), header["partition"])
+            elif header["command"] == "give":
+                if whole := self._gifts.add(record.offset, arrays["chunk"].tobytes()):
+                    self._give(learner, whole[1])
             elif header["command"] == "unpin":
                 learner.unpin()
             else:
@@ -114,6 +120,17 @@ class LearnerLoop:
             if record.offset < self._committed:  # reported before
                 del learner.news[heard:]
             self._offset = record.offset
+
+    def _give(self, learner: Learner, data: bytes) -> None:
+        try:
+            model = TrainedModel.from_bytes(data)
+            reason = model.misfit(self._context.settings)
+        except ModelError as error:
+            reason = str(error)
+        if reason:
+            log.error("not taking on the model %s from another worker: %s", TrainedModel.version_of(data), reason)
+        else:
+            learner.give(model)
 
     async def _report(self, learner: Learner, *, save: bool = False) -> None:
         """Alerts, then the commit, then a snapshot if one is due, then a release if one is due."""

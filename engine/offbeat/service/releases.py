@@ -85,13 +85,20 @@ class Served:
     def __init__(self, settings: Settings, given: TrainedModel | None) -> None:
         self._settings = settings
         self.forecaster = self._given = Forecaster(settings, given)  # replaced whole, so swaps are atomic
-        self.unheard = given  # until a release shows that the Learner has heard of it
+        self.unheard = self._unsent = given  # until a release shows that the Learner has heard of it
         self.term = -1
         self._refused: str | None = None
 
+    async def introduce(self, cluster: Cluster, kafka: KafkaSettings, latest: Release | None) -> None:
+        """Sends the given model to the Learner, wherever that is, unless it is the one that was given last."""
+        if self._unsent and not (latest and latest.catalogue.given == self._given.name):
+            parts = (pack("command", {"command": "give"}, {"chunk": c}) for c in chunks.split(self._unsent.to_bytes()))
+            await cluster.send(Outgoing(kafka.own("evidence"), part, partition=0) for part in parts)
+        self._unsent = None
+
     def update(self, release: Release) -> None:
         catalogue, frozen, self.term = release.catalogue, not self._settings.learning.enabled, release.term
-        if catalogue.given == self._given.name:
+        if catalogue.has(self._given.name):
             self.unheard = None
         if not catalogue.pinned and (self.unheard or (frozen and self._given.model)):
             self.forecaster = self._given

@@ -36,6 +36,7 @@ EVIDENCE_RECORDS_PER_BATCH = 64
 EVIDENCE_DEADLINE_SECONDS = 0.25
 WATCH_SECONDS = 1.0
 BROKER_PATIENCE_SECONDS = 5.0
+RECONNECT_SECONDS = 30.0
 RETRY_SECONDS = 1.0
 REMIND_SECONDS = 60.0
 UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and is redone"
@@ -96,6 +97,7 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
         releases = ReleaseReader(cluster, kafka)
         if release := await releases.catch_up():
             served.update(release)
+        await served.introduce(cluster, kafka, release)
         intake, engines = IntakeLoop(context, reader), EngineLoop(context, keeper, served, owner)
         learner = LearnerLoop(context, student, served)
         stack.callback(learner.close)
@@ -135,6 +137,7 @@ def _warm_up(settings: Settings, forecaster: Forecaster) -> None:
 
 async def _watch(context: Context, intake: IntakeLoop, engines: EngineLoop, broker: asyncio.Event) -> None:
     """Measures lag by asking the broker, since a paused consumer stops hearing of new records."""
+    answered = time.monotonic()
     async with context.cluster.consumer() as asker:
         while True:
             inputs = dict(intake.positions)
@@ -146,7 +149,11 @@ async def _watch(context: Context, intake: IntakeLoop, engines: EngineLoop, brok
                 if broker.is_set():
                     log.warning("Kafka is not answering")
                 broker.clear()
+                # aiokafka would retry for ever with an old password or address. Starting again reads them afresh.
+                if time.monotonic() - answered >= RECONNECT_SECONDS:
+                    raise Outage(f"Kafka at {context.kafka.bootstrap} has stopped answering") from None
             else:
+                answered = time.monotonic()
                 if not broker.is_set():
                     log.info("Kafka is answering again")
                 broker.set()

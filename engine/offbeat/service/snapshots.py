@@ -68,7 +68,8 @@ class Snapshots:
         if self._position is not None:
             await cluster.trim(self._home, self._position)
             await cluster.trim(self._source, self.offset + 1)
-        self.offset, self._position, self._end = offset, positions[0], positions[-1] + 1
+        alone = positions[-1] + 1 - len(parts) == self._end
+        self.offset, self._position, self._end = offset, positions[0], positions[-1] + 1 if alone else -1
         self._saved_at = time.monotonic()
         self.cost = self._saved_at - began
 

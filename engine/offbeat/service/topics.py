@@ -2,19 +2,15 @@
 
 from offbeat.durations import DAY
 from offbeat.errors import StateError
+from offbeat.service.context import log
 from offbeat.settings import KafkaSettings
 from offbeat_connectors.access import Access
 from offbeat_connectors.kafka import Cluster, Topic
 
 WEEK = {"retention.ms": str(7 * DAY // 1000)}
+KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 # Offbeat trims these itself. Small segments let the broker free what was trimmed.
-TRIMMED = {
-    "cleanup.policy": "delete",
-    "retention.ms": "-1",
-    "retention.bytes": "-1",
-    "segment.bytes": str(64 * 2**20),
-    "segment.ms": str(5 * 60 * 1000),
-}
+TRIMMED = KEPT | {"segment.bytes": str(64 * 2**20), "segment.ms": str(5 * 60 * 1000)}
 # Serving does not wait for the Learner, so if it falls this far behind it loses evidence, and says so.
 EVIDENCE = TRIMMED | {"retention.bytes": str(4 * 2**30)}
 
@@ -43,4 +39,10 @@ async def ensure_topics(cluster: Cluster, kafka: KafkaSettings) -> int:
             f"{journal} and {snapshots} have different numbers of partitions, which would part entities from their "
             "windows; to start afresh, delete both topics"
         )
+    for name in (journal, snapshots, kafka.own("learner-snapshots"), kafka.own("versions")):
+        configs = await cluster.configs(name)
+        if wrong := [f"{key}={value}" for key, value in KEPT.items() if configs.get(key, value) != value]:
+            log.warning(
+                "Kafka may delete state that is still needed: set %s on the topic %s", " and ".join(wrong), name
+            )
     return found[journal]

@@ -10,6 +10,7 @@ from offbeat_models.ragged import pick
 
 class GRUD(Backbone):
     kind = "time"
+    most_rows = 256
 
     def __init__(self, variables: int, width: int, layers: int) -> None:
         super().__init__(variables, width, layers)

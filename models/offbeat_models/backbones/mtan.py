@@ -40,7 +40,9 @@ class MTAN(Backbone):
         ago = (1 - level.references(REFERENCES)[-level.fan :].flatten()) / above.period
         position = (1 - ago).clamp(min=0) * (REFERENCES - 1)
         shares = (1 - (position[:, None] - torch.arange(REFERENCES, device=parent.device)).abs()).clamp(min=0)
-        return (shares @ parent).reshape(level.parts, REFERENCES, -1) * (level.row_start.diff() > 0)[:, None, None]
+        return (shares @ parent).reshape(level.parts, REFERENCES, self.width) * (level.row_start.diff() > 0)[
+            :, None, None
+        ]
 
     def forward(self, level: Level, inherited: Tensor | float) -> Encoding:
         references, nodes = level.references(REFERENCES), level.parts * level.variables

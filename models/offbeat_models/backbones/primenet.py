@@ -15,6 +15,7 @@ class PrimeNet(Backbone):
     """A query is one more row after its part's last, to which nothing attends."""
 
     kind = "time"
+    most_rows = 256
 
     def __init__(self, variables: int, width: int, layers: int) -> None:
         super().__init__(variables, width, layers)
@@ -64,8 +65,8 @@ class _RowAttention:
             )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # torch's kernel, whose memory is linear in the rows, needs all three to be as wide.
-        wide, scale = max(key.shape[1], value.shape[1]), key.shape[1] ** -0.5
+        # torch's kernel, whose memory is linear in the rows, needs all three to be as wide, in whole vectors.
+        wide, scale = -(-max(key.shape[1], value.shape[1]) // 8) * 8, key.shape[1] ** -0.5
         result = query.new_zeros(len(query), value.shape[1])
         query, key, value = (nn.functional.pad(x, (0, wide - x.shape[1])) for x in (query, key, value))
         for keys, real_keys, asking, real in self._groups:
