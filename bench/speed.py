@@ -85,6 +85,13 @@ def compare(model: Any, batcher: Batcher) -> dict[str, Any]:
     }
 
 
+def rate(model: Any, batcher: Batcher) -> int:
+    """Windows per second at the best batch size, for a model that has no dense version."""
+    run, sizes = Worker(model, "cpu").run, BATCH_SIZES[2:]
+    runs = ([batcher(range(start, start + size)) for start in range(0, WINDOWS, size)] for size in sizes)
+    return round(WINDOWS / min(seconds(run, batches) for batches in runs for _ in range(ROUNDS)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the result here")
@@ -94,6 +101,7 @@ def main() -> None:
     real = options.data or options.physionet
     shape, batcher = physionet_windows(task_files.make(options, "icu-24h")) if real else random_windows()
     results = {name: compare(roughen(build(name, shape)), batcher) for name in ("kafnet-published", "kafnet")}
+    results["reimts"] = {"windows_per_second": rate(roughen(build("reimts", shape)), batcher)}
     headline = {
         "kafnet_vs_dense": results["kafnet-published"]["ratio"],
         "windows": "PhysioNet" if real else "random",
