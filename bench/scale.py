@@ -92,8 +92,8 @@ def load(deployment: Deployment, model: Path, entities: int) -> dict[str, float]
     deployment.on_cluster(send)
     eventually(lambda: time.sleep(0.5) or worker.metric("readings_total") == total, "the load", seconds=total / 2000)
     result = {"entities": entities, "cpu_seconds_to_load": round(cpu_seconds(worker) - began, 1)}
-    time.sleep(1)
-    held = worker.metric("window_readings")
+    held = total - worker.metric("thinned_total")
+    eventually(lambda: worker.metric("window_readings") == held, "the gauge of its windows")
     result |= {"readings": held, "window_bytes_per_reading": round(worker.metric("window_bytes") / held, 1)}
     result |= {"idle_gb": round(idle, 2), "peak_gb_above_idle": round(memory(worker, "VmHWM") - idle, 3)}
 
@@ -105,7 +105,7 @@ def load(deployment: Deployment, model: Path, entities: int) -> dict[str, float]
         eventually(worker.ready, "the new worker")
         assert worker.get("/api/forecast", entity="entity0").json()["variables"]
         result[f"seconds_to_serve_with_compiled_code_{cache}"] = round(time.monotonic() - killed, 1)
-        assert worker.metric("window_readings") == held
+        eventually(lambda new=worker: new.metric("window_readings") == held, "the gauge of its windows", seconds=30)
         result["peak_gb_above_idle"] = max(result["peak_gb_above_idle"], round(memory(worker, "VmHWM") - idle, 3))
     return result
 

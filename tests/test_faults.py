@@ -185,6 +185,8 @@ def test_a_stalled_workers_late_snapshot_overwrites_nothing(stores, late, newer)
         restored = await make().restore(consumer)
         header = unpack(restored.data, "learner")[0]
         assert ((header["offset"], header["term"]), restored.resume_at, gaps(context)) == (newer, 7, 0)
+        # The journal no longer reaches back to an Engine's late one, so the short cut must not take it.
+        assert ((await make().restore(consumer, any_will_do=True)).resume_at, gaps(context)) == (7, 0)
 
     stores(scene)
 
@@ -212,7 +214,7 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before_and_a_lost_one_is_a_gap(
         await save(owner, 1), await save(owner, 4)
         *_, newest = [found.value async for found in context.cluster.read_all(home)]
         await context.cluster.send([Outgoing(home.topic, newest.replace(b'"offset": 4', b'"offset": 8'))])
-        assert ((await make().restore(consumer)).resume_at, gaps(context)) == (5, 0)
+        assert ((await make().restore(consumer, any_will_do=True)).resume_at, gaps(context)) == (5, 0)
         await context.cluster.trim(home, -1)
         assert ((await make().restore(consumer)).data, gaps(context)) == (None, 2)
 

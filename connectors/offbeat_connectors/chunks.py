@@ -18,6 +18,11 @@ def split(data: bytes) -> list[bytes]:
     return [_HEAD.pack(digest, place, len(starts)) + data[at : at + CHUNK_BYTES] for place, at in enumerate(starts)]
 
 
+def place_of(record: bytes) -> int:
+    """How many chunks of its run come before this one."""
+    return int(_HEAD.unpack_from(record)[1]) if len(record) >= _HEAD.size else 0
+
+
 @dataclass
 class Joiner:
     """Chunks of different writers may interleave. A run that is cut short or damaged never comes out."""

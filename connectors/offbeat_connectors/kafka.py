@@ -124,15 +124,15 @@ class Cluster:
     async def has(self, topic: str) -> bool:
         return topic in await self._admin.list_topics()
 
-    def read_all(self, partition: TopicPartition) -> AsyncIterator[ConsumerRecord]:
+    def read_all(self, partition: TopicPartition, start: int = 0) -> AsyncIterator[ConsumerRecord]:
         """Everything that the partition holds now."""
-        return self._read(partition, start=0, forever=False)
+        return self._read(partition, start, forever=False)
 
     def tail(self, partition: TopicPartition, start: int) -> AsyncIterator[ConsumerRecord]:
         return self._read(partition, start, forever=True)
 
     async def _read(self, partition: TopicPartition, start: int, *, forever: bool) -> AsyncIterator[ConsumerRecord]:
-        async with self.consumer() as reader:
+        async with self.consumer(max_partition_fetch_bytes=8 * 2**20) as reader:
             reader.assign([partition])
             reader.seek(partition, start)
             end = (await reader.end_offsets([partition]))[partition]

@@ -178,7 +178,7 @@ class KafkaSettings(Table):
     alerts: TopicName | None = None
     partitions: int = Field(default=4, ge=1, le=1024)
     snapshot_interval: PositiveDuration = 60 * SECOND
-    session_timeout: PositiveDuration = 10 * SECOND
+    session_timeout: PositiveDuration = 6 * SECOND
     stop_timeout: PositiveDuration = 20 * SECOND
     security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] | None = None
     ssl_cafile: Path | None = None

@@ -32,7 +32,7 @@ class _Cache:
 
 def compiled(function: Function, fastmath: set[str] | bool = False) -> Function:
     """Releases the interpreter's lock while it runs."""
-    dispatcher: Any = njit(nogil=True, fastmath=fastmath, no_cfunc_wrapper=True)(function)
+    dispatcher: Any = njit(nogil=True, fastmath=fastmath)(function)
     with suppress(RuntimeError):  # there is no folder that it can write to
         dispatcher._cache = _Cache(function)
     result: Function = dispatcher

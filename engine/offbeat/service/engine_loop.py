@@ -34,9 +34,10 @@ POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
 FORECAST_SECONDS = 0.25
 # Recovery repeats the work since the last snapshot. One is taken early to keep that under this many seconds per worker,
-# unless saving would then take more than a fifth of the time that the work did.
-REPLAY_SECONDS = 4.0
-WORK_PER_SAVE = 5
+# but only after this many times as much work as saving takes, or under backlog, more.
+REPLAY_SECONDS = 3.0
+WORK_PER_SAVE = 1
+WORK_PER_SAVE_BEHIND = 4
 LOOKUP_SECONDS = 5.0
 
 
@@ -76,11 +77,18 @@ class EngineLoop:
         if not partitions:
             return {}
         marks = await context.cluster.committed(context.kafka.own("engine"), list(partitions))
-        for partition in sorted(partitions):
+
+        async def take_on(partition: TopicPartition) -> None:
             self.owned.pop(partition, None)
-            owned = await self._resume(partition, parked.pop(partition, None)) or await self._restore(partition)
+            async with turns:
+                owned = await self._resume(partition, parked.pop(partition, None)) or await self._restore(partition)
             owned.committed = min(marks[partition].offset, owned.caught_up_at + 1) if partition in marks else 0
             self.owned[partition], self._awaited = owned, self._awaited - 1
+
+        turns = asyncio.Semaphore(2)  # one snapshot is fetched while another is loaded
+        async with asyncio.TaskGroup() as tasks:
+            for partition in sorted(partitions):
+                tasks.create_task(take_on(partition))
         if not await self._commit({partition: self.owned[partition].committed for partition in partitions}):
             self._parked, self.owned = self.owned, {}  # it stalled while loading, and another rebalance is coming
             return {}
@@ -97,7 +105,10 @@ class EngineLoop:
     async def _restore(self, partition: TopicPartition) -> Owned:
         context, forecaster = self._context, self._served.forecaster
         snapshots = Snapshots(context, context.compute, partition, context.kafka.own("snapshots"))
-        restored, engine = await snapshots.restore(self._member.consumer), Engine(context.settings, forecaster)
+        restored, engine = (
+            await snapshots.restore(self._member.consumer, any_will_do=True),
+            Engine(context.settings, forecaster),
+        )
         if restored.data:
             engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
         engine.offset = restored.resume_at - 1
@@ -108,9 +119,11 @@ class EngineLoop:
         await context.compute(self._serve_latest)
         for partition, records in polled.items():
             await context.cluster.send(await context.compute(self._apply, partition, records))
+        if not all(owned.restored for owned in self.owned.values()) and polled:
+            return  # the rest of the replay comes first, so that the worker is ready sooner
         await self._publish(throttle=True)
-        await self._checkpoint([partition for partition, owned in self.owned.items() if self._snapshot_due(owned)])
         self._patience = await context.compute(self._survey)
+        await self._checkpoint([partition for partition in self.owned if self._snapshot_due(partition)])
 
     async def release(self, *, stopping: bool) -> None:
         try:
@@ -139,8 +152,11 @@ class EngineLoop:
             raise Unavailable("that entity's partition is moving")
         return await context.compute(owned.engine.peek, entity, horizons, wall_clock())
 
-    def _snapshot_due(self, owned: Owned) -> bool:
-        costly = owned.unsaved >= max(REPLAY_SECONDS / len(self.owned), WORK_PER_SAVE * owned.snapshots.cost)
+    def _snapshot_due(self, partition: TopicPartition) -> bool:
+        owned, consumer = self.owned[partition], self._member.consumer
+        behind = partition in self._member.active and (consumer.highwater(partition) or 0) > owned.engine.offset + 1
+        affordable = (WORK_PER_SAVE_BEHIND if behind else WORK_PER_SAVE) * owned.snapshots.cost
+        costly = owned.unsaved >= max(REPLAY_SECONDS / len(self.owned), affordable)
         return costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND
 
     async def _commit(self, offsets: dict[TopicPartition, int]) -> bool:
@@ -214,4 +230,10 @@ class EngineLoop:
         for partition in to_save:
             owned = self.owned[partition]
             await owned.snapshots.save(partial(snapshot.dump, owned.engine), owned.engine.offset)
+            log.debug(
+                "saved journal partition %d, %.1f s of work, in %.1f s",
+                partition.partition,
+                owned.unsaved,
+                owned.snapshots.cost,
+            )
             owned.unsaved = 0

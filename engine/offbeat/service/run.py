@@ -123,7 +123,11 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
                 for helper in helpers:
                     helper.cancel()
         except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            raise _first(failures) from None
+
+
+def _first(failure: Exception) -> Exception:
+    return _first(failure.exceptions[0]) if isinstance(failure, ExceptionGroup) else failure
 
 
 def _warm_up(settings: Settings, forecaster: Forecaster) -> None:

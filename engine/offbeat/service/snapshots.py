@@ -39,15 +39,17 @@ class Snapshots:
     def age(self) -> float:
         return time.monotonic() - self._saved_at
 
-    async def restore(self, consumer: AIOKafkaConsumer) -> Restored:
+    async def restore(self, consumer: AIOKafkaConsumer, *, any_will_do: bool = False) -> Restored:
+        """`any_will_do` if the state is a pure function of the source. Then the last one written is tried first."""
         source = self._source
         while True:
-            data = await self._read_latest(consumer)
+            data = await self._read_latest(consumer, only_last=any_will_do)
             earliest = (await consumer.beginning_offsets([source]))[source]
             end = (await consumer.end_offsets([source]))[source]
             # If this worker stalled while reading, another may have moved on and trimmed. That is no gap.
-            if self.offset + 1 >= earliest or await self.untouched(consumer):
+            if self.offset + 1 >= earliest or (not any_will_do and await self.untouched(consumer)):
                 break
+            any_will_do = False
         if self.offset >= end:
             raise StateError(
                 f"{self._home.topic} is ahead of {source.topic}, which must have been deleted or cut; "
@@ -76,10 +78,13 @@ class Snapshots:
     async def _end_now(self, consumer: AIOKafkaConsumer) -> int:
         return int((await consumer.end_offsets([self._home]))[self._home])
 
-    async def _read_latest(self, consumer: AIOKafkaConsumer) -> bytes | None:
-        joiner, data = chunks.Joiner(), None
+    async def _read_latest(self, consumer: AIOKafkaConsumer, *, only_last: bool) -> bytes | None:
+        cluster, joiner, data, start = self._context.cluster, chunks.Joiner(), None, 0
         self.term, self.offset, self._position, self._end = 0, -1, None, await self._end_now(consumer)
-        async for record in self._context.cluster.read_all(self._home):
+        if only_last and self._end:
+            last = [record async for record in cluster.read_all(self._home, self._end - 1)]
+            start = max(last[-1].offset - chunks.place_of(last[-1].value or b""), 0) if last else 0
+        async for record in cluster.read_all(self._home, start):
             self._context.metrics.restored_bytes.inc(len(record.value or b""))
             if whole := await self._compute(joiner.add, record.offset, record.value or b""):
                 header = unpack(whole[1], "snapshot", "learner")[0]
