@@ -13,12 +13,15 @@ from aiokafka import TopicPartition
 
 from deployment import as_table, eventually
 from helpers import WARD_TOML, assert_same_forecasts, record
-from offbeat import Pipeline
+from offbeat import Pipeline, TrainedModel
 from offbeat.backtest import replay
 from offbeat.demo import ward
+from offbeat.history import History
 from offbeat.metrics import Metrics
 from offbeat.service.context import Context
 from offbeat.service.intake_loop import MAX_BACKLOG, IntakeLoop
+from offbeat.service.releases import ReleaseReader
+from offbeat.training import train
 from offbeat_connectors import json_format
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.group import Member
@@ -160,6 +163,28 @@ def test_cold_start_reaches_a_promoted_model_which_outlives_the_worker(deploymen
     deployment.send([record(1, 80, entity="newcomer")])
     eventually(lambda: deployment.latest()["newcomer"]["origin"] == "2026-03-01T01:00:00Z", "another forecast")
     assert worker.stop() == 0, worker.log
+
+
+def test_reimts_forecasts_and_is_fine_tuned_through_kafka(deployment, tmp_path):
+    deployment.configure(f'{WARD_TOML}[model]\nname = "reimts"\n[training]\nmax_steps = 5\n', learning=True)
+    readings = from_frame(ward.readings(beds=10, hours=24 * 8, seed=7), None)
+    first, *days = readings.with_columns(day=pl.col("time").dt.day()).partition_by("day")
+    given = train(History.of(readings[: 3 * len(first)], deployment.settings), deployment.settings)
+    given.save(tmp_path / "model")
+    worker = deployment.start("-m", tmp_path / "model")
+    for runs, day in enumerate(days[2:]):
+        deployment.send(json_format.encode(day), partition=0)
+        eventually(lambda runs=runs: worker.metric("training_runs_total") > runs, "a training run")
+        if worker.metric("model_decisions_total", action="promoted"):
+            break
+    eventually(lambda: not worker.metric("model_info", model=given.version), "the fine-tuned model to be served")
+    deployment.send([record(0, 80, entity="newcomer")])
+    latest = eventually(lambda: "newcomer" in deployment.latest() and deployment.latest(), "a forecast")
+    release = deployment.on_cluster(lambda cluster: ReleaseReader(cluster, deployment.kafka).catch_up())
+    assert given.version in {message["model"] for message in latest.values()}
+    assert latest["newcomer"]["model"] == release.catalogue.serving != given.version
+    assert TrainedModel.from_bytes(release.model).network.options == given.network.options
+    assert (given.network.name, worker.metric("training_failures_total")) == ("reimts", 0)
 
 
 def test_intake_holds_back_while_no_engine_keeps_up(deployment):

@@ -106,6 +106,7 @@ def _restore_windows(engine: Engine, arrays: Mapping[str, Records], *, recheck: 
     changes["slot"], changes["clock"], changes["action"] = slot, engine.entities.table["clock"][slot], SET
     for column in ("time", "variable", "value"):
         changes[column] = cells[column]
+    engine.store.reserve(arrays["cell_counts"])
     engine.store.write(changes.compress(_still_valid(engine, cells)) if recheck else changes)
     return len(cells)
 

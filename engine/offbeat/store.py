@@ -70,6 +70,14 @@ class WindowStore:
                 return thinned, changes.compress(refused)
             self._compact()
 
+    def reserve(self, sizes: Ints) -> None:
+        """Gives the slots of an empty store room for that many cells each, so that loading moves none."""
+        edges = offsets(_capacity(sizes))
+        self._stretches, self._used = np.zeros(len(sizes), _STRETCH), int(edges[-1])
+        self._stretches["start"] = self._stretches["stop"] = edges[:-1]
+        self._stretches["limit"] = edges[1:]
+        self._arena = np.empty(self._used + self._used // 3, CELL)
+
     def variables_in_use(self) -> Ints:
         return np.flatnonzero(np.bincount(self._arena["variable"][self._live()]))
 

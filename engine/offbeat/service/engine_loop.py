@@ -37,7 +37,7 @@ FORECAST_SECONDS = 0.25
 # but only after this many times as much work as saving takes, or under backlog, more.
 REPLAY_SECONDS = 3.0
 WORK_PER_SAVE = 1
-WORK_PER_SAVE_BEHIND = 4
+WORK_PER_SAVE_BEHIND = 3
 LOOKUP_SECONDS = 5.0
 
 

@@ -5,8 +5,9 @@ each one, before the release: no worker serves a model that a crash could make t
 releases name their term, so those of a Learner that stalled and was replaced count for nothing.
 """
 
+import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
 import msgspec
@@ -31,12 +32,13 @@ from offbeat_models import ModelError
 
 RELEASE_SECONDS = 2.0  # between releases that change only the tuning
 REST_SECONDS = 5.0  # between jobs, which bounds what a fast replay costs in snapshots
+DEFER_SECONDS = 20.0  # forecasts do not need the Learner, so it lets this worker's Engines recover first
 SNAPSHOT_INTERVALS = 5  # its state is larger than an Engine's, and less urgent to restore
 
 
 class LearnerLoop:
-    def __init__(self, context: Context, member: Member, served: Served) -> None:
-        self._context, self._member, self._served = context, member, served
+    def __init__(self, context: Context, member: Member, served: Served, recovering: Callable[[], bool]) -> None:
+        self._context, self._member, self._served, self._recovering = context, member, served, recovering
         self._compute = Compute("learner")  # its own thread: Engines must not queue behind it
         self._trainer, self._gifts = Trainer(), chunks.Joiner()
         self._partition = TopicPartition(context.kafka.own("evidence"), 0)
@@ -63,6 +65,9 @@ class LearnerLoop:
     async def _restore(self) -> Learner:
         context, settings = self._context, self._context.settings
         self.close()
+        until = time.monotonic() + DEFER_SECONDS
+        while self._recovering() and time.monotonic() < until:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
         self._snapshots = Snapshots(context, self._compute, self._partition, context.kafka.own("learner-snapshots"))
         restored = await self._snapshots.restore(self._member.consumer)
         self._offset = restored.resume_at - 1

@@ -99,7 +99,7 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
             served.update(release)
         await served.introduce(cluster, kafka, release)
         intake, engines = IntakeLoop(context, reader), EngineLoop(context, keeper, served, owner)
-        learner = LearnerLoop(context, student, served)
+        learner = LearnerLoop(context, student, served, lambda: backend.status().status in ("joining", "restoring"))
         stack.callback(learner.close)
         stack.callback(engines.close)
 
