@@ -18,6 +18,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -95,12 +96,12 @@ class Run:
         self.sent = 0  # readings
         self.learner = None  # as it ended
 
-    def play(self, readings: pl.DataFrame, rate: int, faults: list[str]) -> Trace:
-        """Feeds for as long as the faults last, or with none, to the end of the readings."""
+    def play(self, readings: pl.DataFrame, rate: int, faults: list[str], count: int | None = None) -> Trace:
+        """Feeds for as long as the faults last, or with none, the first `count` readings."""
         self.join(), self.join()
         eventually(lambda: all(worker.ready() for worker in self.workers), "the workers to start")
         calm, over = threading.Event(), threading.Event()
-        records = script(readings, self.bad, self.rng.getrandbits(32))
+        records = islice(script(readings, self.bad, self.rng.getrandbits(32)), count)
         feeder, follower = self._persist(self._feed(records, rate, calm)), self._persist(self._follow(over))
         try:
             for number, fault in enumerate(faults, 1):
@@ -290,7 +291,7 @@ def main() -> None:
     readings = plain(pl.read_parquet(folder / "stream.parquet"), settings)
     scratch = Path(tempfile.mkdtemp(prefix="chaos-", dir=options.work.resolve()))
     print(f"Logs are in {scratch}, and are kept if anything fails.", file=sys.stderr)
-    result, traces, learned = {}, [], {}
+    result, traces, learned, sent = {}, [], {}, None
     with LocalKafka(scratch / "kafka") as broker:
         plans = {"disturbed": deal(options.faults, options.seed)} | ({"undisturbed": []} if options.learning else {})
         for name, faults in plans.items():
@@ -299,10 +300,10 @@ def main() -> None:
             deployment.configure((folder / "offbeat.toml").read_text(), KAFKA, options.learning)
             run = Run(broker, deployment, model, options.seed)
             try:
-                traces.append(run.play(readings, options.rate, faults))
+                traces.append(run.play(readings, options.rate, faults, sent))
             finally:
                 deployment.close()
-            readings, models = readings[: run.sent], {forecast["model"] for forecast in traces[-1].forecasts}
+            sent, models = run.sent, {forecast["model"] for forecast in traces[-1].forecasts}
             result[name] = {"inflicted": run.done, "seconds": round(time.monotonic() - began), "models": len(models)}
             learner = run.learner
             stored = settle(learner.replay.rows(), learner.variables, settings.forecast.lookback)
@@ -312,9 +313,7 @@ def main() -> None:
             )
     failed = any(count for found in result.values() for count in found["faults"].values())
     if options.learning:
-        scored, (disturbed, calm) = errors(
-            readings, [t.forecasts for t in traces], readings["time"][-len(readings) // 3]
-        )
+        scored, (disturbed, calm) = errors(readings, [t.forecasts for t in traces], readings["time"][2 * sent // 3])
         result["relative_mae"] = {
             "scored": scored,
             "disturbed": disturbed,

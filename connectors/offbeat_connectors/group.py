@@ -110,6 +110,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                     raise
 
     async def _adopt(self, partitions: set[TopicPartition]) -> None:
+        self.active -= partitions
+        self.consumer.pause(*partitions & self.consumer.assignment())
         for partition, offset in (await self._handler.adopt(partitions)).items():
             self.consumer.seek(partition, offset)
             self.consumer.resume(partition)

@@ -110,9 +110,8 @@ def _as_asked(model: TrainedModel, settings: Settings) -> bool:
     """Whether it has the architecture that the settings name. Where they are silent, any will do."""
     network, asked = model.network, settings.model
     named = "name" not in asked.model_fields_set or asked.name == network.name
-    return named and all(
-        network.options.get(k, v) == v for k, v in asked.architecture(settings.forecast.lookback).items()
-    )
+    options = asked.architecture(settings.forecast.lookback)
+    return named and all(network.options.get(key, value) == value for key, value in options.items())
 
 
 def _outgrown(model: TrainedModel, history: History, cycle: int) -> bool:

@@ -1,6 +1,6 @@
 """From the journal to forecasts, with one Engine per partition. All of its durability is decided here.
 
-Per batch: apply; send dead letters, evidence and forecasts and wait for them; commit; then, now and again, snapshot.
+Per batch: apply; send dead letters and evidence, and wait for them; commit; publish; then, now and again, snapshot.
 
 - The state is always the latest snapshot plus the journal after it. The commit says only which batches have been
   reported (counted, dead-lettered and told to the Learner), so recovery replays those in silence.
@@ -90,7 +90,8 @@ class EngineLoop:
             for partition in sorted(partitions):
                 tasks.create_task(take_on(partition))
         if not await self._commit({partition: self.owned[partition].committed for partition in partitions}):
-            self._parked, self.owned = self.owned, {}  # it stalled while loading, and another rebalance is coming
+            # It has lost its place in the group, and another rebalance is coming.
+            self._parked = {partition: self.owned.pop(partition) for partition in partitions}
             return {}
         log.info("took on journal partitions %s", sorted(partition.partition for partition in partitions))
         return {partition: self.owned[partition].engine.offset + 1 for partition in partitions}
@@ -105,10 +106,8 @@ class EngineLoop:
     async def _restore(self, partition: TopicPartition) -> Owned:
         context, forecaster = self._context, self._served.forecaster
         snapshots = Snapshots(context, context.compute, partition, context.kafka.own("snapshots"))
-        restored, engine = (
-            await snapshots.restore(self._member.consumer, any_will_do=True),
-            Engine(context.settings, forecaster),
-        )
+        restored = await snapshots.restore(self._member.consumer, any_will_do=True)
+        engine = Engine(context.settings, forecaster)
         if restored.data:
             engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
         engine.offset = restored.resume_at - 1
@@ -119,6 +118,7 @@ class EngineLoop:
         await context.compute(self._serve_latest)
         for partition, records in polled.items():
             await context.cluster.send(await context.compute(self._apply, partition, records))
+            await self._checkpoint([])
         if not all(owned.restored for owned in self.owned.values()) and polled:
             return  # the rest of the replay comes first, so that the worker is ready sooner
         await self._publish(throttle=True)
@@ -230,10 +230,5 @@ class EngineLoop:
         for partition in to_save:
             owned = self.owned[partition]
             await owned.snapshots.save(partial(snapshot.dump, owned.engine), owned.engine.offset)
-            log.debug(
-                "saved journal partition %d, %.1f s of work, in %.1f s",
-                partition.partition,
-                owned.unsaved,
-                owned.snapshots.cost,
-            )
+            log.debug("saved journal partition %d in %.1f s", partition.partition, owned.snapshots.cost)
             owned.unsaved = 0
