@@ -48,22 +48,21 @@ class KernelAggregation(nn.Module):
         self.gates = nn.Parameter(torch.zeros(kernels))
 
     def forward(self, batch: Batch, *, fused: bool | None = None) -> Tensor:
-        """(S, K). `fused` chooses the CPU loop, which is the default on the CPU."""
+        """(S, K). `fused` chooses the CPU loop, which is the default there unless the batch is padded."""
         series = batch.cell_series()
         window, position = batch.series_window[series], batch.cell_time
         if self.published:
             first, last = batch.span.T
             position = (position - first[window]) / (last - first + 1e-8)[window]
         # The time term is the same along a grid row, so it is worked out once per row.
-        rows = window.new_zeros(len(batch.span)).scatter_reduce(0, window, batch.cell_row + 1, "amax")
-        row = (rows.cumsum(0) - rows)[window] + batch.cell_row
-        row_time = position.new_zeros(int(rows.sum())).scatter(0, row, batch.cell_time)
+        row, rows = batch.grid_rows(window)
+        row_time = position.new_zeros(rows).scatter(0, row, batch.cell_time)
         timing = (self.time_mix(self.time(row_time))[:, 0] + self.narrow.bias).index_select(0, row)
 
         taps = nn.functional.pad(self.widen.weight.flatten(1), (0, 3 if self.published else 0)).T
         convolution = (timing, taps, self.widen.get_parameter("bias"), self.narrow.weight.flatten())
         kernels = (self.centres, 0.5 / (self.log_widths.exp() + 1e-6) ** 2)
-        if position.is_cpu if fused is None else fused:
+        if position.is_cpu and not batch.row_room if fused is None else fused:
             cells = (batch.series_start, batch.cell_row, position, batch.cell_value)
             pooled: Tensor = FusedPool.apply(*cells, *convolution, *kernels)
         else:

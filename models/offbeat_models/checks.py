@@ -6,14 +6,15 @@ for check in CHECKS:
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offbeat_models import storage
-from offbeat_models.contract import Batch, Model, Shape
+from offbeat_models.contract import TENSORS, Batch, Model, Shape
+from offbeat_models.padding import Padded, Sizes
 from offbeat_models.registry import build, widened
 from offbeat_models.training import Lesson, Schedule, fit, pinball_loss
 from offbeat_models.worker import Worker
@@ -34,9 +35,9 @@ class Window:
 def random_batch(shape: Shape, windows: Sequence[Window]) -> Batch:
     """A window comes out the same whatever its companions."""
     parts = [_random_window(shape, window, place) for place, window in enumerate(windows)]
-    joined = {field.name: torch.cat([part[field.name] for part in parts]) for field in fields(Batch)}
+    joined = {name: torch.cat([part[name] for part in parts]) for name in TENSORS}
     joined["series_start"] = torch.nn.functional.pad(joined["series_start"].cumsum(0), (1, 0))
-    return Batch(**joined)
+    return Batch(**joined, row_room=None)
 
 
 def _random_window(shape: Shape, window: Window, place: int) -> dict[str, Tensor]:
@@ -112,9 +113,7 @@ def companions_do_not_matter(model: Model) -> None:
 def other_queries_do_not_matter(model: Model) -> None:
     batch = _varied(model.shape)
     chosen = torch.arange(0, len(batch.query_time), 5).flip(0)
-    fewer = {
-        field.name: getattr(batch, field.name)[chosen] for field in fields(batch) if field.name.startswith("query")
-    }
+    fewer = {name: getattr(batch, name)[chosen] for name in TENSORS if name.startswith("query")}
     _same(_answers(model, replace(batch, **fewer)), _answers(model, batch)[chosen])
 
 
@@ -127,12 +126,21 @@ def inference_is_repeatable_and_changes_nothing(model: Model) -> None:
     batch, before = _varied(model.shape), storage.dump(model, {})
     assert torch.equal(_answers(model, batch), _answers(model, batch))
     assert storage.dump(model, {}) == before
-    assert all(torch.equal(getattr(batch, f.name), getattr(_varied(model.shape), f.name)) for f in fields(batch))
+    assert all(torch.equal(getattr(batch, name), getattr(_varied(model.shape), name)) for name in TENSORS)
 
 
 def serving_matches_training(model: Model) -> None:
     batch = _varied(model.shape)
     _same(_answers(model, batch), model.eval()(batch).detach())
+
+
+def padding_does_not_matter(model: Model) -> None:
+    """If it claims `fixed_shapes`. Tensors on the meta device hold no data, so whatever reads any back fails."""
+    if model.fixed_shapes:
+        batch, nowhere = _varied(model.shape), torch.device("meta")
+        _same(torch.from_numpy(Worker(model, "cpu", padded=True).run(batch)), _answers(model, batch))
+        with torch.no_grad():
+            copy.deepcopy(model).to(nowhere)(Padded(Sizes.fitting(batch), model.shape, nowhere).batch)
 
 
 def saving_round_trips(model: Model) -> None:
@@ -177,6 +185,7 @@ CHECKS: tuple[Callable[[Model], None], ...] = (
     readings_matter,
     inference_is_repeatable_and_changes_nothing,
     serving_matches_training,
+    padding_does_not_matter,
     saving_round_trips,
     seeds_reproduce,
     training_lowers_the_loss_of_a_copy,

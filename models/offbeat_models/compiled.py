@@ -31,8 +31,8 @@ class _Cache:
 
 
 def compiled(function: Function, fastmath: set[str] | bool = False) -> Function:
-    """Releases the interpreter's lock while it runs."""
-    dispatcher: Any = njit(nogil=True, fastmath=fastmath)(function)
+    """Releases the interpreter's lock while it runs. Division by zero gives what it does in NumPy."""
+    dispatcher: Any = njit(nogil=True, fastmath=fastmath, error_model="numpy")(function)
     with suppress(RuntimeError):  # there is no folder that it can write to
         dispatcher._cache = _Cache(function)
     result: Function = dispatcher

@@ -1,9 +1,12 @@
 """What every model takes and returns. `offbeat_models.checks` holds a model to it."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from offbeat_models.ragged import pick
@@ -27,7 +30,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Batch:
-    """W windows as their observed cells, and Q questions about them. Nothing is padded.
+    """W windows as their observed cells, and Q questions about them. Nothing is padded, but for a GPU.
 
     A series is one variable's cells in one window. The S series are ordered by window; the C cells by series, then
     time. Times are in look-backs, with the window's newest reading at 1. Values are standardised per variable.
@@ -48,9 +51,34 @@ class Batch:
     query_variable: Tensor  # (Q,) need not have a series in that window
     query_time: Tensor  # (Q,)
     query_features: Tensor  # (Q, Shape.query_features)
+    row_room: int | None = None  # only where padded: more than the rows of all windows together
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(**{field.name: getattr(self, field.name).to(device) for field in fields(self)})
+        return replace(self, **{name: getattr(self, name).to(device) for name in TENSORS})
+
+    def split(self, count: int) -> Iterator[tuple[Self, NDArray[np.int64]]]:
+        """Runs of about as many windows each, with the places that their queries had. On the CPU."""
+        whole = {name: getattr(self, name).numpy() for name in TENSORS}
+        edges = np.arange(count + 1) * len(self.span) // count
+        series_edges = np.searchsorted(whole["series_window"], edges)
+        for first, last, begin, end in zip(edges, edges[1:], series_edges, series_edges[1:], strict=False):
+            start = whole["series_start"][begin : end + 1]
+            asked = np.flatnonzero((first <= whole["query_window"]) & (whole["query_window"] < last))
+            places = {"span": slice(first, last), "cell": slice(start[0], start[-1]), "query": asked}
+            part = {name: array[places.get(name.partition("_")[0], slice(begin, end))] for name, array in whole.items()}
+            part |= {name: part[name] - first for name in ("series_window", "query_window")}
+            part["series_start"] = start - start[0]
+            yield replace(self, **{name: torch.from_numpy(array) for name, array in part.items()}), asked  # type: ignore[arg-type]
+
+    def window_rows(self) -> Tensor:
+        """(W,) the rows of each window's grid, up to its last cell."""
+        last_rows = self.cell_row[self.series_start[1:] - 1]
+        return last_rows.new_zeros(len(self.span)).scatter_reduce(0, self.series_window, last_rows + 1, "amax")
+
+    def grid_rows(self, cell_window: Tensor) -> tuple[Tensor, int]:
+        """(C,) each cell's row among those of all windows, and a number above them all."""
+        rows = self.window_rows()
+        return (rows.cumsum(0) - rows)[cell_window] + self.cell_row, self.row_room or int(rows.sum())
 
     def cell_series(self) -> Tensor:
         """(C,) the series that owns each cell."""
@@ -66,6 +94,9 @@ class Batch:
         return pick(table.flatten(0, 1), self.query_window * table.shape[1] + self.query_variable)
 
 
+TENSORS = tuple(field.name for field in fields(Batch) if field.type is Tensor)
+
+
 class Model(nn.Module):
     """Maps a Batch to (Q, len(quantiles)) standardised values, ascending along the last axis.
 
@@ -75,6 +106,8 @@ class Model(nn.Module):
     """
 
     name: ClassVar[str]
+    # Whether, on a padded batch, no size depends on the data and nothing is read back. It can then be a CUDA graph.
+    fixed_shapes = False
 
     def __init__(self, shape: Shape, options: dict[str, Any], quantiles: tuple[float, ...]) -> None:
         super().__init__()

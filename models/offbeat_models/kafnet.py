@@ -18,6 +18,7 @@ class PublishedKAFNet(Model):
     """The paper's architecture: one point forecast per query, from the readings alone."""
 
     name = "kafnet-published"
+    fixed_shapes = True
 
     def __init__(
         self, shape: Shape, width: int = 16, kernels: int = 4, channels: int = 32, blocks: int = 1, heads: int = 1
@@ -49,6 +50,7 @@ class KAFNet(Model):
     """Adds window features, a learned variable embedding, a mixing layer and an anchored quantile head."""
 
     name = "kafnet"
+    fixed_shapes = True
 
     def __init__(
         self, shape: Shape, width: int = 48, kernels: int = 4, channels: int = 8, blocks: int = 1, heads: int = 1

@@ -38,10 +38,15 @@ class Level:
     @classmethod
     def whole(cls, batch: Batch, variables: int) -> Self:
         series = batch.cell_series()
-        rows, cell_row = torch.unique(batch.series_window[series] << 32 | batch.cell_row, return_inverse=True)
-        row_time = batch.cell_time.new_zeros(len(rows)).scatter(0, cell_row, batch.cell_time)
+        window = batch.series_window[series]
+        row, rows = batch.grid_rows(window)
+        used = row.new_zeros(rows).scatter(0, row, 1)
+        cell_row, rows = used.cumsum(0)[row] - 1, batch.row_room or int(used.sum())
+        # Rows that padding leaves over go to its window.
+        row_time = batch.cell_time.new_ones(rows).scatter(0, cell_row, batch.cell_time)
+        row_part = row.new_full((rows,), len(batch.span) - 1).scatter(0, cell_row, window)
         ends = batch.cell_time.new_ones(1)
-        return cls(batch, variables, 1.0, 1, ends, row_time, rows >> 32, cell_row, batch.series_variable[series])
+        return cls(batch, variables, 1.0, 1, ends, row_time, row_part, cell_row, batch.series_variable[series])
 
     def split(self, period: float) -> Self:
         """Cuts each part backwards from its end, so that the newest child is whole and only the oldest is short."""
@@ -94,7 +99,7 @@ def coarsened(batch: Batch, most_rows: int) -> Batch:
         series_start=torch.searchsorted(series[kept], torch.arange(len(batch.series_start), device=ends.device)),
         cell_time=whole.row_time[newest[kept]],
         cell_value=batch.cell_value[kept],
-        cell_row=newest[kept],
+        cell_row=(newest - whole.row_start[whole.row_part[newest]])[kept],
     )
 
 

@@ -86,6 +86,7 @@ class ReIMTS(Model):
         sizes = {"width": width, "backbone_width": backbone_width, "layers": layers}
         super().__init__(shape, {"backbone": backbone, "periods": list(periods)} | sizes, QUANTILES)
         self.pyramid = Pyramid(shape.variables, backbone, periods, backbone_width, layers)
+        self.fixed_shapes = BACKBONES[backbone].fixed_shapes
         self.norm = nn.LayerNorm(backbone_width)
         self.embed = nn.Linear(shape.features + 1, width)
         self.identity = nn.Parameter(0.3 * torch.randn(shape.variables, width))

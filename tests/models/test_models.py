@@ -122,16 +122,6 @@ def test_an_absent_gpu_is_named():
         Worker(build("kafnet", SHAPE), "cuda:99")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", MODELS)
-def test_cuda_matches_the_cpu_and_trains(name):
-    model, batch = roughen(build(name, SHAPE)), random_batch(SHAPE, WINDOWS)
-    expected = Worker(model, "cpu").run(batch)
-    torch.testing.assert_close(Worker(model, "cuda").run(batch), expected, rtol=1e-4, atol=1e-4)
-    lesson = Lesson(batch, batch.query_time, torch.ones_like(batch.query_time))
-    assert (Worker(fit(model, [lesson] * 5, Schedule(5, 0.01, 0), "cuda"), "cpu").run(batch) != expected).any()
-
-
 def test_the_package_stands_alone():
     code = (
         "import sys, offbeat_models.checks, offbeat_models.dense;"

@@ -29,6 +29,7 @@ class Backbone(nn.Module):
 
     kind: ClassVar[Literal["time", "variable", "observation"]]
     most_rows: ClassVar[int | None] = None  # per window, where cost grows faster than the readings do
+    fixed_shapes: ClassVar[bool] = False  # as for a Model
 
     def __init__(self, variables: int, width: int, layers: int) -> None:
         super().__init__()

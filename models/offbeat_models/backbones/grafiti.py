@@ -11,6 +11,7 @@ from offbeat_models.ragged import pick
 
 class GraFITi(Backbone):
     kind = "variable"
+    fixed_shapes = True
 
     def __init__(self, variables: int, width: int, layers: int) -> None:
         super().__init__(variables, width, layers)

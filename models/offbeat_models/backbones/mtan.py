@@ -26,6 +26,7 @@ class MTAN(Backbone):
     """Its representation is (parts, REFERENCES, width): a draw while training, and the mean when serving."""
 
     kind = "time"
+    fixed_shapes = True
 
     def __init__(self, variables: int, width: int, layers: int) -> None:
         super().__init__(variables, width, layers)

@@ -20,7 +20,7 @@ class Ripple(nn.Module):
         sending, receiving = pick(self.ends.flatten(1), level.cell_variable).chunk(2, dim=1)
         sent = cells * sending * self.gate(cells).sigmoid()
         rows = len(level.row_time)
-        senders = torch.bincount(level.cell_row, minlength=rows)[:, None]
+        senders = sum_by(sent.new_ones(len(sent), 1), level.cell_row, rows).clamp(min=1)
         heard = pick(sum_by(sent, level.cell_row, rows) / senders.sqrt(), level.cell_row)
         result: Tensor = cells + (self.own(cells) + heard * receiving).relu()
         return result
@@ -28,6 +28,7 @@ class Ripple(nn.Module):
 
 class Raindrop(Backbone):
     kind = "observation"
+    fixed_shapes = True
 
     def __init__(self, variables: int, width: int, layers: int) -> None:
         super().__init__(variables, width, layers)

@@ -15,6 +15,7 @@ REFERENCES = 4  # per part. Each costs an edge per variable, which soon outnumbe
 
 class TimeCHEAT(Backbone):
     kind = "variable"
+    fixed_shapes = True
 
     def __init__(self, variables: int, width: int, layers: int) -> None:
         super().__init__(variables, width, layers)
