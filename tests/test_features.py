@@ -20,7 +20,7 @@ def described(rows, fence=None, **tables):
 def test_features_of_a_known_series():
     rows = [("a", 0, "HR", 1e9 + 2), ("a", 4, "HR", 1e9 + 2), ("a", 8, "HR", 1e9 + 8), ("a", 9, "MAP", 5)]
     features = described(rows).features
-    heart, pressure = ({name: column[index] for name, column in features.items()} for index in (0, 1))
+    heart, pressure = ({name: features[name][index] for name in features.dtype.names} for index in (0, 1))
     weights = np.exp([-2, -1, 0])
     expected = {
         "last": 1e9 + 8,
@@ -36,6 +36,14 @@ def test_features_of_a_known_series():
     }
     assert {name: heart[name] for name in expected} == pytest.approx(expected, rel=1e-12)
     assert {name: value for name, value in pressure.items() if value} == {"last": 5, "count": 1, "positive": 1}
+
+
+def test_medians_of_any_length_with_ties():
+    rng = np.random.default_rng(0)
+    values = [rng.integers(rng.choice([2, 5, 1000]), size=count % 60 + 1) for count in range(300)]
+    rows = [(str(entity), place / 3, "HR", value) for entity, own in enumerate(values) for place, value in enumerate(own)]
+    features = described(rows).features
+    assert (features["median"] + features["last"]).tolist() == list(map(np.median, values))
 
 
 def test_angles_are_unwrapped_around_the_last_one():

@@ -47,6 +47,7 @@ class Samples:
         taken = {
             field.name: getattr(batch, field.name).index_select(0, chosen.get(field.name.split("_")[0], series))
             for field in fields(batch)
+            if field.type is Tensor
         }
         taken |= {"series_window": series_window, "query_window": query_window}
         taken["series_start"] = torch.from_numpy(offsets(lengths))

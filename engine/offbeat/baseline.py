@@ -4,12 +4,12 @@ from statistics import NormalDist
 
 import numpy as np
 
-from offbeat.arrays import Floats
+from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.features import Queries, Series
 from offbeat_models import QUANTILES
+from offbeat_models.compiled import compiled
 
 NORMAL_SCORES = np.array([NormalDist().inv_cdf(level) for level in QUANTILES])
-_NEEDED = ("last", "age", "spread", "roughness", "extent", "count", "mean", "positive", "decayed_medium", "median")
 
 
 def baselines(series: Series, queries: Queries, horizon: int) -> tuple[Floats, Floats]:
@@ -20,19 +20,30 @@ def baselines(series: Series, queries: Queries, horizon: int) -> tuple[Floats, F
     draw, as often as in the window; its first rival is none, and its decayed mean fades with age.
     """
     found = series.find(queries.window, queries.variable)
-    last, age, spread, roughness, extent, count, mean, positive, decayed, median = (
-        np.append(series.features[name], np.nan)[found] for name in _NEEDED
-    )
-    lead = (queries.time - series.newest[queries.window]).clip(0) + age
-    walked = 1.25 * roughness * np.sqrt((lead * (count - 1) / extent.clip(1)).clip(1))
-    deviation = np.minimum(walked, 2 * spread) + 0.1 * abs(last) / count**2
-    quantiles = last[:, None] + deviation[:, None] * NORMAL_SCORES
-    rivals = np.stack([last, last + decayed, last + median], axis=1)
+    amount, lead = series.variables.is_amount(queries.variable), queries.time - series.newest[queries.window]
+    return _baselines(series.features, found, amount, lead, horizon)
 
-    amount = series.variables.is_amount(queries.variable)
-    if amount.any():
-        chance, size = positive / (count + 1), (last + mean) * count / positive.clip(1)
-        quantiles[amount] = size[amount, None] * np.log((chance[amount, None] / (1 - np.array(QUANTILES))).clip(1))
-        fading = np.exp(-age / horizon) * (count - 1) / count
-        rivals[amount] *= np.stack([0 * last, fading, count > 2], axis=1)[amount]
+
+@compiled
+def _baselines(features: Records, found: Ints, amount: Flags, lead: Ints, horizon: int) -> tuple[Floats, Floats]:
+    quantiles, rivals = np.full((len(found), len(QUANTILES)), np.nan), np.full((len(found), 3), np.nan)
+    for q in range(len(found)):
+        if found[q] < 0:
+            continue
+        own = features[found[q]]
+        last, count = own.last, own.count
+        rivals[q, 0], rivals[q, 1], rivals[q, 2] = last, last + own.decayed_medium, last + own.median
+        if amount[q]:
+            chance, size = own.positive / (count + 1), (last + own.mean) * count / max(own.positive, 1.0)
+            for k in range(len(QUANTILES)):
+                quantiles[q, k] = size * np.log(max(chance / (1 - QUANTILES[k]), 1.0))
+            rivals[q, 0] = 0
+            rivals[q, 1] *= np.exp(-own.age / horizon) * (count - 1) / count
+            rivals[q, 2] *= count > 2
+        else:
+            steps = (max(lead[q], 0) + own.age) * (count - 1) / max(own.extent, 1.0)
+            walked = 1.25 * own.roughness * np.sqrt(max(steps, 1.0))
+            deviation = min(walked, 2 * own.spread) + 0.1 * abs(last) / (count * count)
+            for k in range(len(QUANTILES)):
+                quantiles[q, k] = last + deviation * NORMAL_SCORES[k]
     return quantiles, rivals

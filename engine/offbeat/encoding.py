@@ -6,15 +6,18 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from offbeat.arrays import Flags, Floats, Ints, offsets, ranges
+from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.durations import DAY
-from offbeat.features import DECAYS, Queries, Series
-from offbeat.variables import Variables
-from offbeat_models import Batch, Shape
+from offbeat.features import DIFFERENCES, FEATURES, Queries, Series
+from offbeat.variables import Variables, number_names
+from offbeat_models import Batch, Shape, vector
+from offbeat_models.compiled import compiled, fused
+from offbeat_models.vector import F
 
-_DIFFERENCES = ("previous", "mean", "median", *DECAYS, "slope", "lowest", "highest")
-_LEANS = ("previous", "median", *DECAYS, "slope")
-SHAPE = Shape(variables=0, features=len(_DIFFERENCES) + 14, leans=len(_LEANS) + 1, query_features=9)
+# FEATURES starts with the differences, spread, roughness and last value, all in the variable's unit.
+_IN_UNITS = len(DIFFERENCES) + 2
+_LEANS = tuple(DIFFERENCES.index(name) for name in DIFFERENCES if name not in ("mean", "lowest", "highest"))
+SHAPE = Shape(variables=0, features=_IN_UNITS + 12, leans=len(_LEANS) + 1, query_features=9)
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Encoder:
 
     def numbers(self, variables: Variables) -> Ints:
         """The model's number for each of `variables`, or -1."""
-        return np.array([self._numbers.get(name, -1) for name in variables.names], np.int64)
+        return number_names(variables.names, self._numbers)
 
     def steps(self, variables: Variables) -> Floats:
         return self._table[:, 2].take(self.numbers(variables))
@@ -79,99 +82,137 @@ class Encoder:
     ) -> Encoded:
         """For training, and per series: `shown` hides some from the network, and `nudge` moves centres, in scales."""
         numbers = self.numbers(series.variables)
-        usable = numbers[series.variable] >= 0
+        variables, usable = series.variables, numbers[series.variable] >= 0
         chosen = np.flatnonzero(usable if shown is None else usable & shown)
         window, variable = series.window[chosen], series.variable[chosen]
-        features = {name: column[chosen] for name, column in series.features.items()}
-        # An amount is never carried forward: its forecast starts from none, and what it has been fades with age.
-        amount = series.variables.is_amount(variable)
-        for name in ("last", *_DIFFERENCES, "spread", "roughness"):
-            features[name][amount] *= np.exp(-features["age"][amount] / self.horizon)
-        centre, scale, step, low, high, _ = self._table[numbers[variable]].T
-        turn = series.variables.turn[variable]
+        scalers, features = self._table.take(numbers[variable], axis=0), series.features.take(chosen)
         if nudge is not None:
-            centre = centre + scale * nudge[chosen]
-        # Inputs stop at the fence, but `zero` absorbs the excess: a forecast still starts from the true last value.
-        level = np.where(turn > 0, 0, (features["last"].clip(low, high) - centre) / scale)
-        zero = np.where(amount, centre, features["last"] - level * scale)
-        anchor = np.where(amount, -centre / scale, level)
-        width = (high - low).clip(max=1e4 * scale) / scale
-
-        lengths = np.diff(series.start)[chosen]
-        cells = ranges(series.start[chosen], lengths)
-        cell_value = 3 * _compress((series.value[cells] - np.repeat(zero, lengths)) / np.repeat(3 * scale, lengths))
-        cell_time = self._position(series.time[cells] - np.repeat(series.newest[window], lengths))
-        start = offsets(lengths)
-        span = np.tile([1.0, 0.0], (len(series.newest), 1))
-        np.minimum.at(span[:, 0], window, cell_time[start[:-1]])
-        np.maximum.at(span[:, 1], window, cell_time[start[1:] - 1])
-        leans = np.stack([*(features[name] / scale for name in _LEANS), -level], axis=1)
-        leans[amount] += (level - anchor)[amount, None]
+            scalers[:, 0] += scalers[:, 1] * nudge[chosen]
+        kinds, newest = (variables.is_amount(variable), variables.turn[variable]), series.newest[window]
+        table = features.view(np.float64).reshape(len(chosen), len(FEATURES))
+        zero, inputs, anchor, step, leans = _series(features, table, scalers, *kinds, newest, self.lookback, self.horizon)
+        cells = series.start, series.time, series.value, series.row
+        span, start, time, value, row = _cells(*cells, chosen, window, series.newest, zero, scalers, self.lookback)
 
         known = numbers[queries.variable] >= 0
-        asked = queries.keep(known)
-        lead = (asked.time - series.newest[asked.window]).clip(0, 2 * self.horizon)
-        query_zero, query_scale = self._table[numbers[asked.variable], :2].T
+        asked = queries if known.all() else queries.keep(known)
+        asked_variable = numbers[asked.variable]
         zeros = np.full(len(series.window) + 1, np.nan)
         zeros[chosen] = zero
         anchored = zeros[series.find(asked.window, asked.variable)]
-        batch = Batch(
-            span=_floats(span),
-            series_window=torch.from_numpy(window),
-            series_variable=torch.from_numpy(numbers[variable]),
-            series_start=torch.from_numpy(start),
-            features=_floats(self._inputs(features, level, step, turn, series.newest[window])),
-            anchor=_floats(anchor),
-            step=_floats(step / scale),
-            leans=_floats(leans.clip(-width[:, None], width[:, None])),
-            cell_time=_floats(cell_time),
-            cell_value=_floats(cell_value),
-            cell_row=torch.from_numpy(series.row[cells]),
-            query_window=torch.from_numpy(asked.window),
-            query_variable=torch.from_numpy(numbers[asked.variable]),
-            query_time=_floats(self._position(lead)),
-            query_features=_floats(self._query_inputs(lead, asked.time)),
-        )
-        return Encoded(batch, known, np.where(np.isnan(anchored), query_zero, anchored), query_scale)
-
-    def _position(self, after_newest: Ints) -> Floats:
-        return (1 + after_newest / self.lookback).clip(0)
-
-    def _inputs(self, features: dict[str, Floats], level: Floats, step: Floats, turn: Floats, newest: Ints) -> Floats:
-        bearing = 2 * np.pi * features["last"] / np.where(turn > 0, turn, np.inf)
-        age = features["age"].clip(max=self.lookback)
-        columns = [
-            *(_compress(features[name] / step) for name in (*_DIFFERENCES, "spread", "roughness")),
-            np.where(turn > 0, np.sin(bearing), _compress(level)),
-            np.where(turn > 0, np.cos(bearing), level.clip(-3, 3) / 2),
-            age / self.lookback,
-            np.exp(-4 * age / self.horizon),
-            np.log1p(4 * age / self.horizon) / 2,
-            np.log1p(4 * features["gap"].clip(max=self.lookback) / self.horizon) / 2,
-            (features["extent"] / self.lookback).clip(max=1),
-            np.log(features["count"]) / 3,
-            features["count"] == 1,
-            features["moving"],
-            *_time_of_day(newest, 1),
-        ]
-        return np.stack(columns, axis=1)
-
-    def _query_inputs(self, lead: Ints, time: Ints) -> Floats:
-        """The last four say how far each daily harmonic moves over the lead, so a daily cycle is linear in them."""
-        ahead = lead / self.horizon
-        then, now = (np.array([*_time_of_day(at, 1), *_time_of_day(at, 2)]) for at in (time, time - lead))
-        return np.stack([2 * ahead - 1, np.log(ahead + 0.03) + 1, *then[:2], ahead, *(then - now)], axis=1)
+        questions = _questions(asked.time, series.newest[asked.window], self.lookback, self.horizon)
+        arrays = (span, window, numbers[variable], start, inputs, anchor, step, leans, time, value, row)
+        batch = Batch(*map(torch.from_numpy, (*arrays, asked.window, asked_variable, *questions)))  # type: ignore[arg-type]
+        centre, scale = self._table[:, 0].take(asked_variable), self._table[:, 1].take(asked_variable)
+        return Encoded(batch, known, np.where(np.isnan(anchored), centre, anchored), scale)
 
 
-def _time_of_day(time: Ints, harmonic: int) -> tuple[Floats, Floats]:
-    angle = (time % DAY) * (2 * np.pi * harmonic / DAY)
-    return np.sin(angle), np.cos(angle)
+@fused
+def _compress(value: F) -> F:
+    """The inverse hyperbolic sine: linear near zero and logarithmic beyond, up to a bound."""
+    size = min(abs(value), F(100))
+    result: F = np.copysign(vector.log(size + np.sqrt(size * size + F(1))), value)
+    return result
 
 
-def _compress(values: Floats) -> Floats:
-    """Linear near zero and logarithmic beyond, up to a bound."""
-    return np.asarray(np.arcsinh(values.clip(-100, 100)))
+@fused
+def _time_of_day(time: int) -> tuple[F, F]:
+    angle = F((time % DAY) * (2 * np.pi / DAY))
+    return vector.sine(angle), vector.sine(angle + F(np.pi / 2))
 
 
-def _floats(values: Floats) -> torch.Tensor:
-    return torch.from_numpy(values.astype(np.float32))
+@compiled
+def _series(
+    features: Records,
+    table: Floats,
+    scalers: Floats,
+    amount: Flags,
+    turn: Floats,
+    newest: Ints,
+    lookback: int,
+    horizon: int,
+) -> tuple[Floats, vector.Floats, vector.Floats, vector.Floats, vector.Floats]:
+    """Each one's zero, inputs, anchor, step and leans. `table` is `features` as plain numbers."""
+    count = len(features)
+    zero, anchor, steps = np.empty(count), np.empty(count, np.float32), np.empty(count, np.float32)
+    inputs, leans = np.empty((count, _IN_UNITS + 12), np.float32), np.empty((count, len(_LEANS) + 1), np.float32)
+    large = np.empty((count, _IN_UNITS + 1), np.float32)  # those to compress
+    for s in range(count):
+        own, centre, scale, step = features[s], scalers[s, 0], scalers[s, 1], scalers[s, 2]
+        low, high = scalers[s, 3], scalers[s, 4]
+        # An amount is never carried forward: its forecast starts from none, and what it has been fades with age.
+        fading = np.exp(-own.age / horizon) if amount[s] else 1.0
+        # Inputs stop at the fence, but `zero` absorbs the excess: a forecast still starts from the true last value.
+        level = 0.0 if turn[s] else (min(max(fading * own.last, low), high) - centre) / scale
+        zero[s], start = (centre, -centre / scale) if amount[s] else (own.last - level * scale, level)
+        anchor[s], steps[s], width = start, step / scale, min((high - low) / scale, 1e4)
+        for k in range(len(_LEANS) + 1):
+            lean = fading * table[s, _LEANS[k]] / scale if k < len(_LEANS) else -level
+            leans[s, k] = min(max(lean + (level - start), -width), width)
+        for k in range(_IN_UNITS):
+            large[s, k] = table[s, k] * (fading / step)
+        large[s, _IN_UNITS], inputs[s, _IN_UNITS + 1] = level, min(max(level, -3.0), 3.0) / 2
+    flat = large.reshape(-1)
+    for i in range(len(flat)):
+        flat[i] = _compress(flat[i])
+    for s in range(count):
+        own, at = features[s], _IN_UNITS
+        for k in range(_IN_UNITS + 1):
+            inputs[s, k] = large[s, k]
+        if turn[s]:
+            bearing = 2 * np.pi * own.last / turn[s]
+            inputs[s, at], inputs[s, at + 1] = np.sin(bearing), np.cos(bearing)
+        age, gap = min(own.age, lookback), min(own.gap, lookback)
+        inputs[s, at + 2], inputs[s, at + 3] = age / lookback, vector.exp(F(-4 * age / horizon))
+        inputs[s, at + 4] = vector.log(F(1 + 4 * age / horizon)) / 2
+        inputs[s, at + 5] = vector.log(F(1 + 4 * gap / horizon)) / 2
+        inputs[s, at + 6], inputs[s, at + 7] = min(own.extent / lookback, 1.0), vector.log(F(own.count)) / 3
+        inputs[s, at + 8], inputs[s, at + 9] = own.count == 1, own.moving
+        inputs[s, at + 10], inputs[s, at + 11] = _time_of_day(newest[s])
+    return zero, inputs, anchor, steps, leans
+
+
+@compiled
+def _cells(
+    start: Ints,
+    time: Ints,
+    value: Floats,
+    row: Ints,
+    chosen: Ints,
+    window: Ints,
+    newest: Ints,
+    zero: Floats,
+    scalers: Floats,
+    lookback: int,
+) -> tuple[vector.Floats, Ints, vector.Floats, vector.Floats, Ints]:
+    """Each window's span; then the start, time, value and row of the chosen series' cells."""
+    edges, span = np.zeros(len(chosen) + 1, np.int64), np.zeros((len(newest), 2), np.float32)
+    for w in range(len(span)):
+        span[w, 0] = 1
+    for s in range(len(chosen)):
+        edges[s + 1] = edges[s] + start[chosen[s] + 1] - start[chosen[s]]
+    times, values, rows = np.empty(edges[-1], np.float32), np.empty(edges[-1], np.float32), np.empty(edges[-1], np.int64)
+    for s in range(len(chosen)):
+        w, first, to = window[s], np.uint64(start[chosen[s]]), np.uint64(edges[s])
+        until, origin, per_unit, per_time = newest[w], zero[s], 1 / (3 * scalers[s, 1]), 1 / lookback
+        for i in range(np.uint64(edges[s + 1] - edges[s])):
+            times[to + i] = max(1 + (time[first + i] - until) * per_time, 0.0)
+            values[to + i], rows[to + i] = (value[first + i] - origin) * per_unit, row[first + i]
+        span[w, 0], span[w, 1] = min(span[w, 0], times[to]), max(span[w, 1], times[edges[s + 1] - 1])
+    for i in range(len(values)):
+        values[i] = F(3) * _compress(values[i])
+    return span, edges, times, values, rows
+
+
+@compiled
+def _questions(time: Ints, newest: Ints, lookback: int, horizon: int) -> tuple[vector.Floats, vector.Floats]:
+    """The last four features say how far each daily harmonic moves over the lead, so a daily cycle is linear in them."""
+    position, inputs = np.empty(len(time), np.float32), np.empty((len(time), 9), np.float32)
+    for q in range(len(time)):
+        lead = min(max(time[q] - newest[q], 0), 2 * horizon)
+        ahead, (sine, cosine), (old_sine, old_cosine) = lead / horizon, _time_of_day(time[q]), _time_of_day(time[q] - lead)
+        position[q], inputs[q, 0], inputs[q, 1] = 1 + lead / lookback, 2 * ahead - 1, vector.log(F(ahead + 0.03)) + 1
+        inputs[q, 2], inputs[q, 3], inputs[q, 4] = sine, cosine, ahead
+        inputs[q, 5], inputs[q, 6] = sine - old_sine, cosine - old_cosine
+        inputs[q, 7], inputs[q, 8] = 2 * (sine * cosine - old_sine * old_cosine), 2 * (old_sine**2 - sine**2)
+    return position, inputs

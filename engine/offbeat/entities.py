@@ -49,9 +49,12 @@ class Entities:
 
     def admit(self, names: pl.Series) -> Ints:
         """Each name's slot, adding new names in order of appearance. -1 past the limit."""
-        new = [name for name in names.unique(maintain_order=True).to_list() if name not in self.slots]
-        self.add(new[: max(self._limit - len(self), 0)])
-        return number_names(names, self.slots)
+        slots = number_names(names, self.slots)
+        if len(unknown := np.flatnonzero(slots < 0)):
+            new = names.gather(unknown)
+            self.add(new.unique(maintain_order=True)[: max(self._limit - len(self), 0)])
+            slots[unknown] = number_names(new, self.slots)
+        return slots
 
     def add(self, names: Iterable[str]) -> None:
         for name in names:

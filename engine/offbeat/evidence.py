@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Flags, Ints, Records, owners, ranges
+from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
 from offbeat.clocks import FOREVER
 from offbeat.entities import Entities
 from offbeat.features import Series
@@ -17,6 +17,7 @@ from offbeat.sensors import SensorChange, Sensors
 from offbeat.settings import ForecastSettings
 from offbeat.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, SET
+from offbeat_models.compiled import compiled
 
 # Past this many entities in one partition, evidence comes from a fixed sample of them, so the Learner keeps up.
 SAMPLED_ENTITIES = 512
@@ -138,29 +139,30 @@ class Witness:
 
 def _stretches(series: Series, opens: Ints, wanted: Flags) -> Records:
     """Sums over each series' cells from `opens` on, in the `wanted` windows. Both are per window."""
-    lengths = np.diff(series.start)
-    fresh = series.time >= opens[series.window].repeat(lengths)
-    counts = np.bincount(owners(lengths)[fresh], minlength=len(lengths))
-    chosen = np.flatnonzero((counts > 0) & wanted[series.window] & (series.variables.kind[series.variable] != STATIC))
-    counts, variable = counts[chosen], series.variable[chosen]
-    cell, owner = ranges(series.start[chosen + 1] - counts, counts), owners(counts)
-    before = np.maximum(cell - 1, series.start[chosen][owner])
-    value, turn = series.value[cell], series.variables.turn[variable][owner]
-    bearing = 2 * np.pi * value / np.where(turn > 0, turn, np.inf)
-    level = np.where(turn > 0, np.cos(bearing), value)
-    gap = (series.time[cell] - series.time[before]).astype(float)
-    columns = {
-        "pairs": before < cell,
-        "sum": level,
-        "other": np.sin(bearing),
-        "squares": np.where(turn > 0, 1, value**2),
-        "moves": abs(series.variables.change(variable[owner], series.value[before], value)),
-        "repeats": (before < cell) & (series.value[before] == value),
-        "gaps": gap,
-        "gap_squares": gap**2,
-    }
-    rows = np.empty(len(chosen), STRETCH)
-    rows["time"], rows["variable"], rows["count"] = series.time[series.start[chosen + 1] - 1], variable, counts
-    for name, column in columns.items():
-        rows[name] = np.bincount(owner, column, len(chosen))
-    return rows
+    variables = series.variables
+    chosen = np.flatnonzero(wanted[series.window] & (variables.kind[series.variable] != STATIC))
+    rows, variable = np.zeros(len(chosen), STRETCH), series.variable[chosen]
+    rows["variable"] = variable
+    _add_up(series.start, series.time, series.value, chosen, opens[series.window[chosen]], variables.turn[variable], rows)
+    return rows.compress(rows["count"] > 0)
+
+
+@compiled
+def _add_up(start: Ints, time: Ints, value: Floats, chosen: Ints, opens: Ints, turn: Floats, rows: Records) -> None:
+    for i in range(len(rows)):
+        row, first, cell = rows[i], start[chosen[i]], start[chosen[i] + 1] - 1
+        row["time"] = time[cell]
+        while cell >= first and time[cell] >= opens[i]:
+            before, here = max(cell - 1, first), value[cell]
+            gap, move = float(time[cell] - time[before]), here - value[before]
+            if turn[i]:
+                bearing, move = 2 * np.pi * here / turn[i], (move + turn[i] / 2) % turn[i] - turn[i] / 2
+                row["sum"], row["other"] = row["sum"] + np.cos(bearing), row["other"] + np.sin(bearing)
+            else:
+                row["sum"] += here
+            row["squares"] += 1 if turn[i] else here * here
+            row["count"], row["pairs"] = row["count"] + 1, row["pairs"] + (before < cell)
+            row["repeats"] += before < cell and value[before] == here
+            row["moves"], row["gaps"] = row["moves"] + abs(move), row["gaps"] + gap
+            row["gap_squares"] += gap * gap
+            cell -= 1

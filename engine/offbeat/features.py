@@ -1,12 +1,10 @@
-"""Regroups windows into series (one variable in one window) and describes each, in one Polars query."""
+"""Regroups windows into series (one variable in one window) and describes each, a whole micro-batch at once."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
-import polars as pl
 
-from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, owners
+from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
 from offbeat.counters import rises
 from offbeat.grid import Windows
 from offbeat.settings import ForecastSettings
@@ -14,8 +12,13 @@ from offbeat.variables import COUNTER, Variables
 from offbeat_models.compiled import compiled
 
 BELIEVED_RUN = 3  # readings in a row outside the fence; fewer are spikes, unless they are all there is
-# Time constants of the decayed means, in longest horizons.
-DECAYS = {"decayed_short": 0.25, "decayed_medium": 1.0, "decayed_long": 3.0}
+# Their time constants are a quarter, one and three longest horizons.
+DECAYED = ("decayed_short", "decayed_medium", "decayed_long")
+# Differences from the last value. `slope` is per longest horizon.
+DIFFERENCES = ("previous", "mean", "median", *DECAYED, "slope", "lowest", "highest")
+# Values are in the variable's unit, and times in microseconds. `age` is before the window's newest reading.
+_NAMES = (*DIFFERENCES, "spread", "roughness", "last", "age", "gap", "extent", "count", "positive", "moving")
+FEATURES = np.dtype([(name, np.float64) for name in _NAMES])
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,11 @@ class Series:
     time: Ints  # (C,)
     value: Floats  # (C,)
     row: Ints  # (C,) the cell's row in its window's grid
-    features: dict[str, Floats]  # each (S,): values in the variable's unit, ages in microseconds before `newest`
+    features: Records  # (S,) FEATURES
 
     def find(self, window: Ints, variable: Ints) -> Ints:
         """The series of each (window, variable), or -1."""
-        keys = np.append(self.window << 32 | self.variable, np.iinfo(np.int64).max)
-        wanted = window << 32 | variable
-        found = np.searchsorted(keys, wanted)
-        return np.where(keys[found] == wanted, found, -1)
+        return _find(self.window << 32 | self.variable, window << 32 | variable)
 
     def at_horizons(self, origins: Ints, horizons: tuple[int, ...]) -> Queries:
         """Every series at every horizon, so that answers reshape to (series, horizons)."""
@@ -65,74 +65,87 @@ def describe(windows: Windows, variables: Variables, forecast: ForecastSettings,
     window, variable, start, time, value, row = _regroup(
         windows.start, windows.cells, fence, variables.turn, variables.kind == COUNTER, variables.max_rate
     )
-    newest = np.full(len(windows), NEVER)
+    newest, features = np.full(len(windows), NEVER), np.empty(len(window), FEATURES)
     np.maximum.at(newest, window, time[start[1:] - 1])
     newest = np.where(newest == NEVER, windows.origin, newest)
-
-    series, last = owners(np.diff(start)), start[1:] - 1
-    previous = np.maximum(last - 1, start[:-1])
-    # Measured from each series' last reading, so that sums keep their precision whatever the level or the date.
-    cells = {"series": series, "change": value - value[last][series], "lag": (time[last][series] - time).astype(float)}
-    cells["positive"] = (value > 0).astype(float)
-    table = (
-        pl.LazyFrame(cells)
-        .set_sorted("series")
-        .with_columns(_per_cell(forecast.longest))
-        .group_by("series", maintain_order=True)
-        .agg(_sums())
-        .select(_per_series(forecast.longest))
-        .collect(engine="in-memory")
-    )
-    features = {column.name: column.to_numpy() for column in table.iter_columns()}
-    features |= {
-        "last": value[last],
-        "age": (newest[window] - time[last]).astype(float),
-        "previous": value[previous] - value[last],
-        "gap": (time[last] - time[previous]).astype(float),
-    }
+    _summarise(start, time, value, newest[window], forecast.longest, features)
     return Series(variables, newest, window, variable, start, time, value, row, features)
 
 
-@cache
-def _per_cell(horizon: int) -> list[pl.Expr]:
-    change, lag = pl.col("change"), pl.col("lag")
-    columns = {"square": change * change, "move": pl.when(lag > 0).then(change.shift(-1) - change).otherwise(0).abs()}
-    for name, decay in DECAYS.items():
-        weight = (lag / (-decay * horizon)).exp()
-        columns |= {f"{name}_weight": weight, f"{name}_sum": weight * change}
-    recent = (lag / (-DECAYS["decayed_medium"] * horizon)).exp() * lag
-    columns |= {"trend": recent * change, "leverage": recent * lag, "moved": (columns["move"] > 0).cast(pl.Float64)}
-    return [column.alias(name) for name, column in columns.items()]
+@compiled
+def _find(keys: Ints, wanted: Ints) -> Ints:
+    """Tries the last place and the one after it first, since queries mostly come in order."""
+    found, place = np.full(len(wanted), -1), 0
+    for i in range(len(wanted) if len(keys) else 0):
+        if keys[place] != wanted[i]:
+            place = min(place + 1, len(keys) - 1)
+        if keys[place] != wanted[i]:
+            place, end = 0, len(keys) - 1
+            while place < end:
+                middle = (place + end) // 2
+                place, end = (middle + 1, end) if keys[middle] < wanted[i] else (place, middle)
+        if keys[place] == wanted[i]:
+            found[i] = place
+    return found
 
 
-@cache
-def _sums() -> list[pl.Expr]:
-    change = pl.col("change")
-    return [
-        pl.exclude("series", "lag").sum(),
-        pl.len().cast(pl.Float64).alias("count"),
-        pl.col("lag").max().alias("extent"),
-        change.min().alias("lowest"),
-        change.max().alias("highest"),
-        change.median().alias("median"),
-    ]
-
-
-@cache
-def _per_series(horizon: int) -> list[pl.Expr]:
-    """Means, the median and the extremes are differences from the last value. `slope` is per longest horizon."""
-    count, mean = pl.col("count"), pl.col("change") / pl.col("count")
-    steps = (count - 1).clip(1)
-    return [
-        pl.col("count", "positive", "extent", "lowest", "highest", "median"),
-        mean.alias("mean"),
-        (pl.col("square") / count - mean * mean).clip(0).sqrt().alias("spread"),
-        (pl.col("move") / steps).alias("roughness"),
-        (pl.col("moved") / steps).alias("moving"),
+@compiled
+def _summarise(start: Ints, time: Ints, value: Floats, newest: Ints, horizon: int, features: Records) -> None:
+    """Sums are measured from each series' last reading, so they keep their precision whatever the level or date."""
+    longest = 1
+    for s in range(len(features)):
+        longest = max(longest, start[s + 1] - start[s])
+    changes, spare, fading = np.empty(longest), np.empty(longest), np.empty(longest)
+    for s in range(len(features)):
+        own, times, values = features[s], time[start[s] : start[s + 1]], value[start[s] : start[s + 1]]
+        count, last, until = len(values), values[-1], times[-1]
+        for i in range(count):
+            fading[i] = np.exp(max((times[i] - until) / (3 * horizon), -50.0))
+        total = squares = moves = moved = positive = lowest = highest = trend = leverage = 0.0
+        short = medium = long = short_weight = medium_weight = long_weight = 0.0
+        before = values[0]
+        for i in range(count):
+            change, lag, slow = values[i] - last, float(until - times[i]), fading[i]
+            middling = slow * slow * slow
+            quick = (middling * middling) * (middling * middling)
+            total, squares, changes[i] = total + change, squares + change * change, change
+            moves, moved, before = moves + abs(values[i] - before), moved + (values[i] != before), values[i]
+            lowest, highest, positive = min(lowest, change), max(highest, change), positive + (values[i] > 0)
+            short, medium, long = short + quick * change, medium + middling * change, long + slow * change
+            short_weight, medium_weight, long_weight = short_weight + quick, medium_weight + middling, long_weight + slow
+            trend, leverage = trend + middling * lag * change, leverage + middling * lag * lag
+        previous, steps = max(count - 2, 0), max(count - 1, 1)
+        own.last, own.previous, own.mean = last, values[previous] - last, total / count
+        own.age, own.gap, own.extent = newest[s] - until, until - times[previous], until - times[0]
+        own.count, own.positive, own.lowest, own.highest = count, positive, lowest, highest
+        own.spread = np.sqrt(max(squares / count - (total / count) ** 2, 0.0))
+        own.roughness, own.moving, own.median = moves / steps, moved / steps, _median(changes, spare, count)
+        own.decayed_short, own.decayed_medium = short / short_weight, medium / medium_weight
+        own.decayed_long = long / long_weight
         # Through the last value, weighted to recent readings, and shrunk to 0 where they are few or close together.
-        (-pl.col("trend") * horizon / (pl.col("leverage") + (horizon / 4) ** 2)).alias("slope"),
-        *((pl.col(f"{name}_sum") / pl.col(f"{name}_weight")).alias(name) for name in DECAYS),
-    ]
+        own.slope = -trend * horizon / (leverage + (horizon / 4) ** 2)
+
+
+@compiled
+def _median(items: Floats, spare: Floats, count: int) -> float:
+    """Of the first `count` items, which it overwrites. A quickselect with no branch for the CPU to guess wrong."""
+    even, rank, after = count % 2 == 0, (count - 1) // 2, np.inf  # `after` is the least item above those left
+    while True:
+        pivot, below, above = items[count * 5 // 8], np.uint64(0), np.uint64(0)
+        for i in range(count):
+            items[below] = spare[above] = item = items[i]
+            below, above = below + np.uint64(item < pivot), above + np.uint64(item > pivot)
+        up_to = count - np.int64(above)
+        if rank < np.int64(below):
+            count, after = np.int64(below), pivot
+        elif rank >= up_to:
+            count, rank = np.int64(above), rank - up_to
+            for i in range(count):
+                items[i] = spare[i]
+        else:
+            for i in range(np.int64(above)):
+                after = min(after, spare[i])
+            return float((pivot + after) / 2 if even and rank + 1 == up_to else pivot)
 
 
 @compiled
@@ -145,19 +158,19 @@ def _regroup(
     count, cursor = np.zeros(len(turn), np.int64), np.zeros(len(turn), np.int64)
     series = kept = 0
     for w in range(len(edges) - 1):
-        for i in range(edges[w], edges[w + 1]):
-            count[cells[i].variable] += 1
+        own = cells[edges[w] : edges[w + 1]]
+        for i in range(len(own)):
+            count[np.uint64(own[i].variable)] += 1
         position = kept
         for v in range(len(turn)):
             cursor[v] = position
             position += count[v]
-        grid_row = -1
-        for i in range(edges[w], edges[w + 1]):
-            if grid_row < 0 or cells[i].time != cells[i - 1].time:
-                grid_row += 1
-            to = cursor[cells[i].variable]
-            time[to], value[to], row[to] = cells[i].time, cells[i].value, grid_row
-            cursor[cells[i].variable] += 1
+        grid_row, row_time = -1, NEVER
+        for i in range(len(own)):
+            grid_row, row_time = grid_row + (own[i].time != row_time), own[i].time
+            to = np.uint64(cursor[np.uint64(own[i].variable)])
+            time[to], value[to], row[to] = row_time, own[i].value, grid_row
+            cursor[np.uint64(own[i].variable)] += 1
         for v in range(len(turn)):
             begin, end, low, high, count[v] = cursor[v] - count[v], cursor[v], fence[v, 0], fence[v, 1], 0
             if is_counter[v] and begin < end:
@@ -168,6 +181,8 @@ def _regroup(
             if begin == end:
                 continue
             i = begin
+            while kept == i < end and low <= value[np.uint64(i)] <= high:  # already in place
+                kept = i = i + 1
             while i < end:
                 run = i
                 while run < end and not low <= value[run] <= high:

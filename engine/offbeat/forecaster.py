@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from offbeat.arrays import Flags, Floats, Records
+from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.baseline import NORMAL_SCORES, baselines
 from offbeat.errors import UsageError
 from offbeat.features import Queries, Series, describe
@@ -15,8 +15,9 @@ from offbeat.grid import Windows
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
 from offbeat.tuning import EXPERTS, Tuning
-from offbeat.variables import STATIC, Variables
-from offbeat_models import QUANTILES, Worker
+from offbeat.variables import STATIC, Variables, confined
+from offbeat_models import QUANTILES, Worker, vector
+from offbeat_models.compiled import compiled
 
 BASELINE = "baseline"
 MEDIAN = QUANTILES.index(0.5)
@@ -51,6 +52,7 @@ class Answers:
     mean: Floats  # for amounts; otherwise NaN
     chance: Floats  # of an amount above zero; otherwise NaN
     workings: Records  # WORKINGS
+    quantiles: Floats  # (queries, QUANTILES) as blended and calibrated, but not brought into range
 
 
 class Forecaster:
@@ -80,56 +82,92 @@ class Forecaster:
         variables, variable = series.variables, queries.variable
         quantiles, rivals = baselines(series, queries, self.forecast.longest)
         modelled = self._consult_model(series, queries, quantiles)
-        held = (variables.kind[variable] == STATIC) & np.isfinite(rivals[:, 0])
-        quantiles[held] = rivals[held] = rivals[held, :1]
+        if (static := variables.kind[variable] == STATIC).any():
+            held = static & np.isfinite(rivals[:, 0])
+            quantiles[held] = rivals[held] = rivals[held, :1]
 
         amount = variables.is_amount(variable)
         mean, chance = np.full((2, len(variable)), np.nan)
         if amount.any():
             trace = self.model.encoder.traces(variables)[variable[amount]] if self.model else np.zeros(amount.sum())
-            chance[amount] = _chance_above(quantiles[amount], trace)
+            chance[amount] = chance_above(quantiles[amount], trace)
             quantiles[amount] *= quantiles[amount] > trace[:, None]
-            mean[amount] = quantiles[amount] @ _SHARES
+            mean[amount] = variables.confine(variable[amount], quantiles[amount] @ _SHARES)
 
         lead = queries.time - series.newest[queries.window]
         tuned = self._tuning.adjust(variables, variable, modelled, lead, chance)
-        median = quantiles[:, MEDIAN]
-        pulls = np.nan_to_num(np.column_stack([median, rivals]) - median[:, None])
-        # A rival may be following a bad reading that the model has seen through.
-        reach = np.where(modelled, RIVAL_REACH * (quantiles[:, -1] - quantiles[:, 0]), np.inf)[:, None]
-        pulls = pulls.clip(-reach, reach)
-        shift = (tuned.weights * pulls).sum(axis=1)
-        below, above = np.maximum(abs((quantiles - median[:, None]) @ self._ends), tuned.floor[:, None]).T
-        # A change that is tiny beside the interval is noise, which a variable that mostly repeats would pay for. It
-        # fades out smoothly, since a threshold would turn rounding errors into visible differences.
-        change, dead = np.nan_to_num(median + shift - rivals[:, 0]), DEAD_ZONE * (below + above) * modelled
-        value = median + shift - change * dead**4 / (change**4 + dead**4 + 1e-300)
-        lower, upper = value - tuned.stretch * below, value + tuned.stretch * above
-
-        whole_circle = (variables.turn[variable] > 0) & (upper - lower >= variables.turn[variable])
-        value, lower, upper, mean = (variables.confine(variable, column) for column in (value, lower, upper, mean))
-        lower[whole_circle] = variables.low[variable[whole_circle]]
-        upper[whole_circle] = variables.high[variable[whole_circle]]
-        workings = np.empty(len(variable), WORKINGS)
-        workings["experts"] = variables.change(variable, value, median)[:, None] + pulls
-        workings["below"], workings["above"], workings["chance"], workings["modelled"] = below, above, chance, modelled
-        return Answers(value, lower, upper, mean, tuned.chance, workings)
+        workings, limits = np.empty(len(variable), WORKINGS), (variables.low, variables.high, variables.turn)
+        workings["chance"], workings["modelled"] = chance, modelled
+        value, lower, upper = _blend(quantiles, rivals, tuned, self._ends, variable, *limits, workings)
+        return Answers(value, lower, upper, mean, tuned["chance"].copy(), workings, quantiles)
 
     def _consult_model(self, series: Series, queries: Queries, quantiles: Floats) -> Flags:
         """Overwrites `quantiles` where the model has a finite answer, and says where that is."""
         modelled = np.zeros(len(quantiles), bool)
         if self.model and self._worker:
             encoded = self.model.encoder.encode(series, queries)
-            learned = encoded.zero[:, None] + self._worker.run(encoded.batch) * encoded.scale[:, None]
-            if learned.shape[1] == 1:  # a point forecast borrows the baseline's spread
-                spread = quantiles[encoded.known]
-                learned = learned + np.nan_to_num(spread - spread[:, MEDIAN, None])
-            modelled[encoded.known] = sound = (abs(learned) < 1e35).all(axis=1)
-            quantiles[modelled] = learned[sound]
+            outputs = self._worker.run(encoded.batch)
+            _adopt(outputs, encoded.zero, encoded.scale, np.flatnonzero(encoded.known), quantiles, modelled)
         return modelled
 
 
-def _chance_above(quantiles: Floats, threshold: Floats) -> Floats:
+@compiled
+def _adopt(outputs: vector.Floats, zero: Floats, scale: Floats, places: Ints, quantiles: Floats, modelled: Flags) -> None:
+    point = outputs.shape[1] == 1
+    for i in range(len(places)):
+        q, sound = places[i], True
+        for k in range(outputs.shape[1]):
+            sound &= abs(zero[i] + outputs[i, k] * scale[i]) < 1e35
+        modelled[q], median = sound, quantiles[q, MEDIAN]
+        for k in range(len(QUANTILES) if sound else 0):
+            borrowed = quantiles[q, k] - median if point and not np.isnan(median) else 0.0  # the baseline's spread
+            quantiles[q, k] = zero[i] + outputs[i, 0 if point else k] * scale[i] + borrowed
+
+
+@compiled
+def _blend(
+    quantiles: Floats,
+    rivals: Floats,
+    tuned: Records,
+    ends: Floats,
+    variable: Ints,
+    low: Floats,
+    high: Floats,
+    turn: Floats,
+    workings: Records,
+) -> Floats:
+    """Value, lower and upper. Fills in the rest of `workings`, and moves and stretches `quantiles` to match."""
+    answers = np.empty((3, len(variable)))
+    for q in range(len(variable)):
+        working, tuning, median, v = workings[q], tuned[q], quantiles[q, MEDIAN], variable[q]
+        # A rival may be following a bad reading that the model has seen through.
+        reach = RIVAL_REACH * (quantiles[q, -1] - quantiles[q, 0]) if working.modelled else np.inf
+        seen, shift, below, above = not np.isnan(rivals[q, 0]), 0.0, 0.0, 0.0
+        for k in range(EXPERTS - 1 if seen else 0):
+            shift += tuning.weights[k + 1] * min(max(rivals[q, k] - median, -reach), reach)
+        for k in range(len(QUANTILES)):
+            below += (quantiles[q, k] - median) * ends[k, 0]
+            above += (quantiles[q, k] - median) * ends[k, 1]
+        working.below, working.above = below, above = max(abs(below), tuning.floor), max(abs(above), tuning.floor)
+        # A change that is tiny beside the interval is noise, which a variable that mostly repeats would pay for. It
+        # fades out smoothly, since a threshold would turn rounding errors into visible differences.
+        change = median + shift - rivals[q, 0] if seen else 0.0
+        dead = DEAD_ZONE * (below + above) if working.modelled else 0.0
+        value = median + shift - change * dead**4 / (change**4 + dead**4 + 1e-300)
+        lower, upper = value - tuning.stretch * below, value + tuning.stretch * above
+        for k in range(len(QUANTILES)):
+            quantiles[q, k] = value + tuning.stretch * (quantiles[q, k] - median)
+        answers[0, q] = value = confined(value, low[v], high[v], turn[v])
+        answers[1, q], answers[2, q] = confined(lower, low[v], high[v], turn[v]), confined(upper, low[v], high[v], turn[v])
+        if 0 < turn[v] <= upper - lower:
+            answers[1, q], answers[2, q] = low[v], high[v]
+        working.experts[0] = own = (median - value + turn[v] / 2) % turn[v] - turn[v] / 2 if turn[v] else median - value
+        for k in range(EXPERTS - 1):
+            working.experts[k + 1] = own + (min(max(rivals[q, k] - median, -reach), reach) if seen else 0.0)
+    return answers
+
+
+def chance_above(quantiles: Floats, threshold: Floats) -> Floats:
     """Read off the quantiles, linearly between the two either side. Beyond the grid, half of the tail."""
     under = (quantiles <= threshold[:, None]).sum(axis=1)
     first = (under - 1).clip(0, len(QUANTILES) - 2)

@@ -8,10 +8,11 @@ count as they stand. None of this depends on batching or on how often forecasts 
 
 from copy import copy
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
+from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, offsets, owners
 from offbeat.clocks import FOREVER
 from offbeat.features import Series
 from offbeat.forecaster import WORKINGS, Forecaster
@@ -31,6 +32,7 @@ _FORECAST = [
 ]
 PENDING = np.dtype(_FORECAST)
 SCORED = np.dtype([*_FORECAST, ("actual", np.float64)])
+_SCORED_PARTS = np.dtype([("forecast", np.void, PENDING.itemsize), ("actual", np.float64)])  # copied without a look inside
 
 
 def stride(forecast: ForecastSettings) -> int:
@@ -68,7 +70,8 @@ class Scorer:
         self._stride = stride(forecast)
         self._tolerances = tolerances(forecast)
         self._variables = variables
-        self.pending: dict[int, Records] = {}  # by slot
+        # PENDING rows by slot. NumPy takes microseconds to join or cut an array of records, and bytes do not.
+        self.pending: dict[int, bytes] = {}
 
     def pauses(self, changes: Records) -> Flags:
         """Which changes must wait until `observe` has been given their entity's window as it stands."""
@@ -82,50 +85,79 @@ class Scorer:
         `series` are of the windows that stood just before the paused `changes`, in order within each entity.
         """
         slots, closing = changes["slot"].astype(np.int64), changes["action"] == CLOSE
+        distinct, first_window, entity = np.unique(slots, return_index=True, return_inverse=True)
+        old, counts = self.waiting(distinct)
         new, new_window = self._forecast(series, changes["before"], closing, forecaster)
-        distinct, first_window = np.unique(slots, return_index=True)
-        old = [self.pending.pop(slot, new[:0]) for slot in distinct.tolist()]
-        forecasts = np.concatenate([*old, new], dtype=PENDING)
-        window = np.concatenate([first_window.repeat([len(rows) for rows in old]), new_window])
+        forecasts = np.frombuffer(bytearray().join((old.data, new.data)), PENDING)
+        window = np.concatenate([first_window.repeat(counts), new_window])
 
-        tolerance = self._tolerances[forecasts["horizon"]]
-        complete_until = np.where(closing, FOREVER, changes["time"])
-        settling = _first_complete(window, forecasts["time"] + tolerance, complete_until, _next_of_same(slots))
-        due = settling >= 0
-        self._keep(forecasts[~due], slots[window[~due]])
+        tolerance, until = self._tolerances[forecasts["horizon"]], changes["time"].copy()
+        target, complete_until = forecasts["time"].copy(), np.where(closing, FOREVER, until)
+        settling = _first_complete(window, target + tolerance, complete_until, _next_of_same(slots))
+        due, left = np.flatnonzero(settling >= 0), np.flatnonzero(settling < 0)
+        owner = entity[window[left]]
+        self.keep(distinct, forecasts.take(left[np.argsort(owner, kind="stable")]), np.bincount(owner, None, len(distinct)))
 
-        forecasts, settling, tolerance = forecasts[due], settling[due], tolerance[due]
+        settling, target, tolerance = settling[due], target[due], tolerance[due]
         # Readings after a close belong to whoever comes next.
-        latest = np.minimum(forecasts["time"] + tolerance, changes["time"][settling])
-        found = series.find(settling, forecasts["variable"].astype(np.int64))
-        cell = _nearest(
-            series.start, series.time, found, forecasts["time"].copy(), forecasts["time"] - tolerance, latest
-        )
-        scored = np.empty((cell >= 0).sum(), SCORED)
-        scored[list(PENDING.names or ())], scored["actual"] = forecasts[cell >= 0], series.value[cell[cell >= 0]]
-        return Scores(copy(self._variables), scored), settling[cell >= 0]
+        latest = np.minimum(target + tolerance, until[settling])
+        found = series.find(settling, forecasts["variable"][due].astype(np.int64))
+        cell = _nearest(series.start, series.time, found, target, target - tolerance, latest)
+        matched = np.flatnonzero(cell >= 0)
+        scored = np.empty(len(matched), SCORED)
+        scored.view(_SCORED_PARTS)["forecast"] = forecasts.view(_SCORED_PARTS["forecast"]).take(due[matched])
+        scored["actual"] = series.value[cell[matched]]
+        return Scores(copy(self._variables), scored), settling[matched]
+
+    def waiting(self, slots: Ints) -> tuple[Records, Ints]:
+        """These slots' PENDING rows in turn, and how many each has."""
+        parts = list(map(self.pending.get, slots.tolist(), repeat(b"")))
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+        return np.frombuffer(b"".join(parts), PENDING), sizes // PENDING.itemsize
+
+    def keep(self, slots: Ints, rows: Records, counts: Ints) -> None:
+        """Replaces what `waiting` would give."""
+        data, edges = rows.tobytes(), (offsets(counts) * PENDING.itemsize).tolist()
+        for slot, begin, end in zip(slots.tolist(), edges, edges[1:], strict=False):
+            if begin < end:
+                self.pending[slot] = data[begin:end]
+            else:
+                self.pending.pop(slot, None)
 
     def renumber(self, numbers: Ints) -> None:
         """Drops the forecasts of variables whose number is -1."""
-        self.pending = {slot: kept for slot, rows in self.pending.items() if len(kept := renumbered(rows, numbers))}
+        slots = np.fromiter(self.pending, np.int64)
+        rows, counts = self.waiting(slots)
+        kept = owners(counts)[numbers[rows["variable"]] >= 0]
+        self.keep(slots, renumbered(rows, numbers), np.bincount(kept, minlength=len(slots)))
 
     def _forecast(self, series: Series, origins: Ints, closing: Flags, forecaster: Forecaster) -> tuple[Records, Ints]:
         queries = series.at_horizons(origins, forecaster.forecast.horizons)
         answers = forecaster.answer(series, queries)
-        rows = np.empty(len(queries.time), PENDING)
-        rows["time"], rows["variable"] = queries.time, queries.variable
-        rows["horizon"] = np.tile(np.arange(len(self._tolerances)), len(series.window))
-        rows["value"], rows["lower"], rows["upper"] = answers.value, answers.lower, answers.upper
-        rows["naive"] = series.features["last"].repeat(len(self._tolerances))
-        rows["chance"], rows["workings"] = answers.chance, answers.workings
-        wanted = ~closing[queries.window] & (self._variables.kind[queries.variable] != STATIC)
-        return rows[wanted], queries.window[wanted]
+        wanted = np.flatnonzero(~closing[queries.window] & (self._variables.kind[queries.variable] != STATIC))
+        rows, asked = np.empty(len(wanted), PENDING), (queries.time, queries.variable, len(self._tolerances))
+        _note(rows, wanted, *asked, answers.value, answers.lower, answers.upper, answers.chance, answers.workings, series.features)
+        return rows, queries.window[wanted]
 
-    def _keep(self, forecasts: Records, slots: Ints) -> None:
-        order = np.argsort(slots, kind="stable")
-        distinct, starts = np.unique(slots[order], return_index=True)
-        for slot, rows in zip(distinct.tolist(), np.split(order, starts[1:]), strict=False):
-            self.pending[slot] = forecasts.take(rows)
+
+@compiled
+def _note(
+    rows: Records,
+    wanted: Ints,
+    time: Ints,
+    variable: Ints,
+    horizons: int,
+    value: Floats,
+    lower: Floats,
+    upper: Floats,
+    chance: Floats,
+    workings: Records,
+    features: Records,
+) -> None:
+    for i in range(len(rows)):
+        row, q = rows[i], wanted[i]
+        row.time, row.variable, row.horizon, row.naive = time[q], variable[q], q % horizons, features[q // horizons].last
+        row.value, row.lower, row.upper, row.chance, row.workings = value[q], lower[q], upper[q], chance[q], workings[q]
 
 
 def _next_of_same(slots: Ints) -> Ints:

@@ -17,7 +17,6 @@ from offbeat.engine import Engine
 from offbeat.forecaster import Forecaster
 from offbeat.intake import Intake
 from offbeat.packing import pack, unpack
-from offbeat.scoring import PENDING
 from offbeat.settings import Settings
 from offbeat.store import CHANGE
 from offbeat_connectors.readings import SET
@@ -40,7 +39,7 @@ def _terms(settings: Settings) -> dict[str, Any]:
 def dump(engine: Engine) -> bytes:
     slots = engine.entities.used()
     windows = engine.windows(slots)
-    pending = [engine.scorer.pending.get(slot, np.empty(0, PENDING)) for slot in slots.tolist()]
+    pending, pending_counts = engine.scorer.waiting(slots)
     held = [row._replace(slot=place) for place, slot in enumerate(slots) for row in engine.clocks.held.get(slot, ())]
     header = {
         "offset": engine.offset,
@@ -61,8 +60,8 @@ def dump(engine: Engine) -> bytes:
         "entities": engine.entities.table[slots],
         "cells": windows.cells,
         "cell_counts": np.diff(windows.start),
-        "pending": np.concatenate([np.empty(0, PENDING), *pending], dtype=PENDING),
-        "pending_counts": np.array([len(rows) for rows in pending], np.int64),
+        "pending": pending,
+        "pending_counts": pending_counts,
         "held": np.array(held, ROW),
     }
     return pack("snapshot", header, arrays)
@@ -95,7 +94,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
         log.info(
             "%s changed: windows were rebuilt with %d of %d readings, and %d of %d forecasts still await scoring",
             ", ".join(changed),
-            *(len(engine.store), readings, sum(map(len, engine.scorer.pending.values())), forecasts),
+            *(len(engine.store), readings, len(engine.scorer.waiting(engine.entities.used())[0]), forecasts),
         )
     return engine
 
@@ -122,8 +121,7 @@ def _still_valid(engine: Engine, cells: Records) -> Flags:
 def _restore_pending(engine: Engine, arrays: Mapping[str, Records], changed: list[str]) -> int:
     pending = arrays["pending"]
     if not any(key.startswith("forecast.") for key in changed):
-        parts = np.split(pending, arrays["pending_counts"].cumsum()[:-1])
-        engine.scorer.pending = {place: rows.copy() for place, rows in enumerate(parts) if len(rows)}
+        engine.scorer.keep(engine.entities.used(), pending, arrays["pending_counts"])
     if changed:
         outdated = [f"variables.{name}" in changed for name in engine.variables.names]
         engine.scorer.renumber(np.where(outdated, -1, np.arange(len(outdated))))

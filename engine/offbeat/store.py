@@ -96,12 +96,9 @@ class WindowStore:
 
     def cut(self, slots: Ints, origins: Ints) -> Windows:
         """A copy of each slot's window as seen from an origin at or after its clock."""
-        sizes = self.sizes(slots)
-        whole = Windows(origins, offsets(sizes), self._arena.take(ranges(self._stretches["start"][slots], sizes)))
-        current = whole.cells["time"] > np.repeat(origins - self._lookback, sizes)
-        return (
-            whole if current.all() else whole.keep(current | (self._variables.kind[whole.cells["variable"]] == STATIC))
-        )
+        cells, since = np.empty(self.sizes(slots).sum(), CELL), origins - self._lookback
+        start = _cut(self._arena, self._stretches, slots, since, self._variables.kind, cells)
+        return Windows(origins, start, cells[: start[-1]])
 
     def _live(self) -> Ints:
         return ranges(self._stretches["start"], self._stretches["stop"] - self._stretches["start"])
@@ -118,6 +115,20 @@ class WindowStore:
 @compiled
 def _capacity(size: Ints) -> Ints:
     return size + size // 4 + 8
+
+
+@compiled
+def _cut(arena: Records, stretches: Records, slots: Ints, since: Ints, kind: Ints, cells: Records) -> Ints:
+    start, size = np.zeros(len(slots) + 1, np.int64), 0
+    for w in range(len(slots)):
+        at, stop = stretches[slots[w]].start, stretches[slots[w]].stop
+        while at < stop and arena[at].time <= since[w]:
+            cells[size] = arena[at]
+            size, at = size + (kind[arena[at].variable] == STATIC), at + 1
+        for i in range(np.uint64(stop - at)):
+            cells[np.uint64(size) + i] = arena[np.uint64(at) + i]
+        start[w + 1] = size = size + stop - at
+    return start
 
 
 @compiled

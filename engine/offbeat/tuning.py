@@ -1,11 +1,13 @@
 """What the Learner has found about each variable and horizon, in the form that a Forecaster applies."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from offbeat.arrays import Flags, Floats, Ints, Records
-from offbeat.variables import Variables
+from offbeat.variables import Variables, number_names
+from offbeat_models.compiled import compiled
 
 EXPERTS = 4  # the model (or the baseline, for a variable that it does not know) and the three rivals
 CHANCE_EDGES = np.array([0.01, 0.03, 0.06, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9])
@@ -28,14 +30,7 @@ def untuned(shape: tuple[int, ...]) -> Records:
     return table
 
 
-@dataclass(frozen=True)
-class Adjustment:
-    """One row per query."""
-
-    weights: Floats
-    stretch: Floats
-    floor: Floats
-    chance: Floats
+ADJUSTMENT = np.dtype([("weights", np.float64, EXPERTS), *((name, np.float64) for name in ("stretch", "floor", "chance"))])
 
 
 @dataclass(frozen=True)
@@ -44,22 +39,33 @@ class Tuning:
     horizons: tuple[int, ...] = (1,)
     table: Records = field(default_factory=lambda: untuned((0, 2, 1)))  # variable, whether modelled, horizon
 
-    def adjust(self, variables: Variables, variable: Ints, modelled: Flags, lead: Ints, chance: Floats) -> Adjustment:
-        """Interpolated between the horizons either side of each lead. `chance` is the raw one, or NaN."""
+    @cached_property
+    def _lookup(self) -> tuple[dict[str, int], Records]:
+        """The table's extra last row, number -1, serves unknown variables."""
         numbers = {name: number for number, name in enumerate(self.variables)}
-        own = np.array([numbers.get(name, len(numbers)) for name in variables.names], np.int64)[variable]
-        table = np.concatenate([self.table, untuned((1, *self.table.shape[1:]))]).ravel()
+        return numbers, np.concatenate([self.table, untuned((1, *self.table.shape[1:]))])
+
+    def adjust(self, variables: Variables, variable: Ints, modelled: Flags, lead: Ints, chance: Floats) -> Records:
+        """An ADJUSTMENT per query, between the horizons either side of its lead. `chance` is the raw one, or NaN."""
+        (numbers, table), adjusted = self._lookup, np.empty(len(variable), ADJUSTMENT)
         position = np.interp(lead, self.horizons, np.arange(len(self.horizons)))
-        below = position.astype(np.int64)
-        share, first = position - below, (2 * own + modelled) * len(self.horizons) + below
-        second = first + (share > 0)
+        _interpolate(table, number_names(variables.names, numbers)[variable], modelled, position, chance, adjusted)
+        return adjusted
 
-        def between(column: Floats) -> Floats:
-            mixed: Floats = (column[first].T * (1 - share) + column[second].T * share).T
-            return mixed
 
-        if np.isfinite(chance).any():
-            bins = np.searchsorted(CHANCE_EDGES, np.nan_to_num(chance))[:, None]
-            wet, trials = (np.take_along_axis(between(table[name]), bins, 1)[:, 0] for name in ("wet", "trials"))
-            chance = (wet + CHANCE_PRIOR * chance) / (trials + CHANCE_PRIOR)
-        return Adjustment(between(table["weights"]), between(table["stretch"]), between(table["floor"]), chance)
+@compiled
+def _interpolate(table: Records, own: Ints, modelled: Flags, position: Floats, chance: Floats, out: Records) -> None:
+    for q in range(len(out)):
+        below, share, adjusted = int(position[q]), position[q] - int(position[q]), out[q]
+        first, second = table[own[q], int(modelled[q]), below], table[own[q], int(modelled[q]), below + (share > 0)]
+        for k in range(EXPERTS):
+            adjusted.weights[k] = first.weights[k] * (1 - share) + second.weights[k] * share
+        adjusted.stretch = first.stretch * (1 - share) + second.stretch * share
+        adjusted.floor, adjusted.chance = first.floor * (1 - share) + second.floor * share, chance[q]
+        if not np.isnan(chance[q]):
+            place = 0
+            while place < len(CHANCE_EDGES) and CHANCE_EDGES[place] < chance[q]:
+                place += 1
+            wet = first.wet[place] * (1 - share) + second.wet[place] * share
+            trials = first.trials[place] * (1 - share) + second.trials[place] * share
+            adjusted.chance = (wet + CHANCE_PRIOR * chance[q]) / (trials + CHANCE_PRIOR)

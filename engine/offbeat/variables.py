@@ -1,6 +1,7 @@
 """The variables that an engine has met, numbered, with what the settings say about each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 
 import numpy as np
 import polars as pl
@@ -8,6 +9,7 @@ import polars as pl
 from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.settings import VariableSettings
 from offbeat_connectors.readings import CLOSE
+from offbeat_models.compiled import compiled
 
 LEVEL, ANGLE, AMOUNT, COUNTER, STATIC = range(5)
 KINDS = {"level": LEVEL, "angle": ANGLE, "amount": AMOUNT, "counter": COUNTER, "static": STATIC}
@@ -15,6 +17,17 @@ KINDS = {"level": LEVEL, "angle": ANGLE, "amount": AMOUNT, "counter": COUNTER, "
 
 def shortest_arc(difference: Floats, turn: Floats) -> Floats:
     return (difference + turn / 2) % turn - turn / 2
+
+
+@compiled
+def confined(value: float, low: float, high: float, turn: float) -> float:
+    value = low + (value - low) % turn if turn else value
+    return low if value < low else high if value > high else value
+
+
+@compiled
+def _confine(values: Floats, low: Floats, high: Floats, turn: Floats) -> Floats:
+    return np.array([confined(values[i], low[i], high[i], turn[i]) for i in range(len(values))])
 
 
 class Variables:
@@ -37,9 +50,12 @@ class Variables:
 
     def admit(self, names: pl.Series) -> Ints:
         """Each name's number, adding new names in order of appearance. -1 for a null, or past the limit."""
-        new = [name for name in names.drop_nulls().unique(maintain_order=True) if name not in self._numbers]
-        self._add(new[: max(self._limit - len(self), 0)])
-        return self.find(names)
+        numbers = self.find(names)
+        if len(unknown := np.flatnonzero(numbers < 0)):
+            new = names.gather(unknown)
+            self._add(new.drop_nulls().unique(maintain_order=True)[: max(self._limit - len(self), 0)])
+            numbers[unknown] = self.find(new)
+        return numbers
 
     def keep(self, wanted: Ints) -> Ints:
         """Forgets all but these and the declared ones. Returns each old number's new one, in the same order, or -1.
@@ -60,21 +76,19 @@ class Variables:
 
     def is_amount(self, variable: Ints) -> Flags:
         """A counter is forecast as the amounts by which it rises."""
-        return np.isin(self.kind, (AMOUNT, COUNTER))[variable]
+        amounts: Flags = ((self.kind == AMOUNT) | (self.kind == COUNTER))[variable]
+        return amounts
 
     def change(self, variable: Ints, start: Floats, end: Floats) -> Floats:
         """`end - start`, by the shortest arc for angles."""
         difference, turn = end - start, self.turn[variable]
-        angular = turn > 0
-        difference[angular] = shortest_arc(difference[angular], turn[angular])
+        if (angular := turn > 0).any():
+            difference[angular] = shortest_arc(difference[angular], turn[angular])
         return difference
 
     def confine(self, variable: Ints, values: Floats) -> Floats:
         """Brings forecasts into their variables' ranges: angles by wrapping, others by clipping."""
-        low, turn = self.low[variable], self.turn[variable]
-        angular, values = turn > 0, values.copy()
-        values[angular] = low[angular] + (values[angular] - low[angular]) % turn[angular]
-        return values.clip(low, self.high[variable])
+        return _confine(np.ascontiguousarray(values), self.low[variable], self.high[variable], self.turn[variable])
 
     def _add(self, names: Iterable[str]) -> None:
         described = []
@@ -100,8 +114,7 @@ def renumbered(rows: Records, numbers: Ints) -> Records:
     return rows[rows["variable"] >= 0]
 
 
-def number_names(names: pl.Series, numbers: Mapping[str, int]) -> Ints:
-    """Looks each distinct name up once. -1 where it is absent."""
-    distinct = names.unique()
-    found = pl.Series([numbers.get(name, -1) for name in distinct.to_list()], dtype=pl.Int64)
-    return names.replace_strict(distinct, found, return_dtype=pl.Int64).to_numpy(writable=True)
+def number_names(names: pl.Series | Sequence[str], numbers: Mapping[str, int]) -> Ints:
+    """-1 where a name is absent."""
+    listed = names.to_list() if isinstance(names, pl.Series) else names
+    return np.fromiter(map(numbers.get, listed, repeat(-1)), np.int64, len(listed))

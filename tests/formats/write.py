@@ -58,7 +58,7 @@ def main(folder):
     for name, data in stored.items():
         (folder / name).write_bytes(data)
     expected |= {"released": numbers(pipeline.engine), "version": model.version}
-    expected |= {"pending": sum(map(len, pipeline.engine.scorer.pending.values())), "scores": len(evidence.scores)}
+    expected |= {"pending": len(pipeline.engine.scorer.waiting(pipeline.engine.entities.used())[0]), "scores": len(evidence.scores)}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
