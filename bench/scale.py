@@ -69,8 +69,8 @@ def memory(worker: Worker, field: str = "VmRSS") -> float:
     return int(line.split()[1]) * 1024 / 1e9
 
 
-def cpu_seconds(worker: Worker) -> float:
-    ticks = Path(f"/proc/{worker.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+def cpu_seconds(process: Worker | int) -> float:
+    ticks = Path(f"/proc/{process if isinstance(process, int) else process.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 

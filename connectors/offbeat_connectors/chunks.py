@@ -9,12 +9,12 @@ MAX_OPEN_RUNS = 64  # beyond this, the oldest was cut short by a crash
 _HEAD = struct.Struct(">16sII")  # digest of the whole, this chunk's place, number of chunks
 
 
-def _digest(data: bytes) -> bytes:
+def _digest(data: bytes | memoryview) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
-def split(data: bytes) -> list[bytes]:
-    starts, digest = range(0, max(len(data), 1), CHUNK_BYTES), _digest(data)
+def split(data: bytes | memoryview) -> list[bytes]:
+    starts, digest, data = range(0, max(len(data), 1), CHUNK_BYTES), _digest(data), memoryview(data)
     return [_HEAD.pack(digest, place, len(starts)) + data[at : at + CHUNK_BYTES] for place, at in enumerate(starts)]
 
 

@@ -41,7 +41,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self.active: set[TopicPartition] = set()
         self.joined = False
         self.fetched_at = 0  # wall time of the newest batch's first record, in microseconds
-        self._topic, self._size, self._deadline = topic, size, deadline
+        self._topic, self.size, self.deadline = topic, size, deadline
         self._assigned: set[TopicPartition] | None = None  # awaiting adoption
         self._lock = asyncio.Lock()
         self._failure: Exception | None = None
@@ -123,7 +123,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         count, wait, closes = 0, self._handler.patience(), None
         while True:
             try:
-                more = await self.consumer.getmany(timeout_ms=wait * 1000, max_records=self._size - count)
+                more = await self.consumer.getmany(timeout_ms=wait * 1000, max_records=self.size - count)
             except errors.NoOffsetForPartitionError:  # fetched before it was paused
                 return polled, set()
             except errors.OffsetOutOfRangeError as error:
@@ -134,10 +134,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                     "mend its producer, and move the group's offsets past it"
                 ) from None
             if closes is None:
-                closes, self.fetched_at = time.monotonic() + self._deadline, time.time_ns() // 1000
+                closes, self.fetched_at = time.monotonic() + self.deadline, time.time_ns() // 1000
             for partition, records in more.items():
                 polled.setdefault(partition, []).extend(records)
                 count += len(records)
             wait = closes - time.monotonic()
-            if not more or count >= self._size or wait <= 0:
+            if not more or count >= self.size or wait <= 0:
                 return polled, set()

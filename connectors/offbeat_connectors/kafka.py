@@ -2,15 +2,19 @@
 
 import asyncio
 import logging
+import random
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, OffsetAndMetadata, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+from aiokafka.partitioner import murmur2
 
 from offbeat_connectors.access import Access, Outage
 from offbeat_connectors.readings import ConnectorError
@@ -47,15 +51,20 @@ class Topic:
     configs: Mapping[str, str] = field(default_factory=dict)
 
 
+@lru_cache(2**18)
+def _hash(key: bytes) -> int:
+    """As Java's producer picks a partition."""
+    return int(murmur2(key)) & 0x7FFFFFFF
+
+
 class Cluster:
-    """One admin client and one producer, and a source of consumers."""
+    """An admin client, two producers, and a source of consumers."""
 
     def __init__(self, access: Access) -> None:
         self._connection = {"bootstrap_servers": access.bootstrap, "client_id": "offbeat"} | access.security()
         self._admin = AIOKafkaAdminClient(**self._connection)
-        self._producer = AIOKafkaProducer(
-            **self._connection, acks="all", enable_idempotence=True, compression_type="lz4", max_batch_size=256 * 1024
-        )
+        safely = self._connection | {"acks": "all", "enable_idempotence": True, "max_batch_size": 512 * 1024}
+        self._producer, self._hauler = AIOKafkaProducer(**safely, compression_type="lz4"), AIOKafkaProducer(**safely)
 
     async def ensure(self, topics: Sequence[Topic]) -> dict[str, int]:
         """Creates the topics that are missing. Returns each one's number of partitions."""
@@ -72,10 +81,34 @@ class Cluster:
 
     async def send(self, records: Iterable[Outgoing]) -> list[int]:
         """Returns the records' offsets once the brokers have every one, and raises if any was refused."""
-        deliveries = [
-            await self._producer.send(r.topic, r.value, r.key, r.partition, headers=r.headers) for r in records
-        ]
-        return [(await delivery).offset for delivery in deliveries]
+        records, producer, counts = list(records), self._producer, {}
+        for topic in {record.topic for record in records}:
+            counts[topic] = len(await producer.partitions_for(topic))
+        places: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for place, (topic, _, key, partition, _) in enumerate(records):
+            if partition is None:
+                partition = random.randrange(counts[topic]) if key is None else _hash(key) % counts[topic]
+            places[topic, partition].append(place)
+        # Whole batches, since the producer takes ten times as long over a record that it is given singly.
+        deliveries = []
+        for (topic, partition), own in places.items():
+            batch, first = producer.create_batch(), 0
+            for count, place in enumerate(own):
+                _, value, key, _, headers = records[place]
+                while not batch.append(timestamp=None, key=key, value=value, headers=headers):
+                    deliveries.append((own[first:count], await producer.send_batch(batch, topic, partition=partition)))
+                    batch, first = producer.create_batch(), count
+            deliveries.append((own[first:], await producer.send_batch(batch, topic, partition=partition)))
+        offsets = [0] * len(records)
+        for own, delivery in deliveries:
+            for offset, place in enumerate(own, (await delivery).offset):
+                offsets[place] = offset
+        return offsets
+
+    async def haul(self, partition: TopicPartition, values: Iterable[bytes]) -> list[int]:
+        """Sends large records one by one, on a connection of their own, so that nothing urgent queues behind them."""
+        topic, number = partition
+        return [(await self._hauler.send_and_wait(topic, value, partition=number)).offset for value in values]
 
     async def committed(self, group: str, partitions: Sequence[TopicPartition]) -> dict[TopicPartition, Any]:
         """The OffsetAndMetadata of those partitions that have one."""
@@ -145,10 +178,10 @@ class Cluster:
 
     async def _start(self) -> None:
         await self._admin.start()
-        await self._producer.start()
+        await asyncio.gather(self._producer.start(), self._hauler.start())
 
     async def _stop(self) -> None:
-        await asyncio.gather(_close(self._producer.stop()), _close(self._admin.close()))
+        await asyncio.gather(*map(_close, (self._producer.stop(), self._hauler.stop(), self._admin.close())))
 
 
 @asynccontextmanager

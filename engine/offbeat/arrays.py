@@ -1,5 +1,6 @@
 """Array types, and helpers for ragged data held as flat arrays with offsets."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +30,11 @@ def owners(lengths: Ints) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """The indices start to start + length, for each pair in turn."""
     return np.arange(lengths.sum()) + np.repeat(starts - offsets(lengths)[:-1], lengths)
+
+
+def joined(parts: Iterable[Records], layout: np.dtype[Any]) -> Records:
+    """Contiguous arrays of one layout, end to end. NumPy would work through their fields one at a time."""
+    return np.frombuffer(bytearray().join(part.view(np.uint8).data for part in parts), layout)
 
 
 def with_room(array: NDArray[Item], size: int) -> NDArray[Item]:

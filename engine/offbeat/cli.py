@@ -48,6 +48,7 @@ def run(config: Config, model: ModelDir = None) -> None:
     """Serve forecasts from Kafka to Kafka."""
     settings = Settings.load(config)
     logging.getLogger("offbeat").setLevel(settings.log_level.upper())
+    _limit_threads()
     from offbeat import commands
 
     commands.run(settings, model)
@@ -130,6 +131,12 @@ def _models(config: Path, command: Literal["pin", "unpin", "rollback"] | None, v
     from offbeat import commands
 
     commands.models(settings, command, version)
+
+
+def _limit_threads() -> None:
+    """Before the libraries load. Micro-batches are too small to share out, and idle pools spin on others' cores."""
+    for pool in ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
+        os.environ.setdefault(pool, "1")
 
 
 def main() -> None:

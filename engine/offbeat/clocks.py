@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Flags, Ints, Records
+from offbeat.arrays import NEVER, Flags, Ints, Records, joined
 from offbeat.entities import Entities
 from offbeat.store import CHANGE
 from offbeat.variables import STATIC, Variables
@@ -66,7 +66,7 @@ class Clocks:
         changes, left = _accept_ordinary(
             rows, self._entities.table, unusual, self._lookback, np.empty(len(rows), CHANGE)
         )
-        for row in rows[left].tolist():
+        for row in rows.compress(left).tolist():
             self._judge(Row(*row))
         return self._conclude(changes)
 
@@ -89,7 +89,7 @@ class Clocks:
 
     def _conclude(self, ordinary: Records) -> Verdict:
         verdict, self._verdict = self._verdict, Verdict()
-        verdict.changes = np.concatenate([ordinary, np.array(self._changes, CHANGE)], dtype=CHANGE)
+        verdict.changes = joined([ordinary, np.array(self._changes, CHANGE)], CHANGE) if self._changes else ordinary
         verdict.accepted += len(ordinary)
         self._changes = []
         return verdict

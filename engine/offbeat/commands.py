@@ -29,7 +29,6 @@ from offbeat_connectors import files
 
 
 def run(settings: Settings, model_dir: Path | None) -> None:
-    torch.set_num_threads(1)  # micro-batches are too small to share out, and the event loop needs a core
     training.check_model(settings)
     asyncio.run(service.run(settings, _kafka(settings), _model(model_dir)))
 

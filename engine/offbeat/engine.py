@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import NEVER, Ints, Records, owners
+from offbeat.arrays import NEVER, Flags, Ints, Records, joined, owners
 from offbeat.clocks import ROW, Clocks, Verdict
 from offbeat.entities import Entities
 from offbeat.evidence import Evidence, Witness
@@ -23,17 +23,19 @@ from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.scoring import Scorer, Scores
 from offbeat.sensors import MIN_READINGS, WHOLE_ENTITY
 from offbeat.settings import Settings
-from offbeat.store import WindowStore
+from offbeat.store import CHANGE, WindowStore
 from offbeat.ticks import Ticker, tick_period
 from offbeat.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
+from offbeat_models.compiled import compiled
 
 # At their limit, an entity whose clock has moved less often than this makes way once it has been silent for a tick.
 ESTABLISHED = 3
 # One pass through features and the model takes at most this much, which bounds memory and keeps it in cache.
 PASS_WINDOWS = 256
-PASS_CELLS = 1_000_000
+PASS_CELLS = 100_000
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
+_NONE_REJECTED = REJECTED.to_frame()
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Applied:
     thinned: int = 0
     resets: int = 0
     evicted: int = 0
-    rejected: pl.DataFrame = field(default_factory=REJECTED.to_frame)
+    rejected: pl.DataFrame = field(default_factory=lambda: _NONE_REJECTED)
     scores: list[Scores] = field(default_factory=list)
     evidence: Evidence | None = None
 
@@ -65,9 +67,14 @@ class Engine:
         self.ticker = Ticker(tick_period(settings))
         self.accepted = 0  # ever, from this journal partition
         self.next_record: dict[str, int] = {}  # by source, in order of first appearance
+        self._untold: int | None = None  # the first offset whose evidence is still to be given
+        self._queue: Ints = np.empty(0, np.int64)  # slots that were due when last sought, longest waiting first
 
-    def apply(self, batches: Sequence[JournalBatch]) -> Applied:
-        applied, first, opening = Applied(), 0, self.offset + 1
+    def apply(self, batches: Sequence[JournalBatch], *, testify: bool = True) -> Applied:
+        """Without `testify`, the evidence is kept for a later call."""
+        applied, first = Applied(), 0
+        if self._untold is None:
+            self._untold = self.offset + 1
         if batches and self.began == NEVER:
             self.began = batches[0].arrival
         for index, batch in enumerate(batches):
@@ -77,8 +84,10 @@ class Engine:
                 first = index
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
         self._take(batches[first:], applied)
+        self._queue = self._queue[self.entities.table["waiting"][self._queue] != NEVER]  # some may have closed
         self.accepted += applied.accepted
-        applied.evidence = self.witness.testify(self.began, opening, self.offset)
+        if testify:
+            applied.evidence, self._untold = self.witness.testify(self.began, self._untold, self.offset), None
         return applied
 
     def next_due(self, now: int) -> int | None:
@@ -88,13 +97,14 @@ class Engine:
 
     def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
         """Forecasts for changed entities, longest waiting first. Call it until it gives None."""
-        slots, due = self._owed(now)
-        slots = slots[due <= now] if throttle else slots
-        if not len(slots):
-            return None
         table = self.entities.table
-        slots = slots[np.argsort(table["waiting"][slots], kind="stable")]
-        slots = slots[next(self._passes(slots))]
+        if not len(self._queue):
+            slots, due = self._owed(now)
+            slots = slots[due <= now] if throttle else slots
+            self._queue = slots[np.argsort(table["waiting"][slots], kind="stable")]
+        if not len(self._queue):
+            return None
+        slots, self._queue = np.split(self._queue, [next(self._passes(self._queue[:PASS_WINDOWS])).stop])
         forecasts = self._forecasts(slots, self.settings.forecast.horizons, now)
         table["waiting"][slots], table["issued"][slots] = NEVER, now
         return forecasts
@@ -153,7 +163,7 @@ class Engine:
         windows, forecaster = self.windows(slots), self.forecaster
         series = forecaster.describe(windows, copy(self.variables))
         return Forecasts(
-            entities=[self.entities.names[slot] for slot in slots],
+            entities=[self.entities.names[slot] for slot in slots.tolist()],
             origins=windows.origin,
             horizons=horizons,
             series=series,
@@ -172,8 +182,9 @@ class Engine:
         frame = pl.concat([batch.rows for batch in batches], rechunk=True)
         rows = np.empty(len(frame), ROW)
         rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
-        rows["record"] = frame["record"].fill_null(-1).to_numpy()
-        rows["source"], fresh = self._first_sightings(frame["source"], rows["record"])
+        record = frame["record"]
+        rows["record"] = (record.fill_null(-1) if record.has_nulls() else record).to_numpy()
+        rows["source"], fresh = self._first_sightings(frame["source"], rows["record"].copy())
         if not fresh.all():
             applied.repeated += int((~fresh).sum())
             frame, rows = frame.filter(fresh), rows[fresh]
@@ -187,18 +198,14 @@ class Engine:
             rows = rows[~crowded]
         self._enact(self.clocks.judge(rows), applied)
 
-    def _first_sightings(self, sources: pl.Series, records: Ints) -> tuple[Ints, Records]:
+    def _first_sightings(self, sources: pl.Series, records: Ints) -> tuple[Ints, Flags]:
         """Each row's source as a number (-1 for none), and whether its record is past all earlier ones from there."""
-        for name in sources.drop_nulls().unique(maintain_order=True):
-            self.next_record.setdefault(name, 0)
-        names = list(self.next_record)
-        numbers = number_names(sources, {name: number for number, name in enumerate(names)})
-        fresh = np.ones(len(records), bool)
-        for number in np.unique(numbers[numbers >= 0]):
-            own = numbers == number
-            expected = np.maximum.accumulate(np.append(self.next_record[names[number]], records[own] + 1))
-            fresh[own] = records[own] >= expected[:-1]
-            self.next_record[names[number]] = int(expected[-1])
+        names = sources.to_list()
+        self.next_record |= {name: 0 for name in dict.fromkeys(names) if name and name not in self.next_record}
+        numbers = number_names(names, {name: number for number, name in enumerate(self.next_record)})
+        expected = np.fromiter(self.next_record.values(), np.int64)
+        fresh = _advance(expected, numbers, records)
+        self.next_record = dict(zip(self.next_record, expected.tolist(), strict=True))
         return numbers, fresh
 
     def _tick(self, arrival: int, applied: Applied) -> None:
@@ -243,7 +250,7 @@ class Engine:
         cells = count = 0
 
         def score() -> None:
-            changes, series = np.concatenate(paused), self.forecaster.describe(Windows.concat(windows), self.variables)
+            changes, series = joined(paused, CHANGE), self.forecaster.describe(Windows.concat(windows), self.variables)
             scores, settling = self.scorer.observe(changes, series, self.forecaster)
             applied.scores.append(scores)
             self.witness.see_strides(changes, series, scores, settling)
@@ -280,6 +287,17 @@ class Engine:
             }
         ).with_columns(value=pl.when(pl.col("action") == SET).then("value"))
         applied.rejected = pl.concat([applied.rejected, described.select(REJECTED.names()).cast(REJECTED)])
+
+
+@compiled
+def _advance(expected: Ints, source: Ints, record: Ints) -> Flags:
+    """Moves each source's `expected` record on. Rows with no source or no record are never repeats."""
+    fresh = np.ones(len(record), np.bool_)
+    for i in range(len(record)):
+        if source[i] >= 0 and record[i] >= 0:
+            fresh[i] = record[i] >= expected[source[i]]
+            expected[source[i]] = max(expected[source[i]], record[i] + 1)
+    return fresh
 
 
 def _rounds(changes: Records, pauses: Records) -> Iterator[tuple[Records, Records]]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
+from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, joined
 from offbeat.clocks import FOREVER
 from offbeat.entities import Entities
 from offbeat.features import Series
@@ -113,7 +113,7 @@ class Witness:
 
     def testify(self, journal: int, first: int, last: int) -> Evidence | None:
         """Everything since the last call, if there is anything."""
-        tables = {name: np.concatenate([np.empty(0, TABLES[name]), *parts]) for name, parts in self._tables.items()}
+        tables = {name: joined(parts, TABLES[name]) for name, parts in self._tables.items()}
         names, horizons = list(self._variables.names), self._forecast.horizons
         evidence = Evidence(
             journal,

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from offbeat.arrays import Flags, Floats, Ints, Records, offsets, owners, ranges
+from offbeat.arrays import Flags, Floats, Ints, Records, joined, offsets, owners, ranges
 
 CELL = np.dtype([("time", np.int64), ("value", np.float64), ("variable", np.int32)])
 
@@ -35,9 +35,11 @@ class Windows:
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         lengths = np.concatenate([np.diff(part.start) for part in parts])
         origin = np.concatenate([part.origin for part in parts])
-        return cls(origin, offsets(lengths), np.concatenate([part.cells for part in parts]))
+        return cls(origin, offsets(lengths), joined([part.cells for part in parts], CELL))
 
     def take(self, chosen: Ints) -> Self:
         lengths = np.diff(self.start)[chosen]

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from offbeat.durations import HOUR
-from offbeat.journal import ENTRIES, JournalBatch, partition_of
+from offbeat.journal import ENTRIES, JournalBatch, partitions_of
 from offbeat.settings import Settings
 from offbeat_connectors import json_format
 from offbeat_connectors.readings import SET, first_reason
@@ -66,11 +67,8 @@ class Intake:
         rows = (readings.with_columns(**absent) if absent else readings)[ENTRIES.names()]
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}
-        entities = rows["entity"].unique()
-        owners = pl.Series([partition_of(name, self._partitions) for name in entities], dtype=pl.Int64)
-        owned = rows.with_columns(owner=rows["entity"].replace_strict(entities, owners, return_dtype=pl.Int64))
-        parts = owned.partition_by("owner", include_key=False, as_dict=True)
-        return {owner: JournalBatch(arrival, part) for (owner,), part in parts.items()}
+        owners = partitions_of(rows["entity"].to_list(), self._partitions)
+        return {owner: JournalBatch(arrival, rows[np.flatnonzero(owners == owner)]) for owner in np.unique(owners).tolist()}
 
 
 def _reason(settings: Settings) -> pl.Expr:

@@ -3,11 +3,14 @@
 import io
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import polars as pl
 
+from offbeat.arrays import Ints
 from offbeat.errors import StateError
 from offbeat_connectors.readings import READINGS
 
@@ -19,9 +22,9 @@ _MAGIC = b"OBJL"
 ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
 
 
-def partition_of(entity: str, partitions: int) -> int:
+def partitions_of(entities: Sequence[str], partitions: int) -> Ints:
     """Part of the journal's format: an entity must keep its partition in every release."""
-    return zlib.crc32(entity.encode()) % partitions
+    return np.fromiter(map(zlib.crc32, map(str.encode, entities)), np.int64, len(entities)) % partitions
 
 
 @dataclass(frozen=True)

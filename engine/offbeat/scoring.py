@@ -12,7 +12,7 @@ from itertools import repeat
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, offsets, owners
+from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, joined, offsets, owners
 from offbeat.clocks import FOREVER
 from offbeat.features import Series
 from offbeat.forecaster import WORKINGS, Forecaster
@@ -88,7 +88,7 @@ class Scorer:
         distinct, first_window, entity = np.unique(slots, return_index=True, return_inverse=True)
         old, counts = self.waiting(distinct)
         new, new_window = self._forecast(series, changes["before"], closing, forecaster)
-        forecasts = np.frombuffer(bytearray().join((old.data, new.data)), PENDING)
+        forecasts = joined((old, new), PENDING)
         window = np.concatenate([first_window.repeat(counts), new_window])
 
         tolerance, until = self._tolerances[forecasts["horizon"]], changes["time"].copy()

@@ -165,8 +165,8 @@ class LimitSettings(Table):
 
 
 class BatchSettings(Table):
-    size: int = Field(default=10_000, ge=1)
-    deadline: Duration = 10_000
+    size: int = Field(default=50_000, ge=1)
+    deadline: Duration = 20_000
 
 
 class KafkaSettings(Table):

@@ -5,7 +5,8 @@ the store, so they take on changed settings.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,34 +38,41 @@ def _terms(settings: Settings) -> dict[str, Any]:
 
 
 def dump(engine: Engine) -> bytes:
+    return freeze(engine)()
+
+
+def freeze(engine: Engine) -> Callable[[], bytes]:
+    """Copies the state, so that it can be packed on another thread while the Engine goes on."""
     slots = engine.entities.used()
     windows = engine.windows(slots)
     pending, pending_counts = engine.scorer.waiting(slots)
-    held = [row._replace(slot=place) for place, slot in enumerate(slots) for row in engine.clocks.held.get(slot, ())]
+    places = np.zeros(len(engine.entities.names), np.int64)
+    places[slots] = np.arange(len(slots))
+    held = [row._replace(slot=places[slot]) for slot, rows in engine.clocks.held.items() for row in rows]
     header = {
         "offset": engine.offset,
         "began": engine.began,
         "ticker": [engine.ticker.last, engine.ticker.behind_since],
         "accepted": engine.accepted,
-        "next_record": engine.next_record,
+        "next_record": dict(engine.next_record),
         "terms": _terms(engine.settings),
-        "variables": engine.variables.names,
+        "variables": list(engine.variables.names),
         "entities": list(engine.entities.slots),
         "faults": [
-            (place, variable, *fault)
-            for place, slot in enumerate(slots.tolist())
-            for variable, fault in engine.witness.sensors.open.get(slot, {}).items()
+            (int(places[slot]), variable, *fault)
+            for slot, faults in engine.witness.sensors.open.items()
+            for variable, fault in faults.items()
         ],
     }
     arrays = {
-        "entities": engine.entities.table[slots],
+        "entities": engine.entities.table.take(slots),
         "cells": windows.cells,
         "cell_counts": np.diff(windows.start),
         "pending": pending,
         "pending_counts": pending_counts,
         "held": np.array(held, ROW),
     }
-    return pack("snapshot", header, arrays)
+    return partial(pack, "snapshot", header, arrays)
 
 
 def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) -> Engine:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offbeat.arrays import Ints, Records
+from offbeat.arrays import Ints, Records, joined
 from offbeat.history import LOGGED, settle
 from offbeat.settings import Settings
 from offbeat.variables import Variables, renumbered
@@ -24,7 +24,7 @@ class Replay:
         self._parts.append(rows)
         self.size += len(rows)
         if len(self._parts) > 1000:
-            self._parts[1:] = [np.concatenate(self._parts[1:], dtype=LOGGED)]
+            self._parts[1:] = [joined(self._parts[1:], LOGGED)]
         if self.size > self._limit:
             self._parts = [self._thinned_out(settle(self.rows(), self._variables, self._lookback))]
             self.size = len(self._parts[0])
@@ -32,7 +32,7 @@ class Replay:
     def rows(self) -> Records:
         """LOGGED, in an order in which later rows override earlier ones. Never written to again."""
         if len(self._parts) > 1:
-            self._parts = [np.concatenate(self._parts, dtype=LOGGED)]
+            self._parts = [joined(self._parts, LOGGED)]
         return self._parts[0]
 
     def renumber(self, numbers: Ints) -> None:

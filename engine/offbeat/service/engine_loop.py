@@ -1,27 +1,29 @@
 """From the journal to forecasts, with one Engine per partition. All of its durability is decided here.
 
-Per batch: apply; send dead letters and evidence, and wait for them; commit; publish; then, now and again, snapshot.
+Per batch: apply, and publish. A few times a second: report, which is to send dead letters and evidence and then
+commit. Now and again, after a report: snapshot, in the background.
 
 - The state is always the latest snapshot plus the journal after it. The commit says only which batches have been
   reported (counted, dead-lettered and told to the Learner), so recovery replays those in silence.
+- A commit also comes before the evidence, and promises how far it will reach. Whoever repeats it after a crash cuts it
+  at the same place, so the Learner can tell that it is a repeat.
 - Replay marks its entities as owed a forecast, as does a snapshot, so a crash at any point loses none.
 """
 
 import asyncio
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 from aiokafka import ConsumerRecord, TopicPartition, errors
 
 from offbeat import snapshot
 from offbeat.api import Status, Unavailable
 from offbeat.durations import SECOND
-from offbeat.engine import Engine
+from offbeat.engine import Applied, Engine
 from offbeat.forecasts import Forecasts
-from offbeat.journal import JournalBatch, partition_of
-from offbeat.service.context import Context, log, wall_clock
+from offbeat.journal import JournalBatch, partitions_of
+from offbeat.service.context import Compute, Context, log, wall_clock
 from offbeat.service.intake_loop import parse_source
 from offbeat.service.owners import Owner
 from offbeat.service.releases import Served
@@ -33,25 +35,33 @@ from offbeat_connectors.kafka import MAX_RECORD_BYTES, Outgoing
 POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
 FORECAST_SECONDS = 0.25
+REPORT_SECONDS, REPORT_BATCHES = 0.5, 32  # whichever comes first
 # Recovery repeats the work since the last snapshot. One is taken early to keep that under this many seconds per worker,
-# but only after this many times as much work as saving takes, or under backlog, more.
+# but not before a second's work has been done for this many of its bytes.
 REPLAY_SECONDS = 3.0
-WORK_PER_SAVE = 1
-WORK_PER_SAVE_BEHIND = 3
+SAVED_BYTES_PER_SECOND = 30e6
 LOOKUP_SECONDS = 5.0
+Issued = list[tuple[Forecasts, list[Outgoing]]]
 
 
 @dataclass
 class Owned:
     engine: Engine
-    committed: int  # the first journal offset whose effects have not been reported
     caught_up_at: int  # nothing is published until the engine has applied this offset
     snapshots: Snapshots
+    committed: int = 0  # the first journal offset whose effects have not been reported
+    promised: int = -1  # the offset at which the evidence that follows must end
+    unsent: list[Outgoing] = field(default_factory=list)  # for the next report
     unsaved: float = 0.0  # seconds of work since the last snapshot
 
     @property
     def restored(self) -> bool:
         return self.engine.offset >= self.caught_up_at
+
+    @property
+    def unreported(self) -> int:
+        """Batches that a report could cover now."""
+        return max(self.engine.offset + 1 - self.committed, 0) if self.engine.offset >= self.promised else 0
 
 
 class EngineLoop:
@@ -60,7 +70,9 @@ class EngineLoop:
         self.owned: dict[TopicPartition, Owned] = {}
         self._parked: dict[TopicPartition, Owned] = {}  # during a rebalance, which gives most partitions back
         self._awaited = 0  # partitions assigned and not yet loaded
-        self._patience = POLL_SECONDS
+        self._patience, self._reported_at = POLL_SECONDS, 0.0
+        self._packer = Compute("snapshots")
+        self._saving: asyncio.Task[None] | None = None
 
     def progress(self) -> Status:
         behind = [owned.caught_up_at - owned.engine.offset for owned in self.owned.values() if not owned.restored]
@@ -82,14 +94,16 @@ class EngineLoop:
             self.owned.pop(partition, None)
             async with turns:
                 owned = await self._resume(partition, parked.pop(partition, None)) or await self._restore(partition)
-            owned.committed = min(marks[partition].offset, owned.caught_up_at + 1) if partition in marks else 0
+            if mark := marks.get(partition):
+                owned.committed, signer = min(mark.offset, owned.caught_up_at + 1), Owner.of(mark.metadata)
+                owned.promised = min(signer.promised, owned.caught_up_at) if signer else -1
             self.owned[partition], self._awaited = owned, self._awaited - 1
 
         turns = asyncio.Semaphore(2)  # one snapshot is fetched while another is loaded
         async with asyncio.TaskGroup() as tasks:
             for partition in sorted(partitions):
                 tasks.create_task(take_on(partition))
-        if not await self._commit({partition: self.owned[partition].committed for partition in partitions}):
+        if not await self._commit(partitions):
             # It has lost its place in the group, and another rebalance is coming.
             self._parked = {partition: self.owned.pop(partition) for partition in partitions}
             return {}
@@ -98,49 +112,54 @@ class EngineLoop:
 
     async def _resume(self, partition: TopicPartition, parked: Owned | None) -> Owned | None:
         consumer = self._member.consumer
-        if parked is None or not await parked.snapshots.untouched(consumer):
+        # A report that failed half way has left its Engine ahead of the commit, with nothing to send again.
+        if parked is None or parked.engine.offset >= parked.committed or not await parked.snapshots.untouched(consumer):
             return None
         parked.caught_up_at = (await consumer.end_offsets([partition]))[partition] - 1
         return parked
 
     async def _restore(self, partition: TopicPartition) -> Owned:
         context, forecaster = self._context, self._served.forecaster
-        snapshots = Snapshots(context, context.compute, partition, context.kafka.own("snapshots"))
+        snapshots = Snapshots(context, self._packer, partition, context.kafka.own("snapshots"))
         restored = await snapshots.restore(self._member.consumer, any_will_do=True)
         engine = Engine(context.settings, forecaster)
         if restored.data:
             engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
         engine.offset = restored.resume_at - 1
-        return Owned(engine, 0, restored.end - 1, snapshots)
+        return Owned(engine, restored.end - 1, snapshots)
 
     async def handle(self, polled: Polled) -> None:
-        context = self._context
-        await context.compute(self._serve_latest)
-        for partition, records in polled.items():
-            await context.cluster.send(await context.compute(self._apply, partition, records))
-            await self._checkpoint([])
-        if not all(owned.restored for owned in self.owned.values()) and polled:
-            return  # the rest of the replay comes first, so that the worker is ready sooner
-        await self._publish(throttle=True)
-        self._patience = await context.compute(self._survey)
-        await self._checkpoint([partition for partition in self.owned if self._snapshot_due(partition)])
+        await self._publish(await self._context.compute(self._step, polled), throttle=True)
+        if self._saving and self._saving.done():
+            await self._finish_saving()
+        backlog = max((owned.unreported for owned in self.owned.values()), default=0)
+        if backlog >= REPORT_BATCHES or time.monotonic() - self._reported_at >= REPORT_SECONDS:
+            due = [] if self._saving else [partition for partition in self.owned if self._snapshot_due(partition)]
+            due = sorted(due, key=lambda partition: -self.owned[partition].snapshots.age())[:1]
+            if await self._report(due) and due:
+                self._saving = await self._start_saving(due[0])
 
     async def release(self, *, stopping: bool) -> None:
         try:
             if stopping:
-                await self._publish(throttle=False)
-            await self._checkpoint(list(self.owned))
+                await self._publish(await self._context.compute(self._forecast, False), throttle=False)
+            await self._finish_saving()
+            changed = [partition for partition, owned in self.owned.items() if _can_save(owned)]
+            if await self._report(changed):
+                await asyncio.gather(*[await self._start_saving(partition) for partition in changed])
         finally:
             self._parked, self.owned = self.owned, {}
 
     def close(self) -> None:
+        if self._saving:
+            self._saving.cancel()
         self._parked, self.owned = {}, {}
         self._context.metrics.show_engines([], self._served.forecaster.name, wall_clock())
 
     async def peek(self, entity: str, horizons: Sequence[int]) -> Forecasts | None:
         """Asks Kafka who the owner is each time, since a worker that has stalled does not know what it has lost."""
         context = self._context
-        partition = TopicPartition(context.kafka.own("journal"), partition_of(entity, context.partitions))
+        partition = TopicPartition(context.kafka.own("journal"), int(partitions_of([entity], context.partitions)[0]))
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
                 marks = await context.cluster.committed(context.kafka.own("engine"), [partition])
@@ -152,83 +171,111 @@ class EngineLoop:
             raise Unavailable("that entity's partition is moving")
         return await context.compute(owned.engine.peek, entity, horizons, wall_clock())
 
-    def _snapshot_due(self, partition: TopicPartition) -> bool:
-        owned, consumer = self.owned[partition], self._member.consumer
-        behind = partition in self._member.active and (consumer.highwater(partition) or 0) > owned.engine.offset + 1
-        affordable = (WORK_PER_SAVE_BEHIND if behind else WORK_PER_SAVE) * owned.snapshots.cost
-        costly = owned.unsaved >= max(REPLAY_SECONDS / len(self.owned), affordable)
-        return costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND
-
-    async def _commit(self, offsets: dict[TopicPartition, int]) -> bool:
-        return await self._member.commit({part: (offset, self._owner.signature()) for part, offset in offsets.items()})
-
-    def _serve_latest(self) -> None:
+    def _step(self, polled: Polled) -> Issued:
         for owned in self.owned.values():
             owned.engine.forecaster = self._served.forecaster
+        for partition, records in polled.items():
+            self._apply(partition, records)
+        # The rest of a replay comes first, so that the worker is ready sooner.
+        replaying = polled and not all(owned.restored for owned in self.owned.values())
+        return [] if replaying else self._forecast(throttle=True)
 
-    def _apply(self, partition: TopicPartition, records: list[ConsumerRecord]) -> list[Outgoing]:
-        """Returns the evidence and dead letters."""
-        owned, topic = self.owned[partition], self._context.kafka.own("evidence")
+    def _apply(self, partition: TopicPartition, records: list[ConsumerRecord]) -> None:
+        owned, began = self.owned[partition], time.thread_time()
         batches = [JournalBatch.decode(record.value, record.offset) for record in records]
         reported = sum(record.offset < owned.committed for record in records)
-        began = time.monotonic()
-        owned.engine.apply(batches[:reported])
-        applied = owned.engine.apply(batches[reported:])
-        owned.unsaved += time.monotonic() - began
-        self._context.metrics.count_applied(applied, wall_clock())
+        promised = max(sum(record.offset <= owned.promised for record in records), reported)
+        if reported:
+            owned.engine.apply(batches[:reported])
+        for part in filter(None, (batches[reported:promised], batches[promised:])):
+            self._queue(partition, owned.engine.apply(part, testify=part[-1].offset == owned.promised))
+        owned.unsaved += time.thread_time() - began
+
+    def _queue(self, partition: TopicPartition, applied: Applied) -> None:
+        context, unsent = self._context, self.owned[partition].unsent
+        context.metrics.count_applied(applied, wall_clock())
         if applied.resets:
             log.warning("%d entities were reset: their readings had become consistently older", applied.resets)
-        evidence = applied.evidence.encode(partition.partition, MAX_RECORD_BYTES) if applied.evidence else []
-        outgoing = [Outgoing(topic, data, partition=0) for data in evidence]
-        if applied.rejected.is_empty():
-            return outgoing
-        origins = applied.rejected.select("reason", "source", "record").iter_rows()
-        return outgoing + [
-            self._context.dead_letter(data, reason, *parse_source(source), offset)
-            for data, (reason, source, offset) in zip(json_format.encode(applied.rejected), origins, strict=True)
-        ]
+        if applied.evidence:
+            records = applied.evidence.encode(partition.partition, MAX_RECORD_BYTES)
+            unsent += [Outgoing(context.kafka.own("evidence"), data, partition=0) for data in records]
+        if len(applied.rejected):
+            origins = applied.rejected.select("reason", "source", "record").iter_rows()
+            unsent += [
+                context.dead_letter(data, reason, *parse_source(source), offset)
+                for data, (reason, source, offset) in zip(json_format.encode(applied.rejected), origins, strict=True)
+            ]
 
-    async def _publish(self, *, throttle: bool) -> None:
-        context, started = self._context, time.monotonic()
-        while batches := await context.compute(self._forecast, throttle):
-            await context.cluster.send(record for _, records in batches for record in records)
-            for forecasts, _ in batches:
-                context.metrics.count_published(forecasts, wall_clock())
-            if throttle and time.monotonic() - started > FORECAST_SECONDS:
-                return
-
-    def _forecast(self, throttle: bool) -> list[tuple[Forecasts, list[Outgoing]]]:
-        topic = self._context.kafka.output
-        return [
+    def _forecast(self, throttle: bool) -> Issued:
+        """One pass of each Engine. Also notes how long it is until the next is due."""
+        topic, now = self._context.kafka.output, wall_clock()
+        engines = [owned.engine for owned in self.owned.values() if owned.restored]
+        issued = [
             (forecasts, [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)])
-            for owned in self.owned.values()
-            if owned.restored and (forecasts := owned.engine.forecast(wall_clock(), throttle=throttle))
+            for engine in engines
+            if (forecasts := engine.forecast(wall_clock(), throttle=throttle))
         ]
+        waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
+        self._patience = max(min([*waits, POLL_SECONDS]), 0)
+        return issued
 
-    def _survey(self) -> float:
-        """Updates the gauges, and returns the seconds until a forecast is next due."""
-        now, owners = wall_clock(), list(self.owned.values())
-        self._context.metrics.show_engines([owned.engine for owned in owners], self._served.forecaster.name, now)
-        waits = [due - now for owned in owners if owned.restored and (due := owned.engine.next_due(now)) is not None]
-        return min(max(min(waits, default=SECOND) / SECOND, 0), POLL_SECONDS)
+    async def _publish(self, issued: Issued, *, throttle: bool) -> None:
+        context, started = self._context, time.monotonic()
+        while issued:
+            await context.cluster.send(record for _, records in issued for record in records)
+            for forecasts, _ in issued:
+                context.metrics.count_published(forecasts, wall_clock())
+            if throttle and (self._patience or time.monotonic() - started > FORECAST_SECONDS):
+                return
+            issued = await context.compute(self._forecast, throttle)
 
-    async def _checkpoint(self, to_save: list[TopicPartition]) -> None:
-        to_save = [
-            partition
-            for partition in to_save
-            if (owned := self.owned[partition]).restored and owned.engine.offset > owned.snapshots.offset
-        ]
-        offsets = {
-            partition: owned.engine.offset + 1
-            for partition, owned in self.owned.items()
-            if owned.engine.offset >= owned.committed or partition in to_save
-        }
-        if not offsets or not await self._commit(offsets):
-            return
-        for partition, offset in offsets.items():
-            self.owned[partition].committed = offset
-        for partition in to_save:
+    async def _report(self, to_save: Collection[TopicPartition]) -> bool:
+        """True if a commit has just shown that this worker still owns the partitions `to_save`."""
+        context, self._reported_at = self._context, time.monotonic()
+        ready = {part: owned for part, owned in self.owned.items() if owned.unreported or part in to_save}
+        await context.compute(self._gather, ready)
+        if outgoing := [record for owned in ready.values() for record in owned.unsent]:
+            if not await self._commit(ready, promising=True):
+                return False
+            await context.cluster.send(outgoing)
+        before = {partition: owned.committed for partition, owned in ready.items()}
+        for owned in ready.values():
+            owned.unsent, owned.committed = [], owned.engine.offset + 1
+        if ready and not await self._commit(ready):
+            for partition, owned in ready.items():
+                owned.committed = before[partition]
+            return False
+        return True
+
+    def _gather(self, ready: Collection[TopicPartition]) -> None:
+        for partition in ready:
+            self._queue(partition, self.owned[partition].engine.apply([]))
+        engines = [owned.engine for owned in self.owned.values()]
+        self._context.metrics.show_engines(engines, self._served.forecaster.name, wall_clock())
+
+    async def _commit(self, partitions: Collection[TopicPartition], *, promising: bool = False) -> bool:
+        marks: dict[TopicPartition, int | tuple[int, str]] = {}
+        for partition in partitions:
             owned = self.owned[partition]
-            await owned.snapshots.save(partial(snapshot.dump, owned.engine), owned.engine.offset)
-            log.debug("saved journal partition %d in %.1f s", partition.partition, owned.snapshots.cost)
-            owned.unsaved = 0
+            owned.promised = owned.engine.offset if promising else owned.promised
+            marks[partition] = owned.committed, self._owner.signature(owned.promised)
+        return await self._member.commit(marks)
+
+    def _snapshot_due(self, partition: TopicPartition) -> bool:
+        owned = self.owned[partition]
+        costly = owned.unsaved >= max(REPLAY_SECONDS / len(self.owned), owned.snapshots.size / SAVED_BYTES_PER_SECOND)
+        return _can_save(owned) and (costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND)
+
+    async def _start_saving(self, partition: TopicPartition) -> asyncio.Task[None]:
+        owned = self.owned[partition]
+        frozen, owned.unsaved = await self._context.compute(snapshot.freeze, owned.engine), 0
+        return asyncio.create_task(owned.snapshots.save(frozen, owned.engine.offset))
+
+    async def _finish_saving(self) -> None:
+        if self._saving:
+            await self._saving
+            self._saving = None
+
+
+def _can_save(owned: Owned) -> bool:
+    return owned.restored and owned.engine.offset > owned.snapshots.offset

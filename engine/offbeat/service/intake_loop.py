@@ -1,10 +1,11 @@
 """From the input topic to the journal.
 
-Per batch: journal records and dead letters are acknowledged, and then the input offsets are committed. A crash
-between the two repeats the batch; Engines drop the repeated rows by their source and offset.
+Input offsets are committed a few times a second, once their journal records and dead letters are acknowledged. A crash
+between the two repeats those batches; Engines drop the repeated rows by their source and offset.
 """
 
 import secrets
+import time
 from collections.abc import Collection
 
 import polars as pl
@@ -14,13 +15,15 @@ from offbeat.intake import Checked, Intake, count_reasons
 from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.host_clock import HostClock
+from offbeat.service.pace import Pace
 from offbeat.ticks import tick_period
 from offbeat_connectors.group import Member, Polled
 from offbeat_connectors.kafka import MAX_RECORD_BYTES, Outgoing
 from offbeat_connectors.readings import ADVICE
 
 # Intake pauses while any journal partition has this many records that no Engine has committed.
-MAX_BACKLOG = 64
+MAX_BACKLOG = 128
+COMMIT_SECONDS = 0.5
 
 
 def parse_source(source: str) -> tuple[str, int]:
@@ -39,6 +42,9 @@ class IntakeLoop:
         # is lost with them, so records that reuse old offsets get a new source and are not taken for repeats.
         self._lineage: dict[TopicPartition, str] = {}
         self.positions: dict[TopicPartition, int] = {}
+        self._uncommitted: set[TopicPartition] = set()
+        self._committed_at = 0.0
+        self._pace = Pace(context.settings.batch)
         self._written: dict[TopicPartition, int] = {}
         self._digested: dict[TopicPartition, int] = {}
         self._tick = wall_clock() // tick_period(context.settings)
@@ -50,6 +56,7 @@ class IntakeLoop:
         if not partitions:
             return {}
         context, consumer = self._context, self._member.consumer
+        await self._commit_progress()
         marks = await context.cluster.committed(context.kafka.group, list(partitions))
         earliest, latest = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
         for partition in partitions:
@@ -70,7 +77,11 @@ class IntakeLoop:
         if polled:
             await self._append(await context.compute(self._prepare, polled, self._member.fetched_at))
             self.positions |= {partition: records[-1].offset + 1 for partition, records in polled.items()}
-            await self._commit(polled)
+            self._uncommitted |= polled.keys()
+        self._pace.note_clocks(time.monotonic(), time.process_time())
+        self._member.size, self._member.deadline = self._pace.size, self._pace.deadline
+        if time.monotonic() - self._committed_at >= COMMIT_SECONDS:
+            await self._commit_progress()
         if not self._member.active:
             return
         now = wall_clock()
@@ -83,12 +94,12 @@ class IntakeLoop:
         await self._hold_back()
 
     async def release(self, *, stopping: bool) -> None:
-        """Every batch was committed as it was handled."""
+        await self._commit_progress()
         self.positions.clear()
         self._lineage.clear()
 
     def _prepare(self, polled: Polled, arrival: int) -> list[Outgoing]:
-        context = self._context
+        context, began = self._context, time.thread_time()
         records = [record for records in polled.values() for record in records]
         sources = pl.Series([f"{part.topic}/{part.partition}/{self._lineage[part]}" for part in polled])
         decoded = self._intake.decode([record.value for record in records]).with_columns(
@@ -104,6 +115,7 @@ class IntakeLoop:
         for place, reason in checked.rejected.select("place", "reason").iter_rows():
             bad = records[place]
             outgoing.append(context.dead_letter(bad.value, reason, bad.topic, bad.partition, bad.offset))
+        self._pace.note_batch(len(records), time.thread_time() - began)
         return outgoing
 
     def _check(self, decoded: pl.DataFrame) -> Checked:
@@ -126,6 +138,11 @@ class IntakeLoop:
         for record, offset in zip(outgoing, await self._context.cluster.send(outgoing), strict=True):
             if record.partition is not None:
                 self._written[TopicPartition(record.topic, record.partition)] = offset
+
+    async def _commit_progress(self) -> None:
+        if partitions := self._uncommitted:
+            self._uncommitted, self._committed_at = set(), time.monotonic()
+            await self._commit(partitions)
 
     async def _commit(self, partitions: Collection[TopicPartition]) -> bool:
         return await self._member.commit({part: (self.positions[part], self._lineage[part]) for part in partitions})

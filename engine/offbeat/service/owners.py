@@ -15,6 +15,7 @@ class Owner(msgspec.Struct, frozen=True):
     process: str
     url: str
     only_from: str | None  # the host's name, if the URL is on its loopback
+    promised: int = -1  # the journal offset up to which evidence may have been sent
 
     @classmethod
     def here(cls, http: HttpSettings, url: str) -> Self:
@@ -23,18 +24,23 @@ class Owner(msgspec.Struct, frozen=True):
             secrets.token_hex(8), str(http.advertise or url).rstrip("/"), socket.gethostname() if local else None
         )
 
-    def signature(self) -> str:
-        return msgspec.json.encode(self).decode()
+    @classmethod
+    def of(cls, signature: str) -> Self | None:
+        try:
+            return msgspec.json.decode(signature, type=cls)
+        except msgspec.DecodeError:
+            return None
+
+    def signature(self, promised: int = -1) -> str:
+        return msgspec.json.encode(msgspec.structs.replace(self, promised=promised)).decode()
 
     def insist_on(self, signature: str) -> None:
         """Raises what the API should answer, unless the signature is this worker's."""
-        try:
-            owner = msgspec.json.decode(signature, type=Owner)
-        except msgspec.DecodeError:
-            raise Unavailable("no worker has taken on that entity's partition yet") from None
+        if (owner := Owner.of(signature)) is None:
+            raise Unavailable("no worker has taken on that entity's partition yet")
         if owner.only_from not in (None, self.only_from):
             raise Unavailable(f"the worker on {owner.only_from} owns that entity, and listens only on its loopback")
         if owner.url != self.url:
             raise Elsewhere(owner.url)
-        if owner != self:
+        if owner.process != self.process:
             raise Unavailable("that entity's partition is moving, or two workers have the same http.advertise")

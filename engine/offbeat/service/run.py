@@ -1,6 +1,7 @@
 """Starts the service's parts, starts them again after a Kafka failure, and stops them in time."""
 
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -60,6 +61,7 @@ async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | No
     async with serving(backend) as address:
         log.info("metrics and API at %s", address)
         await asyncio.to_thread(_warm_up, settings, served.forecaster)
+        gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
         while True:
             try:
                 await _work(backend, kafka, served, Owner.here(settings.http, address), stop)
@@ -91,7 +93,7 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
         journal = await stack.enter_async_context(cluster.consumer(kafka.own("engine"), **timing))
         evidence = await stack.enter_async_context(cluster.consumer(kafka.own("learner"), **timing))
         stack.callback(broker.clear)
-        reader = Member(inputs, kafka.input, settings.batch.size, settings.batch.deadline / SECOND)
+        reader = Member(inputs, kafka.input, size=1, deadline=0)  # until its loop sets the pace
         keeper = Member(journal, kafka.own("journal"), JOURNAL_RECORDS_PER_BATCH, deadline=0)
         student = Member(evidence, kafka.own("evidence"), EVIDENCE_RECORDS_PER_BATCH, EVIDENCE_DEADLINE_SECONDS)
         releases = ReleaseReader(cluster, kafka)

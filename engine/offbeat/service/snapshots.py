@@ -15,7 +15,6 @@ from offbeat.errors import StateError
 from offbeat.packing import unpack
 from offbeat.service.context import Compute, Context
 from offbeat_connectors import chunks
-from offbeat_connectors.kafka import Outgoing
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Snapshots:
         self._home = TopicPartition(topic, source.partition)
         self.offset = -1  # of the last source record that the latest snapshot reflects
         self.term = 0  # of the Learner that wrote it
-        self.cost = 0.0  # seconds that the last save took
+        self.size = 0  # bytes last saved or read
         self._position: int | None = None  # where the latest snapshot starts
         self._end = 0  # of the snapshots topic, if nobody else has written to it
         self._saved_at = time.monotonic()
@@ -64,16 +63,14 @@ class Snapshots:
         return await self._end_now(consumer) == self._end
 
     async def save(self, dump: Callable[[], bytes], offset: int) -> None:
-        began, cluster = time.monotonic(), self._context.cluster
-        parts = await self._compute(lambda: chunks.split(dump()))
-        positions = await cluster.send(Outgoing(self._home.topic, part, None, self._home.partition) for part in parts)
+        cluster, parts = self._context.cluster, await self._compute(lambda: chunks.split(dump()))
+        positions = await cluster.haul(self._home, parts)
         if self._position is not None:
             await cluster.trim(self._home, self._position)
             await cluster.trim(self._source, self.offset + 1)
         alone = positions[-1] + 1 - len(parts) == self._end
         self.offset, self._position, self._end = offset, positions[0], positions[-1] + 1 if alone else -1
-        self._saved_at = time.monotonic()
-        self.cost = self._saved_at - began
+        self._saved_at, self.size = time.monotonic(), sum(map(len, parts))
 
     async def _end_now(self, consumer: AIOKafkaConsumer) -> int:
         return int((await consumer.end_offsets([self._home]))[self._home])
@@ -90,4 +87,5 @@ class Snapshots:
                 header = unpack(whole[1], "snapshot", "learner")[0]
                 if (rank := (header.get("term", 0), header["offset"])) >= (self.term, self.offset):
                     (self.term, self.offset), (self._position, data) = rank, whole
+        self.size = len(data or b"")
         return data
