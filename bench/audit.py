@@ -18,6 +18,7 @@ from offbeat.grid import CELL, Windows
 from offbeat.variables import Variables
 
 JOURNAL_HEADER_BYTES = 14
+ROW_BITS = 20  # a row's number is its record's offset, then its place in the record
 TOLERANCE = 1e-4  # relative. float32 sums differ in their last digits with the size of the batch.
 STALE = "stale"  # the variable of readings that are sent far too late, which the Engine must reject
 
@@ -53,7 +54,7 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
         windows = defaultdict(dict)
         for offset, record in sorted(records.items()):
             for source, position, entity, time, variable, value in _rows(record):
-                place = int(source.split("/")[1]), position
+                place = int(source.split("/")[1]), position >> ROW_BITS
                 repeats += place in seen
                 if place in seen or variable == STALE:
                     continue

@@ -38,7 +38,7 @@ from offbeat.packing import unpack
 from offbeat.store import thinning_period
 from offbeat_connectors import chunks
 from offbeat_connectors.access import Outage
-from offbeat_connectors.kafka import Outgoing
+from offbeat_connectors.log import Outgoing
 
 SESSION_SECONDS = 3
 KAFKA = f'snapshot_interval = "3s"\nsession_timeout = "{SESSION_SECONDS}s"\n'

@@ -17,7 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from offbeat import Settings
 from offbeat.forecasts import FORECAST_TABLE
 from offbeat_connectors.access import Access
-from offbeat_connectors.kafka import Outgoing, Topic, connect
+from offbeat_connectors.kafka import connect
+from offbeat_connectors.log import Outgoing, Topic
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "deploy"))
 from local_kafka import LocalKafka, free_port

@@ -14,7 +14,7 @@ from scipy.signal import lfilter
 
 from offbeat import Pipeline, Settings
 from offbeat.durations import DAY, SECOND
-from offbeat.learning.drift import Episode
+from offbeat.episodes import Episode
 from offbeat_connectors.readings import TIME
 
 SETTINGS = {"forecast": {"lookback": "24h", "horizons": ["1h", "4h"]}, "learning": {"enabled": False}}

@@ -27,9 +27,9 @@ from offbeat.durations import HOUR, SECOND
 from offbeat.history import History
 from offbeat.settings import OWN_TOPICS
 from offbeat.training import train
-from offbeat_connectors import json_format
 from offbeat_connectors.columns import from_frame
-from offbeat_connectors.kafka import Outgoing
+from offbeat_connectors.formats import json as json_format
+from offbeat_connectors.log import Outgoing
 from offbeat_connectors.readings import TIME
 
 VARIABLES, ROUNDS = 10, 50
@@ -70,7 +70,12 @@ def memory(worker: Worker, field: str = "VmRSS") -> float:
 
 
 def cpu_seconds(process: Worker | int) -> float:
-    ticks = Path(f"/proc/{process if isinstance(process, int) else process.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    ticks = (
+        Path(f"/proc/{process if isinstance(process, int) else process.process.pid}/stat")
+        .read_text()
+        .rpartition(")")[2]
+        .split()[11:13]
+    )
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 

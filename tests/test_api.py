@@ -4,9 +4,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import make_settings, micros, record
 from offbeat import Pipeline, UsageError
-from offbeat.api import Backend, Elsewhere, Status, Unavailable, create_app
 from offbeat.metrics import Metrics
 from offbeat.service.owners import Owner
+from offbeat.web.api import create_app
+from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable
 
 HOSTILE = 'H"R\\\n<b>'
 
@@ -20,10 +21,10 @@ def served(now=6, **tables):
     )
     metrics.show_engines([pipeline.engine], "baseline", micros(now))
 
-    async def peek(entity, horizons):
-        return pipeline.engine.peek(entity, horizons, micros(now))
+    async def visit(entity, work):
+        return work(pipeline.engine, micros(now))
 
-    return TestClient(create_app(Backend(settings, metrics, lambda: Status(status="ready"), peek)), "http://127.0.0.1")
+    return TestClient(create_app(Backend(settings, metrics, lambda: Status(status="ready"), visit)), "http://127.0.0.1")
 
 
 def ask(client, headers=None, **params):

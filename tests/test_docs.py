@@ -8,9 +8,10 @@ import pytest
 
 from helpers import make_settings
 from offbeat import Intake, Settings, TrainedModel
-from offbeat.api import ForecastReply
-from offbeat.metrics import REASONS, Metrics
+from offbeat.intake import ADVICE
+from offbeat.metrics import Metrics
 from offbeat.settings import _keys
+from offbeat.web.api import ForecastReply
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,7 +43,7 @@ def test_the_example_messages_and_settings_are_valid(tmp_path):
 def test_every_setting_reason_and_metric_is_documented():
     keys = {key for key in _keys(Settings, "NAME") if "." in key} | {"seed", "state_dir", "log_level"}
     assert set(re.findall(r"^\| `([\w.]+)` \|", page("settings.md"), re.MULTILINE)) == keys
-    assert [reason for reason in REASONS if f"`{reason}`" not in page("messages.md")] == []
+    assert [reason for reason in ADVICE if f"`{reason}`" not in page("messages.md")] == []
     families = [family.name for family in Metrics(make_settings()).registry.collect() if "offbeat" in family.name]
     assert [name for name in families if f"`{name.removeprefix('offbeat_')}" not in page("metrics.md")] == []
 

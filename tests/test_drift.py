@@ -6,8 +6,8 @@ import drift as simulation
 from helpers import frame, make_settings, micros
 from offbeat import Pipeline, snapshot
 from offbeat.durations import HOUR
+from offbeat.episodes import Episode
 from offbeat.learning import state
-from offbeat.learning.drift import Episode
 from offbeat.learning.jobs import Outcome
 from offbeat.learning.monitor import Blocks, Monitor
 from offbeat_connectors.columns import from_frame

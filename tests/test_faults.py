@@ -23,7 +23,7 @@ from offbeat.service.releases import ReleaseReader, ReleaseWriter, send_command
 from offbeat.service.snapshots import Snapshots
 from offbeat.service.topics import ensure_topics
 from offbeat.tuning import Tuning
-from offbeat_connectors.kafka import Outgoing, Topic
+from offbeat_connectors.log import Outgoing, Topic
 
 ENTITIES = [f"bed {n}&?" for n in range(12)]
 
@@ -152,7 +152,7 @@ def stores(deployment):
     def run(scene):
         async def play(cluster):
             context = Context(deployment.settings, kafka, cluster, Metrics(deployment.settings), 1)
-            await ensure_topics(cluster, kafka)
+            await ensure_topics(cluster, deployment.settings)
             source = TopicPartition(kafka.own("evidence"), 0)
             await cluster.send([Outgoing(source.topic, b"record")] * 10)
             async with cluster.consumer() as consumer:
@@ -223,7 +223,7 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before_and_a_lost_one_is_a_gap(
 
 def test_a_stalled_learners_late_release_is_not_served(deployment):
     async def scene(cluster):
-        await ensure_topics(cluster, deployment.kafka)
+        await ensure_topics(cluster, deployment.settings)
         stalled, successor = (ReleaseWriter(cluster, deployment.kafka) for _ in range(2))
         terms = await stalled.claim(), await successor.claim()
         await successor.publish(Release(Catalogue(pinned=True), None, Tuning(), terms[1]))
@@ -235,7 +235,7 @@ def test_a_stalled_learners_late_release_is_not_served(deployment):
 
 def test_a_coordinator_that_is_still_loading_is_not_taken_for_a_new_group(deployment):
     async def scene(cluster):
-        await ensure_topics(cluster, deployment.kafka)
+        await ensure_topics(cluster, deployment.settings)
         partition, ask = TopicPartition(deployment.kafka.input, 0), cluster._admin.list_consumer_group_offsets
         async with cluster.consumer(deployment.kafka.group) as consumer:
             consumer.assign([partition])
@@ -254,7 +254,7 @@ def test_a_coordinator_that_is_still_loading_is_not_taken_for_a_new_group(deploy
 def test_a_topic_that_would_expire_state_is_pointed_out(deployment, caplog):
     async def scene(cluster):
         await cluster.ensure([Topic(deployment.kafka.own("versions"), 1)])
-        await ensure_topics(cluster, deployment.kafka)
+        await ensure_topics(cluster, deployment.settings)
 
     deployment.on_cluster(scene)
     assert [entry.getMessage().partition(": ")[2] for entry in caplog.records] == [

@@ -41,7 +41,9 @@ def test_features_of_a_known_series():
 def test_medians_of_any_length_with_ties():
     rng = np.random.default_rng(0)
     values = [rng.integers(rng.choice([2, 5, 1000]), size=count % 60 + 1) for count in range(300)]
-    rows = [(str(entity), place / 3, "HR", value) for entity, own in enumerate(values) for place, value in enumerate(own)]
+    rows = [
+        (str(entity), place / 3, "HR", value) for entity, own in enumerate(values) for place, value in enumerate(own)
+    ]
     features = described(rows).features
     assert (features["median"] + features["last"]).tolist() == list(map(np.median, values))
 

@@ -2,6 +2,7 @@ import polars as pl
 import pytest
 
 from helpers import at, record
+from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.files import read_queries, read_readings
 from offbeat_connectors.readings import ConnectorError
 
@@ -11,9 +12,10 @@ EXPECTED = [("007", at(0), "HR", 84, None), ("007", at(1), "Temp", 37.5, None)]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, name="readings[1].csv", timezone=None):
+    def read(text, name="readings[1].csv", **spelling):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_readings(tmp_path / name, timezone).select("entity", "time", "variable", "value", "reason").rows()
+        rows = pl.concat(read_readings(tmp_path / name, Dialect(**spelling)))
+        return rows.select("entity", "time", "variable", "value", "reason").rows()
 
     return read
 
@@ -48,7 +50,7 @@ def test_other_formats_agree(read, tmp_path):
     local = pl.col("time").dt.convert_time_zone("Asia/Tokyo").dt.cast_time_unit("ns")
     for time in (local, local.dt.replace_time_zone(None)):
         table.with_columns(time, pl.col("variable").cast(pl.Categorical)).write_parquet(tmp_path / "source")
-        assert read((tmp_path / "source").read_bytes(), "r[1].parquet", "Asia/Tokyo") == EXPECTED
+        assert read((tmp_path / "source").read_bytes(), "r[1].parquet", timezone="Asia/Tokyo") == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -90,4 +92,4 @@ def test_an_unusable_file_is_refused_with_its_cause(read, text, message):
 def test_every_query_must_be_sound(tmp_path, row, message):
     (tmp_path / "q.csv").write_text(f"entity,origin,variable,time\n{row}\n")
     with pytest.raises(ConnectorError, match=f"row 2 .*{message}"):
-        read_queries(tmp_path / "q.csv")
+        read_queries(tmp_path / "q.csv", Dialect())

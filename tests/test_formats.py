@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import resource
+import shutil
 import stat
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from offbeat.learning import state
 from offbeat.learning.learner import Learner
 from offbeat.packing import unpack
 from offbeat.service.releases import Served
-from offbeat_connectors import chunks, files
+from offbeat_connectors import chunks, database, files
 from offbeat_connectors.readings import ConnectorError
 from offbeat_models import storage
 
@@ -68,6 +69,18 @@ def test_everything_stored_by_any_release_opens_whole(folder):
     fresh.observe(evidence)
     assert fresh.tuner.sums["count"].sum() == expected["scores"] > 0
     assert unpack((folder / "command").read_bytes(), "command")[0]["version"] == "baseline"
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_the_embedded_journal_of_any_release_opens_whole_and_a_newer_one_is_refused(folder, tmp_path, monkeypatch):
+    opened = database.Database(path := shutil.copy(folder / "offbeat.sqlite", tmp_path))
+    (found,) = opened.fetch("journal", 0, 10)
+    assert (found.value, found.key, found.headers) == ((folder / "journal").read_bytes(), b"key", [("header", b"text")])
+    assert (opened.bounds(), opened.marks("engine")) == ({"journal": (0, 1)}, {"journal": (1, "signed")})
+    opened.close()
+    monkeypatch.setattr(database, "FORMAT", 0)
+    with pytest.raises(ConnectorError, match="upgrade"):
+        database.Database(path)
 
 
 def test_newer_formats_are_refused_by_name(monkeypatch):

@@ -9,7 +9,8 @@ from offbeat import Intake
 from offbeat.errors import StateError
 from offbeat.intake import count_reasons
 from offbeat.journal import JournalBatch
-from offbeat_connectors import chunks, json_format
+from offbeat_connectors import chunks
+from offbeat_connectors.formats import json as json_format
 
 VARIABLES = {"HR": {"range": [0, 300], "missing": [-999]}, "rain": {"kind": "amount"}}
 HEAD = b'{"entity": "a", "time": "2026-03-01T00:00:00Z", "variable": "HR"'
@@ -47,7 +48,8 @@ def check(records, **tables):
         (timed("26-03-01T10:00:00Z"), "bad_time"),
         (timed("2026-02-30T10:00:00Z"), "bad_time"),
         (timed("9999-12-31T23:59:59Z"), "bad_time"),
-        (timed(1772323200), "bad_time"),
+        (timed(17723232), "bad_time"),
+        (b"\0\0\0\0\7" + record(0, 1), "schema_registry"),
         (timed("2026-03-01T10:00:00"), "no_timezone"),
         (record(0, "high"), "bad_value"),
         (record(0, True), "bad_value"),

@@ -1,39 +1,33 @@
 """Wrong clocks, quiet sources and private data, where no broker is needed. test_faults.py has those that need one."""
 
-from types import SimpleNamespace
-
 import pytest
-from aiokafka import TopicPartition
 
 from helpers import checked, frame, make_settings, messages, micros, record, window
 from offbeat import Engine, Intake, Pipeline, snapshot
 from offbeat.durations import HOUR, SECOND
+from offbeat.episodes import Episode
 from offbeat.journal import JournalBatch
-from offbeat.learning.drift import Episode
 from offbeat.logs import without_text
 from offbeat.metrics import Metrics
-from offbeat.service import intake_loop
+from offbeat.service import doorway
 from offbeat.service.context import Context
+from offbeat_connectors.formats.rows import Message
 
 YEAR = 24 * 365
 
 
 class Host:
-    """The service's Intake loop and an Engine, on a host whose clock the test sets."""
+    """The service's way into the journal, and an Engine, on a host whose clock the test sets."""
 
     def __init__(self, monkeypatch, now, **tables):
         self.settings, self.now = make_settings(kafka={}, **tables), now
-        monkeypatch.setattr(intake_loop, "wall_clock", lambda: self.now)
-        self.metrics, self.engine, self._offset = Metrics(self.settings), Engine(self.settings), 0
-        self._loop = intake_loop.IntakeLoop(Context(self.settings, self.settings.kafka, None, self.metrics, 1), None)
-        self._loop._lineage[TopicPartition("in", 0)] = "x"
+        monkeypatch.setattr(doorway, "wall_clock", lambda: self.now)
+        self.metrics, self.engine = Metrics(self.settings), Engine(self.settings)
+        self._doorway = doorway.Doorway(Context(self.settings, self.settings.kafka, None, self.metrics, 1))
 
     def receive(self, records):
-        first, self._offset = self._offset, self._offset + len(records)
-        polled = [
-            SimpleNamespace(value=data, topic="in", partition=0, offset=n) for n, data in enumerate(records, first)
-        ]
-        outgoing = self._loop._prepare({TopicPartition("in", 0): polled}, self.now)
+        delivery = doorway.Delivery("http", self.settings.dialect(), list(map(Message, records)))
+        outgoing, _ = self._doorway.prepare([delivery], self.now)
         batches = [JournalBatch.decode(one.value, 0) for one in outgoing if one.partition is not None]
         self.metrics.count_applied(self.engine.apply(batches), self.now)
 

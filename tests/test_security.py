@@ -10,9 +10,10 @@ from deployment import Deployment, eventually
 from helpers import WARD_TOML, make_settings, record
 from local_kafka import Extra, LocalKafka, free_port
 from offbeat import Settings, UsageError
-from offbeat.service.topics import access
+from offbeat.service.storage import access
 from offbeat_connectors.access import Outage
-from offbeat_connectors.kafka import Outgoing, Topic, connect
+from offbeat_connectors.kafka import connect
+from offbeat_connectors.log import Outgoing, Topic
 from offbeat_connectors.readings import ConnectorError
 
 PASSWORD, KEY_PASSWORD = "hush-4821", "hush-key"

@@ -19,13 +19,14 @@ from offbeat.demo import ward
 from offbeat.history import History
 from offbeat.metrics import Metrics
 from offbeat.service.context import Context
-from offbeat.service.intake_loop import MAX_BACKLOG, IntakeLoop
+from offbeat.service.doorway import MAX_BACKLOG, Doorway
+from offbeat.service.intake_loop import IntakeLoop
 from offbeat.service.releases import ReleaseReader
 from offbeat.training import train
-from offbeat_connectors import json_format
 from offbeat_connectors.columns import from_frame
+from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.group import Member
-from offbeat_connectors.kafka import Topic
+from offbeat_connectors.log import Topic
 
 MARKER = "patient-zx81"
 
@@ -188,6 +189,7 @@ def test_reimts_forecasts_and_is_fine_tuned_through_kafka(deployment, tmp_path):
 
 
 def test_intake_holds_back_while_no_engine_keeps_up(deployment):
+    deployment.configure(f"{WARD_TOML}[batch]\nsize = 1\n")
     kafka, total = deployment.kafka, MAX_BACKLOG + 20
     deployment.send([record(index / 100, index) for index in range(total)], partition=0)
 
@@ -196,8 +198,8 @@ def test_intake_holds_back_while_no_engine_keeps_up(deployment):
         context, stop = Context(deployment.settings, kafka, cluster, Metrics(deployment.settings), 1), asyncio.Event()
         journal = TopicPartition(kafka.own("journal"), 0)
         async with cluster.consumer(kafka.group) as consumer, cluster.consumer(kafka.own("engine")) as engine:
-            member = Member(consumer, kafka.input, size=1, deadline=0)
-            intake = IntakeLoop(context, member)
+            member = Member(consumer, [kafka.input], size=1, deadline=0)
+            intake = IntakeLoop(context, member, Doorway(context))
             running = asyncio.create_task(member.run(intake, stop))
             await asyncio.to_thread(eventually, lambda: member.joined and consumer.paused(), "intake to pause")
             held_at = sum(intake.positions.values())

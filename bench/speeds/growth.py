@@ -7,8 +7,8 @@ import polars as pl
 from offbeat import Engine, Intake, Settings, TrainedModel
 from offbeat.forecaster import Forecaster
 from offbeat.journal import JournalBatch
-from offbeat_connectors import json_format
-from offbeat_connectors.kafka import MAX_RECORD_BYTES
+from offbeat_connectors.formats import json as json_format
+from offbeat_connectors.log import MAX_RECORD_BYTES
 from speeds.feed import FORECAST, Feed, brief_model
 
 BATCH, READINGS, PER_WINDOW = 10_000, 600_000, 200
@@ -20,7 +20,8 @@ def filled(feed: Feed, model: TrainedModel) -> Engine:
     engine, route = Engine(SETTINGS, Forecaster(SETTINGS, model)), Intake(SETTINGS).route
     turns = 3 * feed.per_window // 4
     # The first three quarters come as late readings, so that no time goes on scores that would be settled by now.
-    for feed.sent, count in ((turns * feed.entities, 1), (0, turns), ((turns + 1) * feed.entities, turns // 3)):
+    for first, count in ((turns, 1), (0, turns), (turns + 1, turns // 3)):
+        feed.sent = first * feed.entities
         for left in range(count * feed.entities, 0, -250_000):
             engine.apply([route(feed.take(min(left, 250_000)), 0)[0]])
     return engine

@@ -76,7 +76,9 @@ def training_step(model: Model, forward: Callable[[Any, Any], torch.Tensor]) -> 
     def step(batch: Any) -> None:
         answers = forward(student, batch)
         optimiser.zero_grad()
-        pinball_loss(answers, torch.zeros(len(answers)), torch.ones(len(answers)) / len(answers), student.quantiles).backward()
+        pinball_loss(
+            answers, torch.zeros(len(answers)), torch.ones(len(answers)) / len(answers), student.quantiles
+        ).backward()
         optimiser.step()
 
     return step
@@ -102,7 +104,9 @@ def measure(task: Path | None) -> dict[str, Any]:
         if name != "reimts":
             with torch.inference_mode():
                 serving[f"{name}, dense"] = rates(oracle := partial(dense.forward, model), padded, BATCH_SIZES[:-1])
-                differences += [abs(on_cpu(a) - oracle(b).numpy()).max() for a, b in zip(sparse(32), padded(32), strict=True)]
+                differences += [
+                    abs(on_cpu(a) - oracle(b).numpy()).max() for a, b in zip(sparse(32), padded(32), strict=True)
+                ]
             training[name] = rates(training_step(model, type(model).forward), sparse, TRAINING_BATCH_SIZES)
             training[f"{name}, dense"] = rates(training_step(model, dense.forward), padded, TRAINING_BATCH_SIZES)
     assert max(differences) <= 1e-4, max(differences)

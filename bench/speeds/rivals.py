@@ -81,7 +81,7 @@ async def bare(bootstrap: str, topic: str, records: int) -> None:
 
 
 async def diy(bootstrap: str, topic: str, records: int) -> None:
-    """A deque per entity, and for each record its grid rebuilt and KAFNet as published, the cheaper form, run densely."""
+    """A deque per entity; for each record, its grid rebuilt and KAFNet as published run densely."""
     from types import SimpleNamespace
 
     import numpy as np

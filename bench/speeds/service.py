@@ -13,8 +13,8 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 
 from deployment import Deployment, LocalKafka, Worker, eventually
 from offbeat.service.releases import send_command
-from offbeat_connectors import json_format
-from offbeat_connectors.kafka import Outgoing, Topic
+from offbeat_connectors.formats import json as json_format
+from offbeat_connectors.log import Outgoing, Topic
 from scale import cpu_seconds
 from speeds.feed import FORECAST, Feed, brief_model
 
@@ -78,7 +78,9 @@ class Bench:
         began, before = cpu_seconds(worker), worker.metric("forecasts_total")
         for sent in range(ENTITIES, (rounds + 1) * ENTITIES, ENTITIES):
             self.send(self.feed, ENTITIES)
-            eventually(lambda sent=sent: time.sleep(0.3) or worker.metric("forecasts_total") >= before + sent, "forecasts")
+            eventually(
+                lambda sent=sent: time.sleep(0.3) or worker.metric("forecasts_total") >= before + sent, "forecasts"
+            )
         return sent / (cpu_seconds(worker) - began)
 
     def latency(self, rate: float, seconds: float) -> dict[str, float]:
@@ -105,11 +107,17 @@ class Bench:
         consumer.close()
         answers = pl.DataFrame(heard, ["heard", "entity", "head"], orient="row").cast({pl.Binary: pl.String})
         origin = pl.col("head").str.extract('"origin":"([^"]+)"').str.to_datetime("%+", time_unit="us", time_zone="UTC")
-        answers = answers.with_columns(time=origin).sort("time", "heard").unique(["entity", "time"], keep="first", maintain_order=True)
+        answers = (
+            answers.with_columns(time=origin)
+            .sort("time", "heard")
+            .unique(["entity", "time"], keep="first", maintain_order=True)
+        )
         waits = readings.with_columns(due=np.arange(count) / rate).sort("time")
         waits = waits.join_asof(answers, on="time", by="entity", strategy="forward", check_sortedness=False)
         assert not waits["heard"].has_nulls(), "a record got no forecast"
-        waits = waits.filter(pl.col("due") >= SETTLE_SECONDS).select(1000 * (pl.col("heard") - pl.col("due"))).to_series()
+        waits = (
+            waits.filter(pl.col("due") >= SETTLE_SECONDS).select(1000 * (pl.col("heard") - pl.col("due"))).to_series()
+        )
         figures = {"p50_ms": waits.quantile(0.5), "p99_ms": waits.quantile(0.99), "max_ms": waits.max()}
         return {"per_second": round(rate), "cores": round(load, 2)} | {name: round(x, 1) for name, x in figures.items()}
 
@@ -119,7 +127,9 @@ def throughput(bench: Bench) -> dict[str, object]:
     assert READINGS / forecasts <= 100, "too few forecasts were made; shorten MIN_INTERVAL"
     bench.deployment.on_cluster(lambda cluster: cluster.ensure([Topic("rivals", 4), Topic("rivals-forecasts", 4)]))
     bench.send(Feed(ENTITIES), max(RIVAL_RECORDS.values()), "rivals")
-    rates = {"offbeat": round(READINGS / seconds)} | {name: bench.rival(name) for name in RIVAL_RECORDS if name != "diy"}
+    rates = {"offbeat": round(READINGS / seconds)} | {
+        name: bench.rival(name) for name in RIVAL_RECORDS if name != "diy"
+    }
     return {
         "engine_vs_quix": round(rates["offbeat"] / max(rates["quix-window"], rates["quix-state"]), 2),
         "engine_vs_quix_with_plain_deques": round(rates["offbeat"] / rates["quix-deque"], 2),
@@ -132,7 +142,10 @@ def throughput(bench: Bench) -> dict[str, object]:
 def forecasting(bench: Bench) -> dict[str, object]:
     bench.one_each(1)
     peak, diy = bench.one_each(6), bench.rival("diy")
-    result = {"forecasts_vs_diy": round(peak / diy, 2), "forecasts_per_cpu_second": {"offbeat": round(peak), "diy": diy}}
+    result = {
+        "forecasts_vs_diy": round(peak / diy, 2),
+        "forecasts_per_cpu_second": {"offbeat": round(peak), "diy": diy},
+    }
     shares = {"tenth": (0.1, bench.seconds / 3), "half": (0.5, bench.seconds), "nine_tenths": (0.9, bench.seconds / 3)}
     runs = {name: bench.latency(share * peak, seconds) for name, (share, seconds) in shares.items()}
     worker = bench.worker

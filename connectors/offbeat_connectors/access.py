@@ -14,7 +14,7 @@ PROBE_MS = 5000
 
 
 class Outage(ConnectorError):
-    """Kafka cannot be used just now. Trying again may help."""
+    """The storage cannot be used just now. Trying again may help."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Access:
         """As aiokafka's clients take it. Reads the certificate files."""
         options: dict[str, Any] = {"security_protocol": self.security_protocol}
         if self.security_protocol.endswith("SSL"):
-            options["ssl_context"] = self._tls()
+            files = self.ssl_cafile, self.ssl_certfile, self.ssl_keyfile
+            options["ssl_context"] = tls_context("kafka", *files, self.ssl_key_password)
         if self.sasl_mechanism:
             options["sasl_mechanism"] = self.sasl_mechanism
             options |= {"sasl_plain_username": self.sasl_username, "sasl_plain_password": self.sasl_password}
@@ -63,15 +64,19 @@ class Access:
                 advice = "it hung up after connecting; check kafka.security_protocol, and whether it wants SASL"
         return Outage(f"cannot reach Kafka at {self.bootstrap}: {advice}")
 
-    def _tls(self) -> ssl.SSLContext:
-        setting = "kafka.ssl_cafile"
-        try:
-            context = ssl.create_default_context(cafile=self.ssl_cafile)
-            if self.ssl_certfile:
-                setting = "kafka.ssl_certfile, kafka.ssl_keyfile and kafka.ssl_key_password"
-                # With no password at all, OpenSSL would ask for one on the terminal.
-                context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, self.ssl_key_password or "")
-        except OSError as error:
-            cause = "expected PEM files that match" if isinstance(error, ssl.SSLError) else error.strerror
-            raise ConnectorError(f"cannot use {setting}: {cause}") from None
-        return context
+
+def tls_context(
+    table: str, cafile: Path | None, certfile: Path | None, keyfile: Path | None, password: str | None = None
+) -> ssl.SSLContext:
+    """It checks the server's certificate and name. `table` is that of the settings, for messages."""
+    setting = f"{table}.ssl_cafile"
+    try:
+        context = ssl.create_default_context(cafile=cafile)
+        if certfile:
+            setting = f"{table}.ssl_certfile, and its key and password"
+            # With no password at all, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(certfile, keyfile, password or "")
+    except OSError as error:
+        cause = "expected PEM files that match" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ConnectorError(f"cannot use {setting}: {cause}") from None
+    return context

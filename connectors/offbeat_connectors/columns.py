@@ -2,47 +2,61 @@
 
 import polars as pl
 
-from offbeat_connectors.readings import CLOSE, DECODED, RETRACT, SET, Fault, first_reason
+from offbeat_connectors.dialect import Dialect
+from offbeat_connectors.readings import ABSENT_TEXTS, CLOSE, DECODED, RETRACT, SET, TIME, Fault, first_reason
 from offbeat_connectors.times import read_times
-
-_ABSENT = ["", "na", "n/a", "#n/a", "null", "none"]
 
 
 def from_frame(table: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
-    """A DECODED frame from entity, time, variable and value, with `retract`, `close` and `reason` if it has them."""
-    optional = {"retract": pl.lit(False), "close": pl.lit(False), "reason": pl.lit(None, pl.String)}
+    """A DECODED frame from entity, time, variable and value, with `unit`, `retract` and `close` if it has them."""
+    return from_table(table, Dialect(timezone=timezone))
+
+
+def from_table(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+    """As `from_frame`, and it may have a `reason`."""
+    optional = dict.fromkeys(("retract", "close"), pl.lit(False)) | dict.fromkeys(
+        ("reason", "unit"), pl.lit(None, pl.String)
+    )
     table = table.with_columns(**{name: default for name, default in optional.items() if name not in table.columns})
-    flags = pl.col("retract", "close").cast(pl.String).str.strip_chars().str.to_lowercase().is_in(["true", "1"])
+    retract, close = (
+        pl.col(name).cast(pl.String).str.strip_chars().str.to_lowercase().is_in(["true", "1"]).fill_null(False)
+        for name in ("retract", "close")
+    )
     if table["value"].dtype == pl.String:
         values = {"value": pl.lit(None, pl.Float64), "text": pl.col("value")}
     else:
         values = {"value": pl.col("value").cast(pl.Float64), "text": pl.lit(None, pl.String)}
-    return to_decoded(table.with_columns(flags.fill_null(False), **values), timezone)
+    action = pl.when(close).then(CLOSE).when(retract).then(RETRACT).otherwise(SET)
+    reason = pl.col("reason").fill_null(first_reason([(close & retract, Fault.BAD_FIELD)]))
+    return to_decoded(table.with_columns(action=action, reason=reason, **values), dialect)
 
 
-def to_decoded(raw: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
-    """`raw` has entity, time, variable, value, text, retract, close, and a reason where one is already known.
+def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+    """`raw` has entity, time, variable, value, text, unit, action, and a reason where one is already known.
 
-    A reading that came as a number is in `value`, and one that came as text is in `text`.
+    A reading that came as a number is in `value`, and one that came as text is in `text`. Where it has `micros`, those
+    times stand in for `time`.
     """
-    times = read_times(raw["time"], timezone)
-    entity, variable = (pl.col(name).cast(pl.String).str.strip_chars() for name in ("entity", "variable"))
-    close, retract, text = pl.col("close"), pl.col("retract"), pl.col("text").str.strip_chars()
+    times = read_times(raw["time"], dialect)
+    if "micros" in raw.columns and raw["micros"].null_count() < len(raw):
+        exact = read_times(raw["micros"].cast(TIME), dialect)
+        times = pl.DataFrame([a.zip_with(raw["micros"].is_not_null(), b) for a, b in zip(exact, times, strict=True)])
+    entity, variable, unit = (pl.col(name).cast(pl.String).str.strip_chars() for name in ("entity", "variable", "unit"))
+    close, is_set, text = pl.col("action") == CLOSE, pl.col("action") == SET, pl.col("text").str.strip_chars()
     value = pl.col("value").fill_null(text.cast(pl.Float64, strict=False))
-    unreadable = value.is_null() & ~text.str.to_lowercase().is_in(_ABSENT)
     reason = first_reason(
         [
-            (close & retract, Fault.BAD_FIELD),
             ((entity.fill_null("") == "") | (~close & (variable.fill_null("") == "")), Fault.MISSING_FIELD),
-            (~close & ~retract & unreadable, Fault.BAD_VALUE),
+            (is_set & value.is_null() & ~text.str.to_lowercase().is_in(ABSENT_TEXTS), Fault.BAD_VALUE),
         ]
     )
     decoded = raw.with_columns(time=times["time"], ambiguous=times["ambiguous"], time_reason=times["reason"]).select(
         entity=entity,
         time="time",
         variable=pl.when(~close).then(variable),
-        value=pl.when(~close & ~retract).then(value),
-        action=pl.when(close).then(CLOSE).when(retract).then(RETRACT).otherwise(SET),
+        value=pl.when(is_set).then(value),
+        action="action",
+        unit=unit,
         ambiguous="ambiguous",
         reason=pl.coalesce("reason", reason, "time_reason"),
     )

@@ -1,53 +1,104 @@
-"""Files of readings and of queries: Parquet, CSV, TSV and JSON Lines, one reading or query per row."""
+"""Files and folders of readings, compressed or not, a bounded number of rows at a time; and files of queries."""
 
+import bz2
 import csv
+import gzip
 import io
+import lzma
 import os
-from collections.abc import Iterator, Sequence
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
 import polars as pl
 
-from offbeat_connectors import json_format
-from offbeat_connectors.columns import from_frame
+from offbeat_connectors import sheets
+from offbeat_connectors.decoding import decode
+from offbeat_connectors.dialect import Dialect, Format
+from offbeat_connectors.formats.rows import Message
 from offbeat_connectors.readings import ADVICE, ConnectorError, Fault
+from offbeat_connectors.sheets import REASON, ROW, Sheet
+from offbeat_connectors.tables import Table, find_column
 from offbeat_connectors.times import read_times
 
-READING_COLUMNS = ("entity", "time", "variable", "value")
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 QUERY_COLUMNS = ("entity", "origin", "variable", "time")
-HEADER_SEARCH_LINES = 20
+PARQUET, DELIMITED = (".parquet", ".pq"), (".csv", ".tsv", ".txt")
+# Files of records, and the format that each implies. With none, it is the dialect's.
+RECORDS: dict[str, Format | None] = {".jsonl": None, ".ndjson": None, ".json": None, ".lp": "influx", ".hl7": "hl7"}
+BATCH_RECORDS = 20_000
+MAX_DOCUMENT_BYTES = 2**26  # of a .json file, which must be read whole
 
 
-def read_readings(path: Path, timezone: str | None = None, max_record_bytes: int = 2**18) -> pl.DataFrame:
-    """A DECODED frame, with `row`: the line of a text file, or the row of a Parquet file, counted from 1.
+def _unzip(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        members = [one for one in archive.namelist() if not one.endswith("/") and not one.startswith("__MACOSX")]
+        if len(members) != 1:
+            raise ConnectorError(f"{path} holds {len(members)} files; unpack it, and give the folder")
+        return archive.open(members[0])
 
-    A bad row costs only itself. A fault of the whole file's form, which would cost rows silently, is refused.
+
+_OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OPENERS |= {".zst": zstd.open, ".zip": _unzip}
+
+
+def kind_of(path: Path) -> str:
+    """Its suffix, less that of any compression."""
+    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
+
+
+def files_in(path: Path) -> list[Path]:
+    """The file itself; or a folder's files of known kinds, at any depth, by name, less hidden ones."""
+    if not path.is_dir():
+        return [path]
+    visible = (one for one in path.rglob("*") if not any(part[0] in "._~" for part in one.relative_to(path).parts))
+    found = sorted(one for one in visible if kind_of(one) in (*PARQUET, *DELIMITED, *RECORDS) and one.is_file())
+    if not found:
+        raise ConnectorError(f"the folder {path} has no .csv, .tsv, .jsonl or .parquet file")
+    return found
+
+
+def read_readings(path: Path, dialect: Dialect, *, strict: bool = True) -> Iterator[pl.DataFrame]:
+    """DECODED frames, with `file` and `row`: the line of a text file, or the row of a Parquet file, counted from 1.
+
+    A bad row costs only itself. If `strict`, a fault of a file's whole form, which would cost most rows, is refused.
     """
-    with _reading(path):
-        if path.suffix.lower() in (".jsonl", ".ndjson"):
-            lines = {row: line for row, line in enumerate(path.read_bytes().splitlines(), 1) if line.strip()}
-            decoded = json_format.decode(list(lines.values()), timezone, max_record_bytes)
-            decoded = decoded.with_columns(row=pl.Series(list(lines), dtype=pl.Int64))
-        else:
-            table = _read_table(path, READING_COLUMNS)
-            decoded = from_frame(_with_plain_numbers(path, table), timezone).with_columns(table["row"])
-    if decoded.is_empty():
+    total = 0
+    for file in files_in(path):
+        rows = bad = 0
+        with reading(file, dialect):
+            for decoded in _decode_file(file, dialect):
+                faults = decoded.filter(pl.col("reason").is_in(list(map(str, Fault))))
+                rows, bad, zoneless = rows + len(decoded), bad + len(faults), faults.filter(reason=Fault.NO_TIMEZONE)
+                if strict and len(faults) and (2 * bad > rows or len(zoneless)):
+                    _refuse(
+                        file, zoneless if len(zoneless) else faults.filter(reason=faults["reason"].mode().sort()[0])
+                    )
+                yield decoded.with_columns(file=pl.lit(str(file)))
+        total += rows
+    if not total:
         raise ConnectorError(f"{path} holds no readings")
-    faults = decoded.filter(pl.col("reason").is_not_null())
-    zoneless = faults.filter(reason=Fault.NO_TIMEZONE)
-    if 2 * len(faults) > len(decoded) or len(zoneless):
-        commonest = zoneless if len(zoneless) else faults.filter(reason=faults["reason"].mode().sort()[0])
-        _refuse(path, commonest)
-    return decoded
 
 
-def read_queries(path: Path, timezone: str | None = None) -> pl.DataFrame:
+def read_queries(path: Path, dialect: Dialect) -> pl.DataFrame:
     """entity, origin, variable and time. Every query must be sound, since every one must be answered."""
-    with _reading(path):
-        table = _read_table(path, QUERY_COLUMNS)
+    with reading(path, dialect):
+        table = pl.concat(
+            sheet.cells.select(ROW, REASON, **{name: find_column(path, sheet, name, "") for name in QUERY_COLUMNS})
+            for sheet in read_sheets(path, dialect, QUERY_COLUMNS)
+        )
         for name in ("origin", "time"):
-            times = read_times(table[name], timezone)
+            times = read_times(table[name], dialect)
             table = table.with_columns(times["time"].alias(name), reason=pl.col("reason").fill_null(times["reason"]))
         table = table.with_columns(pl.col("entity", "variable").cast(pl.String).str.strip_chars())
     nameless = pl.any_horizontal(pl.col("entity", "variable").fill_null("") == "")
@@ -57,6 +108,66 @@ def read_queries(path: Path, timezone: str | None = None) -> pl.DataFrame:
     if len(backwards := table.filter(pl.col("time") < pl.col("origin"))):
         raise ConnectorError(f"{path}: row {backwards['row'][0]} asks for a time before its origin")
     return table.select(QUERY_COLUMNS)
+
+
+def read_sheets(path: Path, dialect: Dialect, wanted: Sequence[str] = ()) -> Iterator[Sheet]:
+    if path.suffix.lower() in PARQUET:
+        yield from sheets.from_parquet(path)
+    elif kind_of(path) in DELIMITED:
+        with _text(path, dialect) as lines:
+            yield from sheets.from_text(path, lines, wanted)
+    else:
+        raise ConnectorError(
+            f"cannot tell the format of {path}; name it .csv, .tsv, .jsonl or .parquet, before any .gz or the like"
+        )
+
+
+def read_records(path: Path, dialect: Dialect) -> Iterator[tuple[int, bytes]]:
+    """Each with the line on which it starts."""
+    if kind_of(path) == ".json":
+        with _text(path, dialect) as text:
+            document = text.read(MAX_DOCUMENT_BYTES + 1)
+        if len(document) > MAX_DOCUMENT_BYTES:
+            raise ConnectorError(f"{path} is too large for one document; with a record to a line, name it .jsonl")
+        yield 1, document.encode()
+        return
+    with _text(path, dialect, "surrogateescape") as text:  # so that a stray byte costs only its own record
+        lines = ((row, line.encode(errors="surrogateescape")) for row, line in enumerate(text, 1) if line.strip())
+        yield from _messages(lines) if dialect.format == "hl7" else lines
+
+
+def _messages(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    first, message = 0, bytearray()
+    for row, line in lines:
+        if line.lstrip(b"\x0b\x1c\xef\xbb\xbf").startswith(b"MSH") and b"MSH" in message[:1000]:
+            yield first, bytes(message)
+            message.clear()
+        first = first if message else row
+        message += line
+    if message:
+        yield first, bytes(message)
+
+
+def _decode_file(path: Path, dialect: Dialect) -> Iterator[pl.DataFrame]:
+    kind = kind_of(path)
+    if kind not in RECORDS and not (kind == ".txt" and dialect.format != "json"):
+        table = Table(path, dialect)
+        yield from map(table.decode, read_sheets(path, dialect, table.wanted))
+        return
+    dialect = replace(dialect, format=RECORDS.get(kind) or dialect.format)
+    records, envelope = read_records(path, dialect), Message(None, path.name.partition(".")[0])
+    dialect = replace(
+        dialect, encoding="utf-8", max_bytes=4 * MAX_DOCUMENT_BYTES if kind == ".json" else dialect.max_bytes
+    )
+    while batch := list(islice(records, BATCH_RECORDS)):
+        rows, values = zip(*batch, strict=True)
+        decoded = decode(values, dialect, [envelope] * len(batch))
+        yield decoded.with_columns(row=pl.Series(rows, dtype=pl.Int64).gather(decoded["place"])).drop("place")
+
+
+def _text(path: Path, dialect: Dialect, errors: str = "strict") -> IO[str]:
+    opened = _OPENERS[suffix](path) if (suffix := path.suffix.lower()) in _OPENERS else path.open("rb")
+    return io.TextIOWrapper(opened, "utf-8-sig" if dialect.encoding == "utf-8" else dialect.encoding, errors)
 
 
 @contextmanager
@@ -83,78 +194,17 @@ def _refuse(path: Path, faults: pl.DataFrame) -> None:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path, dialect: Dialect) -> Iterator[None]:
+    """Turns what can go wrong with a file into a ConnectorError."""
     try:
         path.open("rb").close()
         yield
-    except OSError as error:
-        raise ConnectorError(f"cannot read {path}: {error.strerror or error}") from None
-    except UnicodeDecodeError:
-        raise ConnectorError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except UnicodeError:
+        raise ConnectorError(
+            f"{path} is not {dialect.encoding.upper()} text; save it as UTF-8, "
+            'or set input.encoding, such as to "cp1252" or "utf-16"'
+        ) from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile) as error:
+        raise ConnectorError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     except (pl.exceptions.PolarsError, csv.Error) as error:
         raise ConnectorError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
-
-
-def _read_table(path: Path, required: Sequence[str]) -> pl.DataFrame:
-    """The required columns and any of `retract` and `close`, with `row` and `reason`."""
-    match path.suffix.lower():
-        case ".parquet" | ".pq":
-            table = pl.read_parquet(path, glob=False).cast({pl.Categorical: pl.String, pl.Enum: pl.String})
-            names, row = table.columns, pl.int_range(1, pl.len() + 1)
-            notes = table.select(row=row, reason=pl.lit(None, pl.String))
-        case ".csv" | ".tsv" | ".txt":
-            names, table, notes = _read_delimited(path, required)
-        case _:
-            raise ConnectorError(f"cannot tell the format of {path}; use .parquet, .csv, .tsv or, for readings, .jsonl")
-    names = [name.strip().lower() for name in names]
-    if absent := [name for name in required if name not in names]:
-        raise ConnectorError(f"{path} has no column named {', '.join(absent)}; it needs {', '.join(required)}")
-    wanted = [name for name in (*required, "retract", "close") if name in names]
-    if repeated := [name for name in wanted if names.count(name) > 1]:
-        raise ConnectorError(f"{path} has two columns named {repeated[0]}")
-    return table.select(pl.nth(names.index(name)).alias(name) for name in wanted).hstack(notes)
-
-
-def _read_delimited(path: Path, required: Sequence[str]) -> tuple[list[str], pl.DataFrame, pl.DataFrame]:
-    """The header is the line, near the top, that names the most required columns; it also shows the separator."""
-    lines = path.read_text(encoding="utf-8-sig").split("\n", HEADER_SEARCH_LINES)
-    candidates = [
-        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-        for number, line in enumerate(lines[:HEADER_SEARCH_LINES])
-        for separator in ",;\t|"
-    ]
-    header, separator, names = max(candidates, key=lambda c: len({n.strip().lower() for n in c[2]} & {*required}))
-    body = io.StringIO("\n".join(lines[header + 1 :]))
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
-    rows, numbers, reasons = [], [], []
-    try:
-        for cells in reader:
-            # Blank rows, and the header again where files were joined, are not data.
-            if "".join(cells).strip() and cells != names:
-                rows.append([cell or None for cell in cells[: len(names)]] + [None] * (len(names) - len(cells)))
-                numbers.append(header + 1 + reader.line_num)
-                reasons.append(str(Fault.BAD_FIELD) if "".join(cells[len(names) :]).strip() else None)
-    except csv.Error:
-        after = numbers[-1] if numbers else header + 1
-        raise ConnectorError(f"{path} has a misplaced quotation mark after row {after}") from None
-    table = pl.DataFrame(rows, {str(place): pl.String for place in range(len(names))}, orient="row")
-    return names, table, pl.DataFrame({"row": numbers, "reason": reasons}, {"row": pl.Int64, "reason": pl.String})
-
-
-def _with_plain_numbers(path: Path, table: pl.DataFrame) -> pl.DataFrame:
-    if table["value"].dtype != pl.String:
-        return table
-    # Spreadsheets also export a true minus sign, and several kinds of space between thousands.
-    text = table["value"].str.normalize("NFKC").str.strip_chars().str.replace("\N{MINUS SIGN}", "-")
-    text = text.str.replace_all(" ", "").zip_with(text.str.contains(r"^[+-]?\d{1,3}( \d{3})+([.,]\d*)?$"), text)
-    commas = text.str.contains(r"^[+-]?[\d.]*\d,\d[\d,.]*([eE][+-]?\d+)?$")
-    if commas.any():
-        # "1,5" can only be a decimal comma. "1,234" could be either, and so could any mix of commas and points.
-        decimal = text.filter(commas).str.contains(r"^[+-]?[1-9]\d{0,2}(,\d{3})+$").not_().any()
-        if not decimal or text.str.contains(r"\d\.\d").any():
-            raise ConnectorError(
-                f"{path}: row {table['row'].filter(commas)[0]} has a comma in its value, which could mark decimals "
-                "or thousands; write numbers without thousands separators, such as 1234.5"
-            )
-        text = text.str.replace(",", ".")
-    return table.with_columns(value=text)

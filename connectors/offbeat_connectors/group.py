@@ -5,6 +5,7 @@ poll waits for a rebalance and a rebalance waits for the lock.
 """
 
 import asyncio
+import re
 import time
 from collections.abc import Collection, Mapping
 from typing import Protocol
@@ -36,12 +37,14 @@ class Handler(Protocol):
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     """A batch closes at `size` records, or `deadline` seconds after its first."""
 
-    def __init__(self, consumer: AIOKafkaConsumer, topic: str, size: int, deadline: float) -> None:
+    def __init__(
+        self, consumer: AIOKafkaConsumer, topics: list[str] | re.Pattern[str], size: int, deadline: float
+    ) -> None:
         self.consumer = consumer
         self.active: set[TopicPartition] = set()
         self.joined = False
         self.fetched_at = 0  # wall time of the newest batch's first record, in microseconds
-        self._topic, self.size, self.deadline = topic, size, deadline
+        self._topics, self.size, self.deadline = topics, size, deadline
         self._assigned: set[TopicPartition] | None = None  # awaiting adoption
         self._lock = asyncio.Lock()
         self._failure: Exception | None = None
@@ -50,7 +53,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def run(self, handler: Handler, stop: asyncio.Event) -> None:
         """Until `stop` is set; then lets the batch in hand finish, and releases."""
         self._handler = handler
-        self.consumer.subscribe([self._topic], listener=self)
+        if isinstance(self._topics, list):
+            self.consumer.subscribe(self._topics, listener=self)
+        else:
+            self.consumer.subscribe(pattern=self._topics.pattern, listener=self)
         work, stopping = asyncio.create_task(self._work()), asyncio.create_task(stop.wait())
         try:
             await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -130,7 +136,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 return polled, set(error.args[0])
             except UnicodeDecodeError:  # aiokafka can read nothing after it in its batch, so it cannot be set aside
                 raise ConnectorError(
-                    f'a record in "{self._topic}" has a header whose name is not UTF-8, as it must be; '
+                    f"a record in {', '.join(sorted({part.topic for part in self.active}))} has a header whose name "
+                    "is not UTF-8, as it must be; "
                     "mend its producer, and move the group's offsets past it"
                 ) from None
             if closes is None:

@@ -4,22 +4,21 @@ import asyncio
 import logging
 import random
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, OffsetAndMetadata, TopicPartition, errors
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, OffsetAndMetadata, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.partitioner import murmur2
 
 from offbeat_connectors.access import Access, Outage
+from offbeat_connectors.log import Log, Outgoing, Topic
 from offbeat_connectors.readings import ConnectorError
 
-MAX_RECORD_BYTES = 900 * 1024  # under the 1 MiB that brokers accept by default
 CLOSE_SECONDS = 3
 # A rebalance waits for every member to finish its batch and write its snapshots.
 REBALANCE_TIMEOUT_MS = 120_000
@@ -36,29 +35,16 @@ _CLOSING: set[asyncio.Task[None]] = set()
 logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
 
-class Outgoing(NamedTuple):
-    topic: str
-    value: bytes
-    key: bytes | None = None
-    partition: int | None = None
-    headers: list[tuple[str, bytes]] | None = None
-
-
-@dataclass(frozen=True)
-class Topic:
-    name: str
-    partitions: int
-    configs: Mapping[str, str] = field(default_factory=dict)
-
-
 @lru_cache(2**18)
 def _hash(key: bytes) -> int:
     """As Java's producer picks a partition."""
     return int(murmur2(key)) & 0x7FFFFFFF
 
 
-class Cluster:
+class Cluster(Log):
     """An admin client, two producers, and a source of consumers."""
+
+    name = "Kafka"
 
     def __init__(self, access: Access) -> None:
         self._connection = {"bootstrap_servers": access.bootstrap, "client_id": "offbeat"} | access.security()
@@ -67,7 +53,6 @@ class Cluster:
         self._producer, self._hauler = AIOKafkaProducer(**safely, compression_type="lz4"), AIOKafkaProducer(**safely)
 
     async def ensure(self, topics: Sequence[Topic]) -> dict[str, int]:
-        """Creates the topics that are missing. Returns each one's number of partitions."""
         existing = set(await self._admin.list_topics())
         if missing := [topic for topic in topics if topic.name not in existing]:
             brokers = len((await self._admin.describe_cluster())["brokers"])
@@ -80,7 +65,6 @@ class Cluster:
         return {topic.name: len(await self._producer.partitions_for(topic.name)) for topic in topics}
 
     async def send(self, records: Iterable[Outgoing]) -> list[int]:
-        """Returns the records' offsets once the brokers have every one, and raises if any was refused."""
         records, producer, counts = list(records), self._producer, {}
         for topic in {record.topic for record in records}:
             counts[topic] = len(await producer.partitions_for(topic))
@@ -106,12 +90,11 @@ class Cluster:
         return offsets
 
     async def haul(self, partition: TopicPartition, values: Iterable[bytes]) -> list[int]:
-        """Sends large records one by one, on a connection of their own, so that nothing urgent queues behind them."""
+        """One by one, on a connection of their own."""
         topic, number = partition
         return [(await self._hauler.send_and_wait(topic, value, partition=number)).offset for value in values]
 
     async def committed(self, group: str, partitions: Sequence[TopicPartition]) -> dict[TopicPartition, Any]:
-        """The OffsetAndMetadata of those partitions that have one."""
         while True:
             try:
                 found: dict[TopicPartition, OffsetAndMetadata] = await self._admin.list_consumer_group_offsets(
@@ -126,7 +109,6 @@ class Cluster:
             await asyncio.sleep(0.2)
 
     async def configs(self, topic: str) -> dict[str, str]:
-        """None at all, if this client may not see them."""
         (reply,) = await self._admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
         return {name: value for resource in reply.resources for name, value, *_ in resource[-1]}
 
@@ -135,7 +117,6 @@ class Cluster:
 
     @asynccontextmanager
     async def consumer(self, group: str | None = None, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
-        """Hands over raw bytes, commits nothing by itself, and raises rather than skip a gap."""
         consumer = AIOKafkaConsumer(
             **self._connection,
             group_id=group,
@@ -144,9 +125,8 @@ class Cluster:
             isolation_level="read_committed",
             partition_assignment_strategy=(RangePartitionAssignor,),
             rebalance_timeout_ms=REBALANCE_TIMEOUT_MS,
-            fetch_max_wait_ms=100,
             metadata_max_age_ms=10_000,
-            **options,
+            **{"fetch_max_wait_ms": 100} | options,
         )
         try:
             await consumer.start()
@@ -154,27 +134,11 @@ class Cluster:
         finally:
             await _close(consumer.stop())
 
-    async def has(self, topic: str) -> bool:
-        return topic in await self._admin.list_topics()
+    async def topics(self) -> list[str]:
+        return list(await self._admin.list_topics())
 
-    def read_all(self, partition: TopicPartition, start: int = 0) -> AsyncIterator[ConsumerRecord]:
-        """Everything that the partition holds now."""
-        return self._read(partition, start, forever=False)
-
-    def tail(self, partition: TopicPartition, start: int) -> AsyncIterator[ConsumerRecord]:
-        return self._read(partition, start, forever=True)
-
-    async def _read(self, partition: TopicPartition, start: int, *, forever: bool) -> AsyncIterator[ConsumerRecord]:
-        async with self.consumer(max_partition_fetch_bytes=8 * 2**20) as reader:
-            reader.assign([partition])
-            reader.seek(partition, start)
-            end = (await reader.end_offsets([partition]))[partition]
-            while forever or await reader.position(partition) < end:
-                try:
-                    for record in (await reader.getmany(timeout_ms=500)).get(partition, ()):
-                        yield record
-                except errors.OffsetOutOfRangeError:  # that part has been trimmed
-                    reader.seek(partition, (await reader.beginning_offsets([partition]))[partition])
+    async def partitions(self, topic: str) -> list[TopicPartition]:
+        return [TopicPartition(topic, number) for number in sorted(await self._producer.partitions_for(topic))]
 
     async def _start(self) -> None:
         await self._admin.start()

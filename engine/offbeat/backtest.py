@@ -1,17 +1,21 @@
 """Replays readings through the engine in time order, with event time standing in for the wall clock."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from offbeat.learning.drift import Episode
+from offbeat.arrays import NEVER
+from offbeat.episodes import Episode
 from offbeat.learning.versions import Event
 from offbeat.pipeline import Pipeline
 from offbeat.report.chronicle import Chronicle
 from offbeat.ticks import tick_period
+from offbeat_connectors.readings import READINGS
+from offbeat_connectors.spool import Spool
 
 OnProgress = Callable[[int, int], None]
 
@@ -23,7 +27,7 @@ def _period(column: str, length: int) -> pl.Expr:
 
 def replay(
     pipeline: Pipeline,
-    readings: pl.DataFrame,
+    readings: pl.DataFrame | Spool,
     queries: pl.DataFrame | None = None,
     on_progress: OnProgress = lambda done, total: None,
     chronicle: Chronicle | None = None,
@@ -34,29 +38,47 @@ def replay(
     entities do not affect each other, so any number of distinct origins costs few micro-batches. What is learned
     takes effect only between periods, so no forecast has learned from anything after its origin.
     """
-    forecast = pipeline.settings.forecast
+    forecast, done, now = pipeline.settings.forecast, 0, None
     length = min(tick_period(pipeline.settings), forecast.horizons[0] if queries is None else forecast.longest)
-    readings = readings.sort("time", maintain_order=True)
-    readings = readings.with_columns(period=_period("time", length))
-    if queries is None:
-        readings, asked = readings.with_columns(round=0), {}
-    else:
-        readings, queries = _in_rounds(readings, queries.with_columns(period=_period("origin", length)))
-        asked = _steps(queries)
-    fed, done, now = _steps(readings), 0, None
-    for step in sorted(fed.keys() | asked.keys()):
-        if step[0] != now:
+    blocks = (
+        readings.in_time_order(length) if isinstance(readings, Spool) else [readings.sort("time", maintain_order=True)]
+    )
+    for period, rows, asked in _turns(blocks, queries, length):
+        if period != now:
             pipeline.learn()
-        now, rows = step[0], readings[fed.get(step, slice(0))]
-        applied = pipeline.apply(rows, now)
+        applied = pipeline.apply(rows, now := period)
         if queries is None:
-            yield from (forecasts.table() for forecasts in pipeline.forecasts(now, throttle=False))
-        elif step in asked:
-            yield pipeline.engine.answer(queries[asked[step]])
+            for forecasts in pipeline.forecasts(now, throttle=False):
+                if chronicle:
+                    chronicle.note_forecasts(forecasts)
+                yield forecasts.table()
+        elif asked is not None:
+            names = pl.Series(list(map(pipeline.intake.glossary.variable, asked["variable"])), dtype=pl.String)
+            yield pipeline.engine.answer(asked.with_columns(variable=names)).with_columns(asked["variable"])
         done += len(rows)
         on_progress(done, len(readings))
         if chronicle:
             chronicle.note(pipeline.engine, applied, now, done / max(len(readings), 1))
+
+
+def _turns(
+    blocks: Iterable[pl.DataFrame], queries: pl.DataFrame | None, length: int
+) -> Iterator[tuple[int, pl.DataFrame, pl.DataFrame | None]]:
+    """The end of a period, some of its readings, and the queries to answer after them."""
+    left = None if queries is None else queries.with_columns(period=_period("origin", length))
+    for block in chain(blocks, [READINGS.to_frame()]):
+        readings, asked, own = block.with_columns(period=_period("time", length), round=0), {}, None
+        if left is not None:
+            due = pl.col("period") <= (readings["period"].max() if len(readings) else -NEVER)
+            (readings, own), left = _in_rounds(readings.drop("round"), left.filter(due)), left.filter(~due)
+            asked = _steps(own)
+        fed = _steps(readings)
+        for step in sorted(fed.keys() | asked.keys()):
+            yield (
+                step[0],
+                readings[fed.get(step, slice(0))],
+                own[asked[step]] if own is not None and step in asked else None,
+            )
 
 
 def _in_rounds(readings: pl.DataFrame, queries: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

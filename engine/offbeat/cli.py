@@ -1,5 +1,6 @@
 """The command line's grammar. The work is in `commands`, imported late so that help and typos answer at once."""
 
+import asyncio
 import logging
 import os
 import sys
@@ -21,7 +22,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-File = Annotated[Path, typer.Argument(help="Readings: .parquet, .csv, .tsv or .jsonl.", metavar="FILE")]
+File = Annotated[
+    Path,
+    typer.Argument(help="Readings: .csv, .tsv, .jsonl or .parquet, compressed or not, or a folder.", metavar="FILE"),
+]
 Config = Annotated[Path, typer.Option("--config", "-c", help="The settings file (TOML).")]
 ModelDir = Annotated[Path | None, typer.Option("--model", "-m", help="A folder written by `offbeat train`.")]
 
@@ -35,7 +39,7 @@ class Feed(StrEnum):
 def demo(
     feed: Annotated[Feed, typer.Argument(help="Real weather readings, or a simulated ward.")] = Feed.WEATHER,
     seconds: Annotated[float | None, typer.Option(min=0, help="Stop after replaying for this long.")] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="For /metrics and the API.")] = 8750,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For the page, /metrics and the API.")] = 8750,
 ) -> None:
     """Run the whole engine with no broker, and watch its forecasts."""
     from offbeat.demo.run import run_demo
@@ -44,8 +48,54 @@ def demo(
 
 
 @app.command()
+def feed(
+    config: Config,
+    beds: Annotated[int, typer.Option(min=1, max=500)] = 12,
+    speed: Annotated[float, typer.Option(min=1, help="Times real time.")] = 600,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
+) -> None:
+    """Send a simulated ward to the input topic, to try a deployment."""
+    settings = Settings.load(config)
+    from offbeat.demo.feed import feed
+
+    asyncio.run(feed(settings, beds, speed, seconds))
+
+
+@app.command()
+def init(
+    file: File,
+    timezone: Annotated[str | None, typer.Option(help='For times with no offset, such as "Europe/Paris".')] = None,
+    time_format: Annotated[str | None, typer.Option(help='Such as "%d/%m/%Y %H:%M".')] = None,
+    decimal: Annotated[str | None, typer.Option(help='"," or ".".')] = None,
+    encoding: Annotated[str | None, typer.Option(help='Such as "cp1252".')] = None,
+) -> None:
+    """Print settings inferred from a sample of readings."""
+    from offbeat.onboarding.proposal import propose
+
+    given = {"timezone": timezone, "time_format": time_format, "decimal": decimal, "encoding": encoding}
+    text, doubts = propose(file, {key: setting for key, setting in given.items() if setting})
+    sys.stdout.buffer.write(text.encode())
+    for doubt in doubts:
+        print(doubt, file=sys.stderr)
+
+
+@app.command()
+def check(
+    config: Config,
+    file: Annotated[Path | None, typer.Argument(help="Default: the live sources.", metavar="[FILE]")] = None,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long to listen to MQTT.")] = 10,
+) -> None:
+    """Show what would be understood and rejected in a sample of the input. Commits nothing."""
+    settings = Settings.load(config)
+    from offbeat.onboarding.check import check
+
+    if not asyncio.run(check(settings, file, seconds)):
+        raise UsageError("no reading was understood")
+
+
+@app.command()
 def run(config: Config, model: ModelDir = None) -> None:
-    """Serve forecasts from Kafka to Kafka."""
+    """Serve forecasts, with Kafka or with a journal of its own."""
     settings = Settings.load(config)
     logging.getLogger("offbeat").setLevel(settings.log_level.upper())
     _limit_threads()
@@ -135,7 +185,13 @@ def _models(config: Path, command: Literal["pin", "unpin", "rollback"] | None, v
 
 def _limit_threads() -> None:
     """Before the libraries load. Micro-batches are too small to share out, and idle pools spin on others' cores."""
-    for pool in ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
+    for pool in (
+        "POLARS_MAX_THREADS",
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "NUMBA_NUM_THREADS",
+    ):
         os.environ.setdefault(pool, "1")
 
 

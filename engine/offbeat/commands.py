@@ -4,6 +4,8 @@ import asyncio
 import json
 import tempfile
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import polars as pl
@@ -13,51 +15,61 @@ from offbeat import training
 from offbeat.backtest import replay, summarise
 from offbeat.errors import UsageError
 from offbeat.forecasts import FORECAST_TABLE
-from offbeat.history import History
-from offbeat.intake import Intake, count_reasons
+from offbeat.history import History, sample
+from offbeat.intake import ADVICE, SKIPS, Checked, Intake, count_reasons
 from offbeat.pipeline import Pipeline
+from offbeat.report.alerts import judge_rule
 from offbeat.report.chronicle import Chronicle
 from offbeat.report.render import render
 from offbeat.service import models as catalogue
 from offbeat.service import publish as publishing
 from offbeat.service import run as service
 from offbeat.service.releases import Command
-from offbeat.settings import KafkaSettings, Settings
+from offbeat.settings import Settings
 from offbeat.terminal import console, progress
 from offbeat.trained import TrainedModel
 from offbeat_connectors import files
+from offbeat_connectors.embedded import only_worker
+from offbeat_connectors.readings import READINGS
+from offbeat_connectors.spool import Spool
 
 
 def run(settings: Settings, model_dir: Path | None) -> None:
     training.check_model(settings)
-    asyncio.run(service.run(settings, _kafka(settings), _model(model_dir)))
+    with nullcontext() if settings.kafka else only_worker(settings.state_dir):
+        asyncio.run(service.run(settings, _model(model_dir)))
 
 
 def publish(file: Path, settings: Settings, speed: float | None) -> None:
-    kafka, decoded = _kafka(settings), _read(file, settings)
-    readable = decoded.filter(pl.col("reason").is_null())
-    _tell_rejected(decoded.filter(pl.col("reason").is_not_null()))
-    with progress("Publishing") as report:
-        asyncio.run(publishing.publish(readable, kafka, speed, report))
-    console.print(f'Sent {len(readable):,} readings to "{kafka.input}".')
+    """Names, units and values go as they are in the file, for the service to judge."""
+
+    def readable(decoded: pl.DataFrame) -> Checked:
+        unusable, skip = pl.col("reason").is_not_null(), pl.col("reason").is_in(SKIPS)
+        return Checked(decoded.filter(~unusable), decoded.filter(~skip), count_reasons(decoded.filter(skip)))
+
+    with _spooled(file, settings, readable) as readings, progress("Publishing") as report:
+        asyncio.run(publishing.publish(readings, settings, speed, report))
+    where = "Kafka" if settings.kafka else settings.state_dir
+    console.print(f'Sent {len(readings):,} readings to "{settings.topics.input}" in {where}.')
 
 
 def models(settings: Settings, command: Command | None, version: str | None) -> None:
-    kafka = _kafka(settings)
-    asyncio.run(catalogue.choose(kafka, command, version) if command else catalogue.show(kafka))
+    asyncio.run(catalogue.choose(settings, command, version) if command else catalogue.show(settings))
 
 
 def train(file: Path, settings: Settings, output: Path) -> None:
     training.check_model(settings)
     torch.set_num_threads(min(max(torch.get_num_threads() - 1, 1), 4))  # one core prepares the batches
-    checked = Intake(settings).check(_read(file, settings))
-    _tell_rejected(checked.rejected)
-    _make_folder(output)
+    (intake := Intake(settings)).glossary.check_units()
+    with _spooled(file, settings, intake.check, output) as spool:
+        readings = sample(spool, settings)
+    if len(readings) < len(spool):
+        console.print(f"Training on {len(readings):,} of {len(spool):,} readings: see training.max_readings.")
     with progress("Training") as report:
-        model = training.train(History.of(checked.readings, settings), settings, report)
+        model = training.train(History.of(readings, settings), settings, report)
     model.save(output)
-    known, met = len(model.encoder.scalers), checked.readings["variable"].drop_nulls().n_unique()
-    console.print(f"Saved model {model.version} to {output}: {known} variables, {len(checked.readings):,} readings.")
+    known, met = len(model.encoder.scalers), readings["variable"].drop_nulls().n_unique()
+    console.print(f"Saved model {model.version} to {output}: {known} variables, {len(readings):,} readings.")
     if met > known:
         console.print(f"{met - known} rarer variables found no room under model.max_variables, and get the baseline.")
 
@@ -65,49 +77,76 @@ def train(file: Path, settings: Settings, output: Path) -> None:
 def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path) -> None:
     torch.set_num_threads(1)
     pipeline, chronicle = Pipeline(settings, _model(model_dir)), Chronicle()
-    checked = pipeline.check(_read(file, settings))
-    _tell_rejected(checked.rejected)
-    asked = files.read_queries(queries, settings.input.timezone) if queries else None
-    _make_folder(output)
-    with progress("Replaying") as report, tempfile.TemporaryDirectory(dir=output) as scratch:
-        # Forecasts go to disk as they come, since they can outnumber the readings many times over.
+    asked = files.read_queries(queries, settings.dialect()) if queries else None
+    with _spooled(file, settings, pipeline.check, output) as readings:
+        with progress("Replaying") as report:
+            unanswered = _write_forecasts(replay(pipeline, readings, asked, report, chronicle), output)
+        rules = {
+            name: judge_rule(pipeline.engine.alarms.rules[name], pl.concat(parts), readings.scan())
+            for name, parts in chronicle.assessed.items()
+        }
+        page = render(pipeline, chronicle, readings.scan(), rules, file.name)
+    summary = summarise(pipeline) | {"unanswered": unanswered, "alerts": rules}
+    with files.replacing(output / "summary.json") as draft:
+        draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    with files.replacing(output / "report.html") as draft:
+        draft.write_text(page, encoding="utf-8")
+    console.print(f"Accepted {pipeline.accepted:,} readings; rejected {_listed(pipeline.rejected)}.")
+    if unanswered:
+        console.print(f"{unanswered:,} queries have no answer: no reading in the window, and unknown to the model.")
+    if summary["relative_mae"]:
+        console.print(f"Mean absolute error is {summary['relative_mae']:.3f} of persistence's.")
+    for name, found in rules.items():
+        shares = [found[side][key] for side in ("rule", "threshold") for key in ("precision", "recall")]
+        texts = ["none" if share is None else f"{share:.0%}" for share in shares]
+        console.print("Alert {}: precision {} and recall {}; a plain threshold has {} and {}.".format(name, *texts))
+    console.print(f"Results are in {output}; open {output / 'report.html'}.")
+
+
+def _write_forecasts(coming: Iterable[pl.DataFrame], output: Path) -> int:
+    """To disk as they come, since they can outnumber the readings many times over. Returns how many are null."""
+    with tempfile.TemporaryDirectory(dir=output) as scratch:
         parts: list[Path] = []
         tables, rows = [FORECAST_TABLE.to_frame()], 0
-        for table in replay(pipeline, checked.readings, asked, report, chronicle):
+        for table in coming:
             tables.append(table)
             if (rows := rows + len(table)) >= 500_000:
                 parts.append(Path(scratch) / f"{len(parts)}.parquet")
                 pl.concat(tables).write_parquet(parts[-1])
                 tables, rows = tables[:1], 0
         everything = pl.concat([*(pl.scan_parquet(part, glob=False) for part in parts), pl.concat(tables).lazy()])
-        unanswered = everything.select(pl.col("value").null_count()).collect().item()
         with files.replacing(output / "forecasts.parquet") as draft:
             everything.sink_parquet(draft)
-    summary = summarise(pipeline) | {"unanswered": unanswered}
-    with files.replacing(output / "summary.json") as draft:
-        draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-    with files.replacing(output / "report.html") as draft:
-        draft.write_text(render(pipeline, chronicle, checked.readings, file.name), encoding="utf-8")
-    console.print(f"Accepted {pipeline.accepted:,} readings; rejected {_listed(pipeline.rejected)}.")
-    if unanswered:
-        console.print(f"{unanswered:,} queries have no answer: no reading in the window, and unknown to the model.")
-    if summary["relative_mae"]:
-        console.print(f"Mean absolute error is {summary['relative_mae']:.3f} of persistence's.")
-    console.print(f"Results are in {output}; open {output / 'report.html'}.")
-
-
-def _kafka(settings: Settings) -> KafkaSettings:
-    if settings.kafka is None:
-        raise UsageError('this command needs a [kafka] table in the settings, with bootstrap = "host:port"')
-    return settings.kafka
+        return int(everything.select(pl.col("value").null_count()).collect().item())
 
 
 def _model(folder: Path | None) -> TrainedModel | None:
     return TrainedModel.load(folder) if folder else None
 
 
-def _read(file: Path, settings: Settings) -> pl.DataFrame:
-    return files.read_readings(file, settings.input.timezone, settings.limits.record_bytes)
+@contextmanager
+def _spooled(
+    file: Path, settings: Settings, check: Callable[[pl.DataFrame], Checked], output: Path | None = None
+) -> Iterator[Spool]:
+    """The whole file is read before any work starts, so that one refused half way has had no effect."""
+    left_out: Counter[str] = Counter()
+    first: list[dict[str, str]] = []
+
+    def usable(decoded: pl.DataFrame) -> pl.DataFrame:
+        checked = check(decoded)
+        left_out.update(count_reasons(checked.rejected) + checked.skipped)
+        if len(checked.rejected) and not first:
+            first.append(checked.rejected.row(0, named=True))
+        return checked.readings.select(*READINGS, "unit")
+
+    if output:
+        _make_folder(output)
+    with tempfile.TemporaryDirectory(dir=output, prefix=".offbeat-") as scratch:
+        spool = Spool(Path(scratch), map(usable, files.read_readings(file, settings.dialect())))
+        if left_out:
+            where = "".join(f" Row {row['row']} of {row['file']} {ADVICE[row['reason']]}." for row in first)
+            console.print(f"Rows left out: {_listed(left_out)}.{where}")
+        yield spool
 
 
 def _make_folder(folder: Path) -> None:
@@ -121,8 +160,3 @@ def _make_folder(folder: Path) -> None:
 
 def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} as {reason}" for reason, count in counts.most_common()) or "none"
-
-
-def _tell_rejected(rows: pl.DataFrame) -> None:
-    if len(rows):
-        console.print(f"Rows left out: {_listed(count_reasons(rows))}. The first is row {rows['row'][0]}.")

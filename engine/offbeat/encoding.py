@@ -31,6 +31,7 @@ class Scaler:
     step: float  # persistence's mean error
     fence: tuple[float, float]  # far outside everything seen in training
     trace: float  # for an amount, half a small real one: less than this is forecast as none
+    unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,10 @@ class Encoder:
         if nudge is not None:
             scalers[:, 0] += scalers[:, 1] * nudge[chosen]
         kinds, newest = (variables.is_amount(variable), variables.turn[variable]), series.newest[window]
-        table = features.view(np.float64).reshape(len(chosen), len(FEATURES))
-        zero, inputs, anchor, step, leans = _series(features, table, scalers, *kinds, newest, self.lookback, self.horizon)
+        table = features.view(np.float64).reshape(len(chosen), FEATURES.itemsize // 8)
+        zero, inputs, anchor, step, leans = _series(
+            features, table, scalers, *kinds, newest, self.lookback, self.horizon
+        )
         cells = series.start, series.time, series.value, series.row
         span, start, time, value, row = _cells(*cells, chosen, window, series.newest, zero, scalers, self.lookback)
 
@@ -191,7 +194,11 @@ def _cells(
         span[w, 0] = 1
     for s in range(len(chosen)):
         edges[s + 1] = edges[s] + start[chosen[s] + 1] - start[chosen[s]]
-    times, values, rows = np.empty(edges[-1], np.float32), np.empty(edges[-1], np.float32), np.empty(edges[-1], np.int64)
+    times, values, rows = (
+        np.empty(edges[-1], np.float32),
+        np.empty(edges[-1], np.float32),
+        np.empty(edges[-1], np.int64),
+    )
     for s in range(len(chosen)):
         w, first, to = window[s], np.uint64(start[chosen[s]]), np.uint64(edges[s])
         until, origin, per_unit, per_time = newest[w], zero[s], 1 / (3 * scalers[s, 1]), 1 / lookback
@@ -206,11 +213,15 @@ def _cells(
 
 @compiled
 def _questions(time: Ints, newest: Ints, lookback: int, horizon: int) -> tuple[vector.Floats, vector.Floats]:
-    """The last four features say how far each daily harmonic moves over the lead, so a daily cycle is linear in them."""
+    """The last four inputs say how far each daily harmonic moves over the lead: a daily cycle is linear in them."""
     position, inputs = np.empty(len(time), np.float32), np.empty((len(time), 9), np.float32)
     for q in range(len(time)):
         lead = min(max(time[q] - newest[q], 0), 2 * horizon)
-        ahead, (sine, cosine), (old_sine, old_cosine) = lead / horizon, _time_of_day(time[q]), _time_of_day(time[q] - lead)
+        ahead, (sine, cosine), (old_sine, old_cosine) = (
+            lead / horizon,
+            _time_of_day(time[q]),
+            _time_of_day(time[q] - lead),
+        )
         position[q], inputs[q, 0], inputs[q, 1] = 1 + lead / lookback, 2 * ahead - 1, vector.log(F(ahead + 0.03)) + 1
         inputs[q, 2], inputs[q, 3], inputs[q, 4] = sine, cosine, ahead
         inputs[q, 5], inputs[q, 6] = sine - old_sine, cosine - old_cosine

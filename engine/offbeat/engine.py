@@ -1,7 +1,7 @@
 """One journal partition's windows, forecasts and scores. No I/O and no clock.
 
 The state is a pure function of the batches applied, however they are grouped into calls. Only `forecast` takes the
-wall time, and it changes nothing but which entities are still owed a forecast.
+wall time, and it changes nothing but which entities are still owed a forecast, and which alerts are open.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from offbeat.alarms import Alarms
 from offbeat.arrays import NEVER, Flags, Ints, Records, joined, owners
 from offbeat.clocks import ROW, Clocks, Verdict
 from offbeat.entities import Entities
@@ -20,6 +21,7 @@ from offbeat.forecaster import Forecaster
 from offbeat.forecasts import FORECAST_TABLE, NUMBERS, Forecasts
 from offbeat.grid import Grid, Windows
 from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.recall import Recall
 from offbeat.scoring import Scorer, Scores
 from offbeat.sensors import MIN_READINGS, WHOLE_ENTITY
 from offbeat.settings import Settings
@@ -62,16 +64,19 @@ class Engine:
         self.store = WindowStore(settings.forecast.lookback, self.variables, settings.limits.entity_readings)
         self.scorer = Scorer(settings.forecast, self.variables)
         self.witness = Witness(settings.forecast, self.entities, self.variables)
+        self.alarms, self.recall = Alarms(settings), Recall()
         self.offset = -1  # of the last batch applied
         self.began = NEVER  # arrival time of the first batch
         self.ticker = Ticker(tick_period(settings))
         self.accepted = 0  # ever, from this journal partition
         self.next_record: dict[str, int] = {}  # by source, in order of first appearance
         self._untold: int | None = None  # the first offset whose evidence is still to be given
+        self._unscored: list[tuple[Records, Windows]] = []  # paused changes, and the windows as they stood
+        self._scores: list[Scores] = []
         self._queue: Ints = np.empty(0, np.int64)  # slots that were due when last sought, longest waiting first
 
     def apply(self, batches: Sequence[JournalBatch], *, testify: bool = True) -> Applied:
-        """Without `testify`, the evidence is kept for a later call."""
+        """Without `testify`, scores and evidence wait for a later call, since they cost less in bulk."""
         applied, first = Applied(), 0
         if self._untold is None:
             self._untold = self.offset + 1
@@ -87,6 +92,8 @@ class Engine:
         self._queue = self._queue[self.entities.table["waiting"][self._queue] != NEVER]  # some may have closed
         self.accepted += applied.accepted
         if testify:
+            self._score()
+            applied.scores, self._scores = self._scores, []
             applied.evidence, self._untold = self.witness.testify(self.began, self._untold, self.offset), None
         return applied
 
@@ -105,7 +112,7 @@ class Engine:
         if not len(self._queue):
             return None
         slots, self._queue = np.split(self._queue, [next(self._passes(self._queue[:PASS_WINDOWS])).stop])
-        forecasts = self._forecasts(slots, self.settings.forecast.horizons, now)
+        forecasts = self._forecasts(slots, self.settings.forecast.horizons, now, alerting=True)
         table["waiting"][slots], table["issued"][slots] = NEVER, now
         return forecasts
 
@@ -152,27 +159,39 @@ class Engine:
         return slots, np.where(issued > now, now, issued + self.settings.forecast.min_interval)
 
     def _passes(self, slots: Ints) -> Iterator[slice]:
-        cells, start = self.store.sizes(slots).cumsum(), 0
+        cells, start = self.store.sizes(slots).cumsum() if len(slots) else slots, 0
         while start < len(slots):
             fitting = int(np.searchsorted(cells, cells[start] + PASS_CELLS, side="right"))
             stop = min(fitting, start + PASS_WINDOWS)
             yield slice(start, stop)
             start = stop
 
-    def _forecasts(self, slots: Ints, horizons: tuple[int, ...], now: int) -> Forecasts:
+    def _forecasts(self, slots: Ints, horizons: tuple[int, ...], now: int, *, alerting: bool = False) -> Forecasts:
         windows, forecaster = self.windows(slots), self.forecaster
         series = forecaster.describe(windows, copy(self.variables))
+        names, queries = (
+            [self.entities.names[slot] for slot in slots.tolist()],
+            series.at_horizons(windows.origin, horizons),
+        )
+        if alerting and self.alarms.rules:
+            asked, count = self.alarms.questions(series, windows.origin), len(queries.time)
+            answers = forecaster.answer(series, Queries.concat([queries, *asked]))
+            assessments = self.alarms.assess(names, windows.origin, series, asked, answers.quantiles[count:])
+            answers = answers.first(count)
+        else:
+            answers, assessments = forecaster.answer(series, queries), []
         return Forecasts(
-            entities=[self.entities.names[slot] for slot in slots.tolist()],
+            entities=names,
             origins=windows.origin,
             horizons=horizons,
             series=series,
-            answers=forecaster.answer(series, series.at_horizons(windows.origin, horizons)),
+            answers=answers,
             model=forecaster.name,
             offset=self.offset,
             issued_at=now,
             waiting_since=self.entities.table["waiting"][slots],
             heard_at=self.entities.table["arrived"][slots],
+            assessments=assessments,
         )
 
     def _take(self, batches: Sequence[JournalBatch], applied: Applied) -> None:
@@ -209,6 +228,7 @@ class Engine:
         return numbers, fresh
 
     def _tick(self, arrival: int, applied: Applied) -> None:
+        self._score()
         used, table = self.entities.used(), self.entities.table
         table["idle"][used] += 1
         # The first tick may come just after a reading, so it does not count. An owed forecast does not delay expiry,
@@ -222,6 +242,7 @@ class Engine:
             expiring |= evicted
         if len(expired := used[expiring]):
             self._enact(self.clocks.forget(expired), applied)
+            self._score()
             self.store.clear(expired)
             self.entities.release(expired)
         if 2 * len(self.variables) > self.settings.limits.variables:
@@ -237,6 +258,7 @@ class Engine:
         numbers = self.variables.keep(used)
         for part in (self.store, self.clocks, self.scorer, self.witness):
             part.renumber(numbers)
+        self.recall = Recall()
 
     def _enact(self, verdict: Verdict, applied: Applied) -> None:
         applied.accepted += verdict.accepted
@@ -245,34 +267,34 @@ class Engine:
             rows, reasons = zip(*verdict.rejected, strict=True)
             self._reject(np.array(list(rows), ROW), reasons, applied)
         self.witness.see_changes(verdict.changes)
-        paused: list[Records] = []
-        windows: list[Windows] = []
-        cells = count = 0
-
-        def score() -> None:
-            changes, series = joined(paused, CHANGE), self.forecaster.describe(Windows.concat(windows), self.variables)
-            scores, settling = self.scorer.observe(changes, series, self.forecaster)
-            applied.scores.append(scores)
-            self.witness.see_strides(changes, series, scores, settling)
-            paused.clear()
-            windows.clear()
-
+        for close in verdict.changes.compress(verdict.changes["action"] == CLOSE) if self.alarms.rules else ():
+            self.alarms.close(self.entities.names[close["slot"]], int(close["time"]), int(close["before"]))
         for pausing, changes in _rounds(verdict.changes, self.scorer.pauses(verdict.changes)):
             slots = pausing["slot"].astype(np.int64)
             for part in self._passes(slots):
-                paused.append(pausing[part])
-                windows.append(self.store.cut(slots[part], pausing["before"][part]))
-                cells, count = cells + len(windows[-1].cells), count + len(windows[-1])
-                if cells >= PASS_CELLS or count >= PASS_WINDOWS:
-                    score()
-                    cells = count = 0
+                self._unscored.append((pausing[part], self.store.cut(slots[part], pausing["before"][part])))
+                waiting = [windows for _, windows in self._unscored]
+                if (
+                    sum(len(windows.cells) for windows in waiting) >= PASS_CELLS
+                    or sum(map(len, waiting)) >= PASS_WINDOWS
+                ):
+                    self._score()
             thinned, refused = self.store.write(changes)
             applied.thinned += thinned
             if len(refused):
                 applied.accepted -= len(refused)
                 self._reject(refused, ["too_many_readings"] * len(refused), applied)
-        if paused:
-            score()
+
+    def _score(self) -> None:
+        if self._unscored:
+            (paused, windows), self._unscored = zip(*self._unscored, strict=True), []
+            changes, series = joined(paused, CHANGE), self.forecaster.describe(Windows.concat(windows), self.variables)
+            scores, settling = self.scorer.observe(changes, series, self.forecaster)
+            self._scores.append(scores)
+            keys = self.entities.table["key"][changes["slot"]]
+            self.recall.add(keys[settling], scores.rows)
+            self.recall.forget(keys[changes["action"] == CLOSE])
+            self.witness.see_strides(changes, series, scores, settling)
 
     def _reject(self, rows: Records, reasons: Sequence[str], applied: Applied) -> None:
         """`rows` are ROW or CHANGE records."""

@@ -143,7 +143,9 @@ def _stretches(series: Series, opens: Ints, wanted: Flags) -> Records:
     chosen = np.flatnonzero(wanted[series.window] & (variables.kind[series.variable] != STATIC))
     rows, variable = np.zeros(len(chosen), STRETCH), series.variable[chosen]
     rows["variable"] = variable
-    _add_up(series.start, series.time, series.value, chosen, opens[series.window[chosen]], variables.turn[variable], rows)
+    _add_up(
+        series.start, series.time, series.value, chosen, opens[series.window[chosen]], variables.turn[variable], rows
+    )
     return rows.compress(rows["count"] > 0)
 
 

@@ -1,5 +1,6 @@
 """Regroups windows into series (one variable in one window) and describes each, a whole micro-batch at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from offbeat.variables import COUNTER, Variables
 from offbeat_models.compiled import compiled
 
 BELIEVED_RUN = 3  # readings in a row outside the fence; fewer are spikes, unless they are all there is
+# With no other fence, a reading is a spike if it lies this many times the size of the others away from them.
+WILD_AMONG_FEW, WILD = 200.0, 20.0
 # Their time constants are a quarter, one and three longest horizons.
 DECAYED = ("decayed_short", "decayed_medium", "decayed_long")
 # Differences from the last value. `slope` is per longest horizon.
@@ -26,6 +29,10 @@ class Queries:
     window: Ints
     variable: Ints
     time: Ints
+
+    @classmethod
+    def concat(cls, parts: Sequence["Queries"]) -> "Queries":
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def keep(self, kept: Flags) -> "Queries":
         return Queries(self.window[kept], self.variable[kept], self.time[kept])
@@ -59,7 +66,10 @@ class Series:
 
 
 def describe(windows: Windows, variables: Variables, forecast: ForecastSettings, fence: Floats | None = None) -> Series:
-    """`fence` is (variables, 2): the bounds outside which a reading may be left out as a spike."""
+    """`fence` is (variables, 2): the bounds outside which a reading may be left out as a spike.
+
+    Where they are NaN, each series is fenced by its own other readings.
+    """
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
     window, variable, start, time, value, row = _regroup(
@@ -112,7 +122,11 @@ def _summarise(start: Ints, time: Ints, value: Floats, newest: Ints, horizon: in
             moves, moved, before = moves + abs(values[i] - before), moved + (values[i] != before), values[i]
             lowest, highest, positive = min(lowest, change), max(highest, change), positive + (values[i] > 0)
             short, medium, long = short + quick * change, medium + middling * change, long + slow * change
-            short_weight, medium_weight, long_weight = short_weight + quick, medium_weight + middling, long_weight + slow
+            short_weight, medium_weight, long_weight = (
+                short_weight + quick,
+                medium_weight + middling,
+                long_weight + slow,
+            )
             trend, leverage = trend + middling * lag * change, leverage + middling * lag * lag
         previous, steps = max(count - 2, 0), max(count - 1, 1)
         own.last, own.previous, own.mean = last, values[previous] - last, total / count
@@ -135,17 +149,27 @@ def _median(items: Floats, spare: Floats, count: int) -> float:
         for i in range(count):
             items[below] = spare[above] = item = items[i]
             below, above = below + np.uint64(item < pivot), above + np.uint64(item > pivot)
-        up_to = count - np.int64(above)
+        up_to = count - int(np.int64(above))
         if rank < np.int64(below):
-            count, after = np.int64(below), pivot
+            count, after = int(np.int64(below)), pivot
         elif rank >= up_to:
-            count, rank = np.int64(above), rank - up_to
+            count, rank = int(np.int64(above)), rank - up_to
             for i in range(count):
                 items[i] = spare[i]
         else:
             for i in range(np.int64(above)):
                 after = min(after, spare[i])
             return float((pivot + after) / 2 if even and rank + 1 == up_to else pivot)
+
+
+@compiled
+def _own_fence(value: Floats, begin: int, end: int) -> tuple[float, float]:
+    """From all but the value furthest from zero. There is none where the others are all zero, as at dawn."""
+    largest = second = 0.0
+    for i in range(begin, end):
+        largest, second = max(largest, abs(value[i])), max(second, min(largest, abs(value[i])))
+    reach = second * (WILD if end - begin > BELIEVED_RUN else WILD_AMONG_FEW) if second else np.inf
+    return -reach, reach
 
 
 @compiled
@@ -180,6 +204,8 @@ def _regroup(
                 begin += 1
             if begin == end:
                 continue
+            if np.isnan(low):
+                low, high = _own_fence(value, begin, end)
             i = begin
             while kept == i < end and low <= value[np.uint64(i)] <= high:  # already in place
                 kept = i = i + 1

@@ -11,11 +11,12 @@ from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.baseline import NORMAL_SCORES, baselines
 from offbeat.errors import UsageError
 from offbeat.features import Queries, Series, describe
+from offbeat.glossary import MAX_MAGNITUDE
 from offbeat.grid import Windows
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
 from offbeat.tuning import EXPERTS, Tuning
-from offbeat.variables import STATIC, Variables, confined
+from offbeat.variables import LEVEL, STATIC, Variables, confined
 from offbeat_models import QUANTILES, Worker, vector
 from offbeat_models.compiled import compiled
 
@@ -54,6 +55,9 @@ class Answers:
     workings: Records  # WORKINGS
     quantiles: Floats  # (queries, QUANTILES) as blended and calibrated, but not brought into range
 
+    def first(self, count: int) -> "Answers":
+        return Answers(*(column[:count] for column in vars(self).values()))
+
 
 class Forecaster:
     """Never changed once made, so swapping one for another is atomic."""
@@ -76,7 +80,10 @@ class Forecaster:
         return tuned
 
     def describe(self, windows: Windows, variables: Variables) -> Series:
-        return describe(windows, variables, self.forecast, self.model.encoder.fence(variables) if self.model else None)
+        fence = self.model.encoder.fence(variables) if self.model else np.full((len(variables), 2), [-np.inf, np.inf])
+        # A declared range has had its say, and real amounts differ a thousandfold.
+        fence[(fence[:, 1] >= MAX_MAGNITUDE) & np.isinf(variables.high) & (variables.kind == LEVEL)] = np.nan
+        return describe(windows, variables, self.forecast, fence)
 
     def answer(self, series: Series, queries: Queries) -> Answers:
         variables, variable = series.variables, queries.variable
@@ -112,7 +119,9 @@ class Forecaster:
 
 
 @compiled
-def _adopt(outputs: vector.Floats, zero: Floats, scale: Floats, places: Ints, quantiles: Floats, modelled: Flags) -> None:
+def _adopt(
+    outputs: vector.Floats, zero: Floats, scale: Floats, places: Ints, quantiles: Floats, modelled: Flags
+) -> None:
     point = outputs.shape[1] == 1
     for i in range(len(places)):
         q, sound = places[i], True
@@ -158,7 +167,10 @@ def _blend(
         for k in range(len(QUANTILES)):
             quantiles[q, k] = value + tuning.stretch * (quantiles[q, k] - median)
         answers[0, q] = value = confined(value, low[v], high[v], turn[v])
-        answers[1, q], answers[2, q] = confined(lower, low[v], high[v], turn[v]), confined(upper, low[v], high[v], turn[v])
+        answers[1, q], answers[2, q] = (
+            confined(lower, low[v], high[v], turn[v]),
+            confined(upper, low[v], high[v], turn[v]),
+        )
         if 0 < turn[v] <= upper - lower:
             answers[1, q], answers[2, q] = low[v], high[v]
         working.experts[0] = own = (median - value + turn[v] / 2) % turn[v] - turn[v] / 2 if turn[v] else median - value

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import msgspec
 import numpy as np
 import polars as pl
 
+from offbeat.alarms import Assessment
 from offbeat.arrays import Ints
+from offbeat.episodes import EPOCH, to_datetime
 from offbeat.features import Series
 from offbeat.forecaster import Answers
 from offbeat_connectors.readings import TIME
@@ -20,11 +22,10 @@ FORECAST_TABLE = pl.Schema(
     {"entity": pl.String(), "origin": TIME, "variable": pl.String(), "time": TIME}
     | dict.fromkeys(NUMBERS, pl.Float64())
 )
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def to_datetime(micros: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=micros)
+def _datetimes(micros: Ints) -> list[datetime]:
+    return list(map(EPOCH.__add__, micros.astype("timedelta64[us]").tolist()))
 
 
 @dataclass(frozen=True)
@@ -41,39 +42,37 @@ class Forecasts:
     issued_at: int
     waiting_since: Ints  # per entity: arrival time of the oldest change that this forecast is the first to reflect
     heard_at: Ints  # per entity: arrival time of its newest reading
+    assessments: list[Assessment]
 
     def __len__(self) -> int:
         return len(self.entities)
 
     def messages(self) -> Iterator[dict[str, Any]]:
         series, answers = self.series, self.answers
-        seen = series.time[series.start[1:] - 1].tolist()
-        moments = {time: to_datetime(time) for time in set(seen)}
+        seen, names = _datetimes(series.time[series.start[1:] - 1]), series.variables.names
         columns = (
             column.reshape(-1, len(self.horizons)).tolist() for column in (answers.value, answers.lower, answers.upper)
         )
-        entries = [
-            (
-                series.variables.names[number],
-                {"last_seen": moments[time], "value": value, "lower": lower, "upper": upper},
-            )
+        entries: list[tuple[str, dict[str, Any]]] = [
+            (names[number], {"last_seen": time, "value": value, "lower": lower, "upper": upper})
             for number, time, value, lower, upper in zip(series.variable.tolist(), seen, *columns, strict=True)
         ]
         amounts = np.flatnonzero(series.variables.is_amount(series.variable))
-        for name in AMOUNT_NUMBERS:
+        for name in AMOUNT_NUMBERS if len(amounts) else ():
             rows = getattr(answers, name).reshape(-1, len(self.horizons))[amounts].tolist()
             for place, row in zip(amounts.tolist(), rows, strict=True):
                 entries[place][1][name] = row
         edges = np.searchsorted(series.window, np.arange(len(self) + 1)).tolist()
-        issued_at = to_datetime(self.issued_at)
-        for index, (entity, origin) in enumerate(zip(self.entities, self.origins.tolist(), strict=True)):
+        issued_at, width = to_datetime(self.issued_at), len(self.horizons) + 1
+        times = _datetimes((self.origins[:, None] + (0, *self.horizons)).ravel())
+        for index, entity in enumerate(self.entities):
             yield {
                 "entity": entity,
-                "origin": to_datetime(origin),
+                "origin": times[index * width],
                 "issued_at": issued_at,
                 "model": self.model,
                 "offset": self.offset,
-                "times": [to_datetime(origin + horizon) for horizon in self.horizons],
+                "times": times[index * width + 1 : (index + 1) * width],
                 "variables": dict(entries[edges[index] : edges[index + 1]]),
             }
 

@@ -13,9 +13,11 @@ from offbeat.grid import CELL, Windows
 from offbeat.settings import ForecastSettings, Settings
 from offbeat.store import thinning_period
 from offbeat.variables import AMOUNT, COUNTER, STATIC, Variables
-from offbeat_connectors.readings import CLOSE, RETRACT
+from offbeat_connectors.readings import CLOSE, READINGS, RETRACT
+from offbeat_connectors.spool import Spool
 from offbeat_models.compiled import compiled
 
+SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
 MAX_TARGETS = 256  # per window, so that a fast feed costs no more than a slow one
 # `entity` is any number that tells entities apart. `cycle` counts the training runs that came before the row did.
 LOGGED = np.dtype(
@@ -51,6 +53,18 @@ def settle(log: Records, variables: Variables, lookback: int) -> Records:
         .sort("entity", "time", "variable")
     )
     return log.take(standing["index"].to_numpy())
+
+
+def sample(readings: Spool, settings: Settings) -> pl.DataFrame:
+    """In order of arrival: all of them, or as many as `training.max_readings` in runs that keep most windows whole."""
+    rows, most = readings.scan().select(*READINGS, "arrived"), settings.training.max_readings
+    if len(readings) > most:
+        run = pl.col("time").dt.epoch("us") // (SEGMENT_LOOKBACKS * settings.forecast.lookback)
+        runs = rows.group_by("entity", run=run).len().collect(engine="streaming").sort("entity", "run")
+        runs = runs[np.random.default_rng(settings.seed).permutation(len(runs))]
+        chosen = runs.filter(pl.col("len").cast(pl.Int64).cum_sum() - pl.col("len") < most)
+        rows = rows.with_columns(run=run).join(chosen.lazy(), on=["entity", "run"], how="semi").head(2 * most)
+    return rows.collect(engine="streaming").sort("arrived")
 
 
 @dataclass(frozen=True)

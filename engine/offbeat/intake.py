@@ -3,20 +3,34 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from offbeat.durations import HOUR
+from offbeat.glossary import MAX_NAME_BYTES, Glossary
 from offbeat.journal import ENTRIES, JournalBatch, partitions_of
 from offbeat.settings import Settings
-from offbeat_connectors import json_format
-from offbeat_connectors.readings import SET, first_reason
+from offbeat_connectors import readings as faults
+from offbeat_connectors.decoding import decode
+from offbeat_connectors.readings import SET, Skip
 
-MAX_NAME_BYTES = 256
-MAX_MAGNITUDE = 1e30  # squares and sums of such values stay finite
-# Not the sender's fault, so counted and not dead-lettered.
-SKIPS = ("missing_value", "ignored_variable")
+# Each completes "the record ...".
+ADVICE = faults.ADVICE | {
+    "name_too_long": f"has an entity or a variable of over {MAX_NAME_BYTES} bytes",
+    "bad_unit": "has a unit that cannot be converted to its variable's; if they are the same, add it to unit_aliases",
+    "out_of_range": "has a value outside its variable's range; check the unit, or add a code for no value to missing",
+    "future": "is dated ahead of this host's clock; check the sender's clock and input.timezone",
+    "closed": "is dated at or before its entity's close",
+    "too_late": "is more than a look-back older than its entity's newest reading",
+    "clock_jump": "is more than a look-back ahead of its entity's other readings; check the sender's clock",
+    "too_many_entities": "names a new entity past limits.entities",
+    "too_many_variables": "names a new variable past limits.variables",
+    "too_many_readings": "is for a window that holds limits.entity_readings",
+}
+SKIPS = tuple(map(str, Skip))
+REASONS = tuple(str(reason) for reason in ADVICE if reason not in SKIPS)
 
 
 @dataclass(frozen=True)
@@ -33,55 +47,71 @@ class Checked:
         return int(self.readings["ambiguous"].sum())
 
 
+class Receipt(NamedTuple):
+    """For a sender."""
+
+    accepted: int
+    rejected: Counter[str]
+    skipped: Counter[str]
+    seconds: float  # of CPU time
+
+
 def count_reasons(rows: pl.DataFrame) -> Counter[str]:
     return Counter(dict(rows["reason"].value_counts().iter_rows())) if len(rows) else Counter()
 
 
 class Intake:
     def __init__(self, settings: Settings, partitions: int = 1) -> None:
-        self._settings = settings
+        self.glossary, self._dialect = Glossary(settings), settings.dialect()
         self._partitions = partitions
         self._tolerance = min(HOUR, settings.forecast.lookback // 4)
-        self._reason = _reason(settings)
 
     def decode(self, records: Sequence[bytes | None]) -> pl.DataFrame:
-        """One row per JSON record, with a `reason` where it is unusable."""
-        return json_format.decode(records, self._settings.input.timezone, self._settings.limits.record_bytes)
+        """At least one row per record, as [input] describes them, with a `reason` where it is unusable."""
+        return decode(records, self._dialect).drop("place")
 
     def check(self, decoded: pl.DataFrame, now: int | None = None) -> Checked:
-        """`now` is the wall clock in microseconds. Without it, as in a replay, no reading is too far in the future."""
-        reason = self._reason
-        if now is not None:
-            future = pl.col("time").dt.epoch("us") > now + self._tolerance
-            reason = reason.fill_null(pl.when(future).then(pl.lit("future")))
-        judged = decoded.with_columns(reason=reason)
-        if judged["reason"].null_count() == len(judged):
-            return Checked(judged.drop("reason"), judged.clear(), Counter())
-        skip = pl.col("reason").is_in(SKIPS)
-        good = judged.filter(pl.col("reason").is_null()).drop("reason")
-        return Checked(good, judged.filter(~skip), count_reasons(judged.filter(skip)))
+        """Gives readings their variables' own names and units.
+
+        `now` is the wall clock in microseconds. Without it, as in a replay, no reading is too far in the future.
+        """
+        found = self.glossary.understand(
+            decoded["variable"], decoded["value"].to_numpy(), decoded.get_column("unit", default=None)
+        )
+        is_set, times = decoded["action"].to_numpy() == SET, decoded["time"].to_physical().to_numpy()
+        cases = {
+            Skip.IGNORED: found.ignored,
+            "name_too_long": found.too_long | (decoded["entity"].str.len_bytes().to_numpy() > MAX_NAME_BYTES),
+            Skip.MISSING: is_set & found.missing,
+            "bad_unit": is_set & found.bad_unit,
+            "out_of_range": found.outside,
+            "future": times > (np.inf if now is None else now + self._tolerance),
+        }
+        columns = {column.name: column for column in decoded.get_columns()}
+        if found.variable is not None:
+            columns["variable"] = found.variable
+        if found.value is not None:
+            columns["value"] = pl.Series("value", found.value, nan_to_null=True)
+        reason, failed = columns.pop("reason"), np.array(list(cases.values()))
+        judged = pl.DataFrame(list(columns.values()))
+        if reason.null_count() == len(reason) and not failed.any():
+            return Checked(judged, decoded.clear(), Counter())
+        first = pl.Series([*map(str, cases), None]).gather(
+            np.where(failed.any(axis=0), failed.argmax(axis=0), len(cases))
+        )
+        reason = reason.cast(pl.String).fill_null(first)
+        skip, left = pl.col("reason").is_in(SKIPS), judged.with_columns(reason).filter(reason.is_not_null())
+        return Checked(judged.filter(reason.is_null()), left.filter(~skip), count_reasons(left.filter(skip)))
 
     def route(self, readings: pl.DataFrame, arrival: int) -> dict[int, JournalBatch]:
         """Checked readings, by the journal partition that owns each entity."""
-        absent = {name: pl.lit(None, dtype) for name, dtype in ENTRIES.items() if name not in readings.columns}
-        rows = (readings.with_columns(**absent) if absent else readings)[ENTRIES.names()]
+        given = readings.columns
+        absent = {name: pl.lit(None, dtype) for name, dtype in ENTRIES.items() if name not in given}
+        readings = readings.with_columns(**absent) if absent else readings
+        rows = pl.DataFrame(list(map(readings.get_column, ENTRIES)))
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}
         owners = partitions_of(rows["entity"].to_list(), self._partitions)
-        return {owner: JournalBatch(arrival, rows[np.flatnonzero(owners == owner)]) for owner in np.unique(owners).tolist()}
-
-
-def _reason(settings: Settings) -> pl.Expr:
-    variable, value, is_set = pl.col("variable"), pl.col("value"), pl.col("action") == SET
-    declared = settings.variables
-    missing = [(variable == name) & value.is_in(list(own.missing)) for name, own in declared.items() if own.missing]
-    outside = [(variable == name) & ~value.is_between(*own.range) for name, own in declared.items() if own.range]
-    outside += [(variable == name) & (value < 0) for name, own in declared.items() if own.kind in ("amount", "counter")]
-    cases = [
-        (pl.any_horizontal(pl.col("entity", "variable").str.len_bytes() > MAX_NAME_BYTES), "name_too_long"),
-        (is_set & pl.any_horizontal(~value.is_finite().fill_null(False), *missing), "missing_value"),
-        (pl.any_horizontal(value.abs() > MAX_MAGNITUDE, *outside), "out_of_range"),
-    ]
-    if settings.input.only_declared:
-        cases.insert(0, (~variable.is_in(pl.Series(list(declared), dtype=pl.String).implode()), "ignored_variable"))
-    return pl.col("reason").fill_null(first_reason(cases))
+        return {
+            owner: JournalBatch(arrival, rows[np.flatnonzero(owners == owner)]) for owner in np.unique(owners).tolist()
+        }

@@ -2,29 +2,25 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import get_args
+from dataclasses import astuple
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
+from offbeat.episodes import Episode
 from offbeat.forecasts import Forecasts
-from offbeat.intake import SKIPS, Checked, count_reasons
-from offbeat.learning.drift import Episode
+from offbeat.intake import REASONS, SKIPS, Checked, count_reasons
 from offbeat.learning.learner import Learner
 from offbeat.learning.versions import Action, Event
 from offbeat.scoreboard import Scoreboard
 from offbeat.settings import Settings
-from offbeat_connectors.readings import Fault
 
 LATENCY_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 30, 120)
-REASONS = (
-    *Fault,
-    *("name_too_long", "out_of_range", "future", "closed", "too_late", "clock_jump"),
-    *("too_many_entities", "too_many_variables", "too_many_readings"),
-)
 # Metric, the Tally's attribute, and help.
 _RECENT = (
     ("offbeat_forecast_mae", "mae", "Recent mean absolute error, in the variable's unit."),
@@ -37,7 +33,10 @@ _TOTALS = (
     ("offbeat_absolute_error", "error", "Sum of absolute errors."),
     ("offbeat_persistence_absolute_error", "naive_error", "Sum of persistence's absolute errors."),
     ("offbeat_covered", "covered", "Scored readings inside the published interval."),
+    ("offbeat_above_zero", "wet", "Scored readings of an amount that were above zero."),
+    ("offbeat_chance_squared_error", "brier", "Sum of squared errors of an amount's chance."),
 )
+DRIFT_KINDS = ("noise", "rate", "level", "error")
 
 
 class Metrics(Collector):
@@ -54,14 +53,15 @@ class Metrics(Collector):
             return Gauge(f"offbeat_{name}", meaning, labels, registry=registry)
 
         self.readings = counter("readings", "Readings, retractions and closes applied.")
-        self.rejected = counter("rejected", "Records dead-lettered.", "reason")
-        self.skipped = counter("skipped", "Missing values and ignored variables.", "reason")
+        self.rejected = counter("rejected", "Readings rejected, and their records dead-lettered.", "reason")
+        self.skipped = counter("skipped", "Missing values, and other rows that are no fault of their sender.", "reason")
         self.repeated = counter("repeated", "Readings dropped because a crash had them journalled twice.")
         self.thinned = counter("thinned", "Applied readings later thinned from their window.")
         self.resets = counter("entity_resets", "Entities reset by a run of consistently older readings.")
         self.evicted = counter("entities_evicted", "Barely seen entities forgotten early, to make room at a limit.")
         self.ambiguous = counter("ambiguous_times", "Readings whose local time came twice, as clocks went back.")
         self.host_clock = gauge("host_clock_suspect", "1 if this host's clock is probably wrong.")
+        self.mqtt_down = gauge("mqtt_disconnected", "1 if this worker should be connected to MQTT, and is not.")
         self.ready = gauge("ready", "1 if /readyz says so.")
         self.restoring = gauge("restoring_partitions", "Journal partitions whose windows are not yet whole.")
         self.restore_left = gauge("restoring_batches", "Journal batches left to replay after the snapshots loaded.")
@@ -87,6 +87,15 @@ class Metrics(Collector):
         self.training_failures = counter("training_failures", "Training runs that crashed, hung or diverged.")
         self.learner = gauge("learner_active", "1 if this worker hosts the Learner.")
         self.replay = gauge("replay_readings", "Readings in the Learner's replay store.")
+        self.drifting = gauge("drift_episodes_open", "Variables with an open drift episode.", "kind")
+        self.faults = gauge("sensor_faults_open", "Sensors that are stuck or silent.")
+        self.alerts = counter("alerts", "Forecast alerts opened.", "rule")
+        self.alerts_open = gauge("alerts_open", "Forecast alerts that are open.", "rule")
+        gauge("interval_level", "The coverage that intervals aim for.").set(settings.forecast.interval)
+        self._rules = list(settings.alerts)
+        for rule in self._rules:
+            self.alerts.labels(rule)
+        self.show_learner(None)
         self._serving: str | None = None
         self._episode_times: dict[tuple[str, str], int] = {}
         for action in get_args(Action):
@@ -125,6 +134,8 @@ class Metrics(Collector):
             if isinstance(item, Event):
                 self.decisions.labels(item.action).inc()
                 self.training_failures.inc(item.action == "failed")
+            elif item.rule:
+                self.alerts.labels(item.rule).inc(item.end is None)
             elif item.end is None:
                 self.episodes.labels(item.variable or "", item.kind).inc()
                 with self._lock:
@@ -133,12 +144,18 @@ class Metrics(Collector):
     def show_learner(self, learner: Learner | None) -> None:
         self.learner.set(learner is not None)
         self.replay.set(learner.replay.size if learner else 0)
+        self.faults.set(len(learner.progress.faults) if learner else 0)
+        kinds = [watch.open[2].kind for watch in learner.drift.watches.values() if watch.open] if learner else []
+        for kind in DRIFT_KINDS:
+            self.drifting.labels(kind).set(kinds.count(kind))
 
     def show_engines(self, engines: Sequence[Engine], model: str, now: int) -> None:
         self.entities.set(sum(len(engine.entities) for engine in engines))
         self.window_readings.set(sum(len(engine.store) for engine in engines))
         self.window_bytes.set(sum(engine.store.nbytes for engine in engines))
         self.held.set(sum(engine.clocks.held_count for engine in engines))
+        for rule in self._rules:
+            self.alerts_open.labels(rule).set(sum(len(engine.alarms.open[rule]) for engine in engines))
         if model != self._serving:
             self._serving = model
             self.model.clear()
@@ -148,6 +165,24 @@ class Metrics(Collector):
             for labels in [labels for labels, time in self._episode_times.items() if time < now - self._idle_limit]:
                 self.episodes.remove(*labels)
                 del self._episode_times[labels]
+
+    def pulse(self) -> tuple[float, list[float]]:
+        """The lag; and totals of readings, of forecasts, and of forecasts up to each bound of latency."""
+        return _values(self.lag)[0], [
+            *_values(self.readings),
+            *_values(self.forecasts),
+            *_values(self.latency, "_bucket"),
+        ]
+
+    def summary(self) -> dict[str, Any]:
+        """Sums, which can be added to other workers'."""
+        with self._lock:
+            tallies = [(name, astuple(tally)) for name, _, tally in self._scoreboard.tallies(recent=True)]
+        counts = {
+            kind: {one.labels["reason"]: one.value for one in _samples(counter, "_total") if one.value}
+            for kind, counter in (("rejected", self.rejected), ("skipped", self.skipped))
+        }
+        return counts | {"readings": _values(self.readings)[0], "model": self._serving, "tallies": tallies}
 
     def collect(self) -> Iterator[Metric]:
         for kind, described, recent in ((GaugeMetricFamily, _RECENT, True), (CounterMetricFamily, _TOTALS, False)):
@@ -159,3 +194,13 @@ class Metrics(Collector):
                     if (value := getattr(tally, attribute)) is not None:
                         family.add_metric((variable, horizon), value)
                 yield family
+
+
+def _samples(metric: Collector, suffix: str) -> list[Sample]:
+    return [
+        one for family in metric.collect() for one in family.samples if one.name in (family.name, family.name + suffix)
+    ]
+
+
+def _values(metric: Collector, suffix: str = "_total") -> list[float]:
+    return [one.value for one in _samples(metric, suffix)]

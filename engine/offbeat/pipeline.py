@@ -17,7 +17,7 @@ from offbeat.settings import Settings
 from offbeat.ticks import tick_period
 from offbeat.trained import TrainedModel
 from offbeat.training import check_model
-from offbeat_connectors.columns import from_frame
+from offbeat_connectors.columns import from_table
 
 
 class Pipeline:
@@ -27,11 +27,12 @@ class Pipeline:
         check_model(settings)
         self.settings = settings
         self.intake = Intake(settings)
+        self.intake.glossary.check_units()
         self.engine = Engine(settings, Forecaster(settings, model))
         self.learner = Learner(settings)
         if model:
             self.learner.give(model)
-        self.news = self.learner.news  # drift episodes and decisions about models, for the caller to take and clear
+        self.news = self.learner.news  # episodes and decisions about models, for the caller to take and clear
         self.scoreboard = Scoreboard(settings.forecast.horizons)
         self.accepted = 0
         self.thinned = 0
@@ -41,9 +42,9 @@ class Pipeline:
         self._now: int | None = None
 
     def feed(self, readings: pl.DataFrame | Sequence[bytes], now: int) -> list[Forecasts]:
-        """Takes JSON records, or a frame of entity, time, variable and value. Gives the forecasts now due."""
+        """Takes records, or a frame of entity, time, variable and value. Gives the forecasts now due."""
         if isinstance(readings, pl.DataFrame):
-            decoded = from_frame(readings, self.settings.input.timezone)
+            decoded = from_table(readings, self.settings.dialect())
         else:
             decoded = self.intake.decode(readings)
         self.apply(self.check(decoded, now).readings, now)
@@ -83,4 +84,6 @@ class Pipeline:
         batches = []
         while forecasts := self.engine.forecast(now, throttle=throttle):
             batches.append(forecasts)
+        self.news += self.engine.alarms.news
+        self.engine.alarms.news.clear()
         return batches

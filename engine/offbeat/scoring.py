@@ -32,7 +32,9 @@ _FORECAST = [
 ]
 PENDING = np.dtype(_FORECAST)
 SCORED = np.dtype([*_FORECAST, ("actual", np.float64)])
-_SCORED_PARTS = np.dtype([("forecast", np.void, PENDING.itemsize), ("actual", np.float64)])  # copied without a look inside
+_SCORED_PARTS = np.dtype(
+    [("forecast", np.void, PENDING.itemsize), ("actual", np.float64)]
+)  # copied without a look inside
 
 
 def stride(forecast: ForecastSettings) -> int:
@@ -96,7 +98,9 @@ class Scorer:
         settling = _first_complete(window, target + tolerance, complete_until, _next_of_same(slots))
         due, left = np.flatnonzero(settling >= 0), np.flatnonzero(settling < 0)
         owner = entity[window[left]]
-        self.keep(distinct, forecasts.take(left[np.argsort(owner, kind="stable")]), np.bincount(owner, None, len(distinct)))
+        self.keep(
+            distinct, forecasts.take(left[np.argsort(owner, kind="stable")]), np.bincount(owner, None, len(distinct))
+        )
 
         settling, target, tolerance = settling[due], target[due], tolerance[due]
         # Readings after a close belong to whoever comes next.
@@ -136,7 +140,17 @@ class Scorer:
         answers = forecaster.answer(series, queries)
         wanted = np.flatnonzero(~closing[queries.window] & (self._variables.kind[queries.variable] != STATIC))
         rows, asked = np.empty(len(wanted), PENDING), (queries.time, queries.variable, len(self._tolerances))
-        _note(rows, wanted, *asked, answers.value, answers.lower, answers.upper, answers.chance, answers.workings, series.features)
+        _note(
+            rows,
+            wanted,
+            *asked,
+            answers.value,
+            answers.lower,
+            answers.upper,
+            answers.chance,
+            answers.workings,
+            series.features,
+        )
         return rows, queries.window[wanted]
 
 
@@ -156,7 +170,12 @@ def _note(
 ) -> None:
     for i in range(len(rows)):
         row, q = rows[i], wanted[i]
-        row.time, row.variable, row.horizon, row.naive = time[q], variable[q], q % horizons, features[q // horizons].last
+        row.time, row.variable, row.horizon, row.naive = (
+            time[q],
+            variable[q],
+            q % horizons,
+            features[q // horizons].last,
+        )
         row.value, row.lower, row.upper, row.chance, row.workings = value[q], lower[q], upper[q], chance[q], workings[q]
 
 

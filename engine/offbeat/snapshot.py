@@ -15,11 +15,14 @@ import polars as pl
 from offbeat.arrays import NEVER, Flags, Records, owners
 from offbeat.clocks import ROW, Row
 from offbeat.engine import Engine
+from offbeat.episodes import Episode
+from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
-from offbeat.intake import Intake
+from offbeat.glossary import Glossary
 from offbeat.packing import pack, unpack
 from offbeat.settings import Settings
 from offbeat.store import CHANGE
+from offbeat.units import same_unit
 from offbeat_connectors.readings import SET
 
 log = logging.getLogger(__name__)
@@ -33,7 +36,10 @@ def _terms(settings: Settings) -> dict[str, Any]:
         "input.only_declared": settings.input.only_declared,
         "limits.entity_readings": settings.limits.entity_readings,
     } | {
-        f"variables.{name}": table.model_dump_json(exclude_defaults=True) for name, table in settings.variables.items()
+        f"variables.{name}": table.model_dump_json(
+            exclude_defaults=True, include={"kind", "range", "missing", "max_rate"}
+        )
+        for name, table in settings.variables.items()
     }
 
 
@@ -56,8 +62,10 @@ def freeze(engine: Engine) -> Callable[[], bytes]:
         "accepted": engine.accepted,
         "next_record": dict(engine.next_record),
         "terms": _terms(engine.settings),
+        "units": {name: own.unit for name, own in engine.settings.variables.items() if own.unit},
         "variables": list(engine.variables.names),
         "entities": list(engine.entities.slots),
+        "alerts": [vars(episode) for episode in engine.alarms.episodes()],
         "faults": [
             (int(places[slot]), variable, *fault)
             for slot, faults in engine.witness.sensors.open.items()
@@ -78,6 +86,11 @@ def freeze(engine: Engine) -> Callable[[], bytes]:
 def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) -> Engine:
     """What changed settings have outdated is left out, with a notice."""
     header, arrays = unpack(data, "snapshot")
+    for name, unit in header["units"].items():
+        if name in settings.variables and not same_unit(unit, settings.variables[name].unit):
+            raise StateError(
+                f'stored readings of {name} are in "{unit}"; keep that unit, or give the variable a new name'
+            )
     engine = Engine(settings, forecaster, header["variables"])
     engine.offset, engine.began, engine.accepted = header["offset"], header["began"], header["accepted"]
     engine.ticker.last, engine.ticker.behind_since = header["ticker"]
@@ -85,6 +98,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine.entities.add(header["entities"])
     engine.entities.table[:] = arrays["entities"]
     engine.entities.table["issued"] = NEVER  # it was another host's clock
+    engine.alarms.recall(Episode(**fields) for fields in header["alerts"])
     for row in arrays["held"].tolist():
         engine.clocks.hold(Row(*row))
     for place, variable, kind, start, value in header["faults"]:
@@ -119,11 +133,12 @@ def _restore_windows(engine: Engine, arrays: Mapping[str, Records], *, recheck: 
 
 
 def _still_valid(engine: Engine, cells: Records) -> Flags:
-    """Which readings Intake would accept today."""
-    names = pl.Series(engine.variables.names, dtype=pl.String).gather(cells["variable"].copy())
-    rows = pl.DataFrame({"variable": names, "value": cells["value"].copy()}).with_row_index()
-    checked = Intake(engine.settings).check(rows.with_columns(entity=pl.lit(""), action=SET, reason=None))
-    return np.isin(np.arange(len(cells)), checked.readings["index"])
+    """Which readings Intake would accept today. They are in their variables' units already."""
+    names = engine.variables.names
+    units = list(map(engine.variables.unit, names))
+    spelt, unit = (pl.Series(texts, dtype=pl.String).gather(cells["variable"].copy()) for texts in (names, units))
+    found = Glossary(engine.settings).understand(spelt, cells["value"].copy(), unit)
+    return ~(found.ignored | found.missing | found.outside)
 
 
 def _restore_pending(engine: Engine, arrays: Mapping[str, Records], changed: list[str]) -> int:

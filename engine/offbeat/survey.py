@@ -52,7 +52,9 @@ class Survey:
             centre, scale, width, fence = float(variables.low[number]) + turn / 2, turn / 4, turn, NO_FENCE
         # Two imagined moves of one scale stand in where there are few real ones.
         step = (float(moves.clip(max=width).sum()) + 2 * scale) / (len(moves) + 2)
-        return Scaler(name, int(variables.kind[number]), centre, scale, max(step, scale / 50), fence, trace)
+        return Scaler(
+            name, int(variables.kind[number]), centre, scale, max(step, scale / 50), fence, trace, variables.unit(name)
+        )
 
     def emphasis(self) -> Floats:
         """Each variable's weight in the loss: rare ones count for more per target, and for less in total."""

@@ -12,6 +12,7 @@ from offbeat.durations import format_duration
 from offbeat.encoding import Encoder
 from offbeat.errors import UsageError
 from offbeat.settings import Settings, VariableSettings
+from offbeat.units import same_unit
 from offbeat.variables import KINDS
 from offbeat_connectors.files import replacing
 from offbeat_models import Model, ModelError, storage
@@ -63,6 +64,9 @@ class TrainedModel:
         if encoder.horizon < settings.forecast.longest:
             return f'it was trained for forecast.horizons of up to "{format_duration(encoder.horizon)}"'
         for scaler in encoder.scalers:
-            if scaler.kind != KINDS[settings.variables.get(scaler.variable, VariableSettings()).kind]:
+            declared = settings.variables.get(scaler.variable, VariableSettings())
+            if not same_unit(scaler.unit, declared.unit):
+                return f'it was trained with variables.{scaler.variable}.unit = "{scaler.unit}"'
+            if scaler.kind != KINDS[declared.kind]:
                 return f'it was trained with variables.{scaler.variable}.kind = "{list(KINDS)[scaler.kind]}"'
         return None

@@ -30,7 +30,9 @@ def untuned(shape: tuple[int, ...]) -> Records:
     return table
 
 
-ADJUSTMENT = np.dtype([("weights", np.float64, EXPERTS), *((name, np.float64) for name in ("stretch", "floor", "chance"))])
+ADJUSTMENT = np.dtype(
+    [("weights", np.float64, EXPERTS), *((name, np.float64) for name in ("stretch", "floor", "chance"))]
+)
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,9 @@ class Variables:
     def find(self, names: pl.Series) -> Ints:
         return number_names(names, self._numbers)
 
+    def unit(self, name: str) -> str | None:
+        return self._declared[name].unit if name in self._declared else None
+
     def is_amount(self, variable: Ints) -> Flags:
         """A counter is forecast as the amounts by which it rises."""
         amounts: Flags = ((self.kind == AMOUNT) | (self.kind == COUNTER))[variable]

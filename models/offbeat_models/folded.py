@@ -109,12 +109,16 @@ class FoldedKAFNet:
             _array(pool.widen.get_parameter("bias")),
             _array(pool.narrow.weight.flatten()),
         )
-        self._timing = _array(pool.time_mix.weight[0]), F((pool.time_mix.bias + pool.narrow.get_parameter("bias")).item())
+        self._timing = (
+            _array(pool.time_mix.weight[0]),
+            F((pool.time_mix.bias + pool.narrow.get_parameter("bias")).item()),
+        )
         self._kernels = _array(pool.centres), _array(0.5 / (pool.log_widths.exp() + 1e-6) ** 2)
         gates = nn.functional.pad(pool.gates.sigmoid(), (0, model.embed.in_features - len(pool.gates)), value=1.0)
         self._embed = _Map.of(_unbiased(gates.diag()), _affine(model.embed))
         self._identity = _widened(model.identity + model.embed.bias)
         self._blocks = [_Block(block) for block in model.blocks if isinstance(block, FrequencyBlock)]
+        out: nn.Module
         if isinstance(model, KAFNet):
             head, mix = model.head, model.mix
             self._down, self._up = _Map.of(*map(_affine, mix.down)), _Map.of(_affine(mix.up))

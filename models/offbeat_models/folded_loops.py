@@ -67,7 +67,9 @@ def convolve(start: Ints, row: Ints, value: Floats, taps: Floats, bias: Floats, 
             a, b, d, had, steady, will = taps[c, 0], taps[c, 1], taps[c, 2], taps[c, 3], taps[c, 4], taps[c, TAPS - 1]
             steady, weight = steady + bias[c], narrow[c]
             for i in range(len(out)):
-                hidden = steady + b * own[i] + before[i] * (a * previous[i] + had) + after[i] * (d * following[i] + will)
+                hidden = (
+                    steady + b * own[i] + before[i] * (a * previous[i] + had) + after[i] * (d * following[i] + will)
+                )
                 out[i] += weight * max(hidden, F(0))
     return smooth
 

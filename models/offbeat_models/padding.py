@@ -36,7 +36,12 @@ class Padded:
     def __init__(self, sizes: Sizes, shape: Shape, device: torch.device, *, pinned: bool = False) -> None:
         windows, series, cells, queries = sizes
         whole = {"series_start": series + 1, "cell_row": cells}
-        whole |= {"series_window": series, "series_variable": series, "query_window": queries, "query_variable": queries}
+        whole |= {
+            "series_window": series,
+            "series_variable": series,
+            "query_window": queries,
+            "query_variable": queries,
+        }
         real: dict[str, tuple[int, ...]] = {
             "span": (windows, 2),
             "features": (series, shape.features),

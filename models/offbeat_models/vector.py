@@ -108,7 +108,9 @@ def _tile(typing: Any, *inputs: Any) -> Any:
 
 
 @compiled
-def multiply(left: Floats, first: int, rows: int, depth: int, right: Floats, start: Floats, out: Floats, floor: F) -> None:
+def multiply(
+    left: Floats, first: int, rows: int, depth: int, right: Floats, start: Floats, out: Floats, floor: F
+) -> None:
     """out[:rows] = max(start + left[first : first + rows, :depth] @ right[:depth], floor), in whole tiles.
 
     So `left` and `out` need spare rows up to a multiple of TILE_ROWS, and `right` has a multiple of TILE_COLUMNS
@@ -120,4 +122,4 @@ def multiply(left: Floats, first: int, rows: int, depth: int, right: Floats, sta
         raise ValueError("these shapes do not fit whole tiles")
     for row in range(0, rows, TILE_ROWS):
         for column in range(0, right.shape[1], TILE_COLUMNS):
-            _tile(left, right, start, out, first + row, row, column, depth, len(start) == 1, floor)  # type: ignore[call-arg,arg-type]
+            _tile(left, right, start, out, first + row, row, column, depth, len(start) == 1, floor)

@@ -18,6 +18,9 @@ from offbeat.packing import pack
 from offbeat.training import train
 from offbeat_connectors import chunks
 from offbeat_connectors.columns import from_frame
+from offbeat_connectors.database import Database
+from offbeat_connectors.embedded import FILE_NAME
+from offbeat_connectors.log import Outgoing, Topic
 from offbeat_models.backbones import BACKBONES
 
 TABLES = {"forecast": {"lookback": "6h", "horizons": ["1h"]}, "training": {"max_steps": 30}}
@@ -55,10 +58,18 @@ def main(folder):
         "learner": chunks.split(state.dump(pipeline.learner, offset=0, term=1))[0],
         "release": chunks.split(state.dump_release(pipeline.learner.release(term=1), with_model=True))[0],
     }
+    database = Database(folder / FILE_NAME)
+    database.ensure([Topic("journal", 1)])
+    database.append([Outgoing("journal", stored["journal"], b"key", 0, [("header", b"text")])])
+    database.mark("engine", {"journal": (1, "signed")})
+    database.close()
     for name, data in stored.items():
         (folder / name).write_bytes(data)
     expected |= {"released": numbers(pipeline.engine), "version": model.version}
-    expected |= {"pending": len(pipeline.engine.scorer.waiting(pipeline.engine.entities.used())[0]), "scores": len(evidence.scores)}
+    expected |= {
+        "pending": len(pipeline.engine.scorer.waiting(pipeline.engine.entities.used())[0]),
+        "scores": len(evidence.scores),
+    }
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 

@@ -40,7 +40,8 @@ def test_a_product_refuses_shapes_that_would_overrun_its_arrays():
 
 @pytest.mark.parametrize("name", ["kafnet", "kafnet-published"])
 @pytest.mark.parametrize(
-    ("variables", "options"), [(130, {}), (1, {"width": 4, "kernels": 0}), (57, {"width": 130, "heads": 5, "blocks": 2})]
+    ("variables", "options"),
+    [(130, {}), (1, {"width": 4, "kernels": 0}), (57, {"width": 130, "heads": 5, "blocks": 2})],
 )
 def test_folding_matches_the_dense_oracle_at_any_size(name, variables, options):
     shape = Shape(variables, 3, 2, 1)

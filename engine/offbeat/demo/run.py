@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import polars as pl
 import torch
@@ -12,10 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from offbeat import training
-from offbeat.api import Backend, Status, serving
 from offbeat.demo import ward, weather
 from offbeat.durations import format_duration
-from offbeat.forecasts import Forecasts, to_datetime
+from offbeat.engine import Engine
+from offbeat.episodes import Episode, to_datetime
+from offbeat.forecasts import Forecasts
 from offbeat.history import History
 from offbeat.intake import Intake
 from offbeat.learning.versions import Event
@@ -24,6 +26,8 @@ from offbeat.pipeline import Pipeline
 from offbeat.settings import Settings
 from offbeat.terminal import console, progress
 from offbeat.trained import TrainedModel
+from offbeat.web.api import serving
+from offbeat.web.backend import Backend, Status, Unavailable
 from offbeat_connectors.columns import from_frame
 
 TITLES = {
@@ -32,7 +36,8 @@ TITLES = {
 }
 TRAINING_SHARE = 0.25
 TRAINING_STEPS = 250
-STEP_SECONDS = 0.04  # wall time for one shortest horizon of event time
+STEP_SECONDS = 0.7  # wall time for one shortest horizon of event time
+HURRIED_STEPS = 400  # at full speed, so that there are soon scores and decisions to see
 PRINT_SECONDS = 5  # between tables, when the output is not a terminal
 
 
@@ -43,19 +48,21 @@ def run_demo(feed: str, seconds: float | None, port: int) -> None:
         source.SETTINGS
         | {"training": {"max_steps": TRAINING_STEPS}, "learning": {"every": "7d"}, "http": {"port": port}}
     )
-    readings = from_frame(source.readings(), None).sort("time", maintain_order=True)
+    readings = weather.readings() if feed == "weather" else ward.with_discharges(ward.readings())
+    readings = from_frame(readings, None).sort("time", maintain_order=True)
     console.print(TITLES[feed])
-    asyncio.run(_serve(Backend(settings, Metrics(settings)), readings, TITLES[feed], seconds))
+    asyncio.run(_serve(Backend(settings, Metrics(settings), title=TITLES[feed]), readings, seconds))
 
 
-async def _serve(backend: Backend, readings: pl.DataFrame, title: str, seconds: float | None) -> None:
+async def _serve(backend: Backend, readings: pl.DataFrame, seconds: float | None) -> None:
     async with serving(backend) as address:
+        console.print(f"Open {address} to watch.")
         split = readings["time"][int(len(readings) * TRAINING_SHARE)]
         past, future = readings.filter(pl.col("time") < split), readings.filter(pl.col("time") >= split)
         history = History.of(Intake(backend.settings).check(past).readings, backend.settings)
         with progress("Training KAFNet on the first quarter of the readings") as report:
             model = await _train(history, backend.settings, report)
-        await _Replay(backend, Pipeline(backend.settings, model), title, address).run(future, seconds)
+        await _Replay(backend, Pipeline(backend.settings, model), address).run(future, seconds)
 
 
 async def _train(history: History, settings: Settings, report: Callable[[int, int], None]) -> TrainedModel:
@@ -70,25 +77,32 @@ async def _train(history: History, settings: Settings, report: Callable[[int, in
     return await asyncio.to_thread(training.train, history, settings, on_progress)
 
 
+async def _refuse(body: bytes, source: str | None) -> NoReturn:
+    raise Unavailable("the demo has a feed of its own; `offbeat run` takes readings")
+
+
 class _Replay:
-    def __init__(self, backend: Backend, pipeline: Pipeline, title: str, address: str) -> None:
+    def __init__(self, backend: Backend, pipeline: Pipeline, address: str) -> None:
         self._metrics, self._pipeline = backend.metrics, pipeline
-        self._title, self._address = title, address
+        self._title, self._address, self._book = backend.title, address, backend.book
         self._turn = asyncio.Lock()  # the pipeline is used by one thread at a time
         self._now = 0
         self._latest: Event | None = None
         self._shown: tuple[Forecasts, int] | None = None
-        backend.status, backend.peek = lambda: Status(status="ready"), self._peek
+        backend.status, backend.catalogue = lambda: Status(status="ready"), lambda: pipeline.learner.catalogue
+        backend.visit_all, backend.submit = self._visit_all, _refuse
+        backend.visit = lambda entity, work: self._visit_all(lambda engines, now: work(engines[0], now))
 
     async def run(self, readings: pl.DataFrame, seconds: float | None) -> None:
         step, screen = self._pipeline.settings.forecast.horizons[0], Console()
         steps = readings.group_by(-(-pl.col("time").dt.epoch("us") // step) * step, maintain_order=True)
         ends, printed = time.monotonic() + (float("inf") if seconds is None else seconds), 0.0
         with Live(console=screen, auto_refresh=False) as live:
-            for (now,), rows in steps:
+            for count, ((now,), rows) in enumerate(steps):
                 began = time.monotonic()
                 async with self._turn:
-                    await asyncio.to_thread(self._step, rows, now)
+                    for episode in await asyncio.to_thread(self._step, rows, now):
+                        self._book.add(episode)
                 if began - printed >= (0.2 if screen.is_terminal else PRINT_SECONDS):
                     printed, table = began, self._table()
                     live.update(table, refresh=True)
@@ -96,14 +110,14 @@ class _Replay:
                         screen.print(table)
                 if time.monotonic() >= ends:
                     break
-                await asyncio.sleep(began + STEP_SECONDS - time.monotonic())
+                await asyncio.sleep(began + STEP_SECONDS * (count >= HURRIED_STEPS) - time.monotonic())
             live.update(self._table())
 
-    async def _peek(self, entity: str, horizons: Sequence[int]) -> Forecasts | None:
+    async def _visit_all(self, work: Callable[[list[Engine], int], Any]) -> Any:
         async with self._turn:
-            return await asyncio.to_thread(self._pipeline.engine.peek, entity, horizons, self._now)
+            return await asyncio.to_thread(work, [self._pipeline.engine], self._now)
 
-    def _step(self, rows: pl.DataFrame, now: int) -> None:
+    def _step(self, rows: pl.DataFrame, now: int) -> list[Episode]:
         began, self._now = time.monotonic(), now
         checked = self._pipeline.check(rows, now)
         self._metrics.count_checked(checked)
@@ -115,9 +129,11 @@ class _Replay:
         self._pipeline.learn()
         self._metrics.count_news(self._pipeline.news, now)
         self._latest = next((item for item in reversed(self._pipeline.news) if isinstance(item, Event)), self._latest)
+        episodes = [item for item in self._pipeline.news if isinstance(item, Episode)]
         self._pipeline.news.clear()
         self._metrics.show_learner(self._pipeline.learner)
         self._metrics.show_engines([self._pipeline.engine], self._pipeline.engine.forecaster.name, now)
+        return episodes
 
     def _table(self) -> Table:
         pipeline, horizons = self._pipeline, self._pipeline.settings.forecast.horizons
@@ -146,7 +162,7 @@ class _Replay:
             f"{to_datetime(self._now):%Y-%m-%d %H:%M} UTC, {pipeline.accepted:,} readings, model {forecasts.model}\n"
             + (f"Last decision: {event.version} {event.action}, {event.reason}\n" if event else "")
             + '"vs last" is the error over that of repeating the last value: below 1 is better.\n'
-            f"Metrics: {self._address}/metrics   Ctrl-C stops."
+            f"Live page: {self._address}   Ctrl-C stops."
         )
         return table
 

@@ -20,19 +20,21 @@ class Sign(NamedTuple):
     noise: float
     every_minutes: float
     possible: tuple[float, float]
+    unit: str
 
 
 SIGNS = {
-    "HR": Sign(84, 10, 9, 4, 15, (20, 250)),
-    "MAP": Sign(78, 7, -7, 5, 20, (20, 200)),
-    "RespRate": Sign(19, 2.5, 3, 2, 30, (2, 70)),
-    "SpO2": Sign(96, 1, -1.2, 0.9, 20, (50, 100)),
-    "Temp": Sign(37.1, 0.3, 0.45, 0.15, 120, (30, 43)),
-    "Lactate": Sign(2.2, 0.4, 0.6, 0.25, 360, (0.2, 20)),
+    "HR": Sign(84, 10, 9, 4, 15, (20, 250), "/min"),
+    "MAP": Sign(78, 7, -7, 5, 20, (20, 200), "mmHg"),
+    "RespRate": Sign(19, 2.5, 3, 2, 30, (2, 70), "/min"),
+    "SpO2": Sign(96, 1, -1.2, 0.9, 20, (50, 100), "%"),
+    "Temp": Sign(37.1, 0.3, 0.45, 0.15, 120, (30, 43), "°C"),
+    "Lactate": Sign(2.2, 0.4, 0.6, 0.25, 360, (0.2, 20), "mmol/L"),
 }
 SETTINGS: dict[str, Any] = {
     "forecast": {"lookback": "24h", "horizons": ["30m", "1h", "4h"], "min_interval": "0s"},
-    "variables": {name: {"range": sign.possible} for name, sign in SIGNS.items()},
+    "variables": {name: {"range": sign.possible, "unit": sign.unit} for name, sign in SIGNS.items()},
+    "alerts": {"low_map": {"variable": "MAP", "below": 65, "within": "2h"}},
 }
 
 
@@ -57,3 +59,9 @@ def readings(beds: int = 12, hours: float = 24 * 60, seed: int = 0) -> pl.DataFr
         time = START + (hour * HOUR).astype(np.int64) // SECOND * SECOND
         frames.append(pl.DataFrame({"entity": names.gather(stay), "time": time, "variable": name, "value": value}))
     return pl.concat(frames).cast({"time": TIME}).sort("time", maintain_order=True)
+
+
+def with_discharges(stays: pl.DataFrame) -> pl.DataFrame:
+    """Adds a close after each entity's last reading."""
+    closes = stays.group_by("entity", maintain_order=True).agg(pl.col("time").max(), close=True)
+    return pl.concat([stays, closes], how="diagonal").sort("time", maintain_order=True)

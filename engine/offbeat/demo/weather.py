@@ -11,12 +11,16 @@ from offbeat.errors import UsageError
 SETTINGS: dict[str, Any] = {
     "forecast": {"lookback": "48h", "horizons": ["1h", "3h", "6h"], "min_interval": "0s"},
     "variables": {
-        "humidity_pct": {"range": [0, 100]},
-        "wind_direction_deg": {"kind": "angle"},
-        "wind_speed_mph": {"range": [0, 250]},
-        "rain_in": {"kind": "amount"},
-        "visibility_mi": {"range": [0, 10]},
+        "temperature_f": {"unit": "°F"},
+        "dew_point_f": {"unit": "°F"},
+        "humidity_pct": {"range": [0, 100], "unit": "%"},
+        "wind_direction_deg": {"kind": "angle", "unit": "°"},
+        "wind_speed_mph": {"range": [0, 250], "unit": "mph"},
+        "rain_in": {"kind": "amount", "unit": "in"},
+        "pressure_mb": {"unit": "mbar"},
+        "visibility_mi": {"range": [0, 10], "unit": "mi"},
     },
+    "alerts": {"strong_wind": {"variable": "wind_speed_mph", "above": 18, "within": "3h"}},
 }
 _NAMES = {
     "temp": "temperature_f",

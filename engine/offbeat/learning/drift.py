@@ -4,16 +4,14 @@ A variable has at most one open episode. Opening one restarts all of its monitor
 found again by a slower signal.
 """
 
-import hashlib
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from offbeat.arrays import Floats, Ints, Records
 from offbeat.durations import SECOND
-from offbeat.forecasts import to_datetime
+from offbeat.episodes import Episode
 from offbeat.learning.monitor import Blocks, Monitor, Shift
 from offbeat.scoring import Scores
 from offbeat.sensors import SensorChange
@@ -27,22 +25,6 @@ HABIT_MEMORY = 50_000  # readings
 MAX_REPEATS = 0.4
 MAX_BURSTINESS = 2.5  # mean square gap over squared mean gap: 1 for a regular feed, 2 for random arrivals
 Sums = tuple[Ints, Floats, Floats, Floats]  # time, count, sum and squares
-
-
-@dataclass(frozen=True)
-class Episode:
-    kind: str
-    variable: str | None
-    entity: str | None
-    start: int
-    end: int | None
-    description: str
-
-    def message(self) -> dict[str, Any]:
-        """An episode is published when it opens and when it ends, under one id."""
-        identity = hashlib.sha256(repr((self.kind, self.variable, self.entity, self.start)).encode()).hexdigest()[:16]
-        times = {"start": to_datetime(self.start), "end": None if self.end is None else to_datetime(self.end)}
-        return {"id": identity, "state": "open" if self.end is None else "ended", **vars(self), **times}
 
 
 @dataclass

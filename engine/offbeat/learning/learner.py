@@ -11,10 +11,11 @@ import numpy as np
 import polars as pl
 
 from offbeat.arrays import Ints
+from offbeat.episodes import Episode
 from offbeat.errors import StateError
 from offbeat.evidence import Evidence
 from offbeat.forecaster import BASELINE, Forecaster
-from offbeat.learning.drift import Drift, Episode, Watch
+from offbeat.learning.drift import Drift, Watch
 from offbeat.learning.jobs import Job, Outcome, Trial
 from offbeat.learning.replay import Replay
 from offbeat.learning.tuner import Tuner

@@ -3,11 +3,10 @@
 import numpy as np
 
 from offbeat.arrays import Ints, Records, joined
-from offbeat.history import LOGGED, settle
+from offbeat.history import LOGGED, SEGMENT_LOOKBACKS, settle
 from offbeat.settings import Settings
 from offbeat.variables import Variables, renumbered
 
-SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
 KEPT_SHARE = 0.8  # of the limit, after making room
 
 

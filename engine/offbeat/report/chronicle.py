@@ -1,8 +1,9 @@
-"""What a backtest notes as it goes, for the report: error over time, and a few example forecasts."""
+"""What a backtest notes as it goes, for the report: error over time, alerts, and a few example forecasts."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
 from offbeat.arrays import Floats, Ints, with_room
 from offbeat.engine import Applied, Engine
@@ -26,6 +27,7 @@ class Chronicle:
 
     def __init__(self) -> None:
         self.examples: list[Example] = []
+        self.assessed: dict[str, list[pl.DataFrame]] = {}  # by alert rule
         self._ends: dict[int, int] = {}  # the newest time in each bucket
         self._sums: Floats = np.zeros((0, BUCKETS, 4))  # by variable: count, error, persistence's error, covered
 
@@ -43,6 +45,12 @@ class Chronicle:
             np.add.at(self._sums[:, bucket], scores.rows["variable"], np.stack(columns, axis=1))
         if share_done * (EXAMPLES + 1) >= len(self.examples) + 1 and len(self.examples) < EXAMPLES:
             self._take_example(engine, now)
+
+    def note_forecasts(self, forecasts: Forecasts) -> None:
+        for one in forecasts.assessments:
+            entities = pl.Series(forecasts.entities, dtype=pl.String).gather(one.window)
+            columns = {"entity": entities, "origin": forecasts.origins[one.window], "last": one.last, "open": one.open}
+            self.assessed.setdefault(one.rule, []).append(pl.DataFrame(columns))
 
     def timeline(self) -> tuple[Ints, Floats, Floats]:
         """Times, with error over persistence's (a geometric mean over variables) and coverage (their median)."""

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from offbeat.arrays import Floats
 from offbeat.durations import DAY, HOUR, SECOND
-from offbeat.forecasts import to_datetime
+from offbeat.episodes import to_datetime
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 14, 14, 24  # margins
 _TIME_STEPS = [SECOND * s for s in (1, 10, 60, 300, 900)] + [HOUR * h for h in (1, 3, 6, 12)]

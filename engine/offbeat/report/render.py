@@ -9,8 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from offbeat.counters import rises
 from offbeat.durations import format_duration
-from offbeat.forecasts import to_datetime
-from offbeat.learning.drift import Episode
+from offbeat.episodes import Episode, to_datetime
 from offbeat.learning.versions import Event
 from offbeat.pipeline import Pipeline
 from offbeat.report.chronicle import Chronicle, Example
@@ -23,8 +22,8 @@ MAX_DOTS = 400
 SHOWN_HORIZONS = 4  # of history before an example's origin
 
 
-def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.DataFrame, title: str) -> str:
-    """`readings` are the checked ones, for drawing under the examples."""
+def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.LazyFrame, rules: dict[str, Any], title: str) -> str:
+    """`readings` are the checked ones, as a Spool has them, for drawing under the examples."""
     environment = Environment(
         loader=PackageLoader("offbeat.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -34,7 +33,7 @@ def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.DataFrame, tit
     for variable, horizon, tally in board.tallies():
         tallies.setdefault(variable, {"all": board.overall(variable)})[horizon] = tally
     # An episode is heard of when it opens and again when it ends.
-    episodes = list({item.message()["id"]: item for item in pipeline.news if isinstance(item, Episode)}.values())
+    episodes = list({item.id: item for item in pipeline.news if isinstance(item, Episode)}.values())
     events = [item for item in pipeline.news if isinstance(item, Event)]
     times, ratios, coverages = chronicle.timeline()
     timeline = len(times) > 1 and {
@@ -54,7 +53,8 @@ def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.DataFrame, tit
         tallies=tallies,
         timeline=timeline,
         drifts=[episode for episode in episodes if episode.entity is None],
-        faults=[episode for episode in episodes if episode.entity is not None],
+        faults=[episode for episode in episodes if episode.entity is not None and not episode.rule],
+        rules=rules,
         changes=[event for event in events if event.action in ("promoted", "rolled back", "failed")],
         decisions=Counter(event.action for event in events),
         examples=[_drawn(example, readings) for example in chronicle.examples],
@@ -62,17 +62,19 @@ def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.DataFrame, tit
     )
 
 
-def _drawn(example: Example, readings: pl.DataFrame) -> dict[str, Any]:
+def _drawn(example: Example, readings: pl.LazyFrame) -> dict[str, Any]:
     forecasts = example.forecasts
     variables, number = forecasts.series.variables, forecasts.series.variable[example.place]
     origin, longest = int(forecasts.origins[0]), forecasts.horizons[-1]
     own = (
         readings.filter(entity=forecasts.entities[0], variable=variables.names[number])
+        .sort("arrived")
         .select("value", "action", time=pl.col("time").dt.epoch("us"))
         .filter(pl.col("time").is_between(origin - SHOWN_HORIZONS * longest, origin + longest))
         .unique("time", keep="last")
         .filter(action=SET)
         .sort("time")
+        .collect()
     )
     seen, values = own["time"].to_numpy(writable=True), own["value"].to_numpy(writable=True)
     if variables.kind[number] == COUNTER:

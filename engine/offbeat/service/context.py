@@ -12,7 +12,7 @@ from aiokafka import TopicPartition
 
 from offbeat.metrics import Metrics
 from offbeat.settings import KafkaSettings, Settings
-from offbeat_connectors.kafka import MAX_RECORD_BYTES, Cluster, Outgoing
+from offbeat_connectors.log import MAX_RECORD_BYTES, Log, Outgoing
 
 log = logging.getLogger("offbeat")
 Result = TypeVar("Result")
@@ -36,16 +36,20 @@ class Compute:
 class Context:
     settings: Settings
     kafka: KafkaSettings
-    cluster: Cluster
+    cluster: Log
     metrics: Metrics
     partitions: int  # of the journal
     compute: Compute = field(default_factory=lambda: Compute("engine"))
 
-    def dead_letter(self, record: bytes | None, reason: str, topic: str, partition: int, offset: int) -> Outgoing:
+    def dead_letter(
+        self, record: bytes | None, reason: str, topic: str, partition: int, offset: int, key: bytes | None = None
+    ) -> Outgoing:
         """The record as it came, so that it can be mended and sent again. Headers say why and from where."""
         facts = {"reason": reason, "topic": topic, "partition": partition, "offset": offset, "size": len(record or b"")}
-        headers = [(f"offbeat.{name}", str(fact).encode()) for name, fact in facts.items()]
-        return Outgoing(self.kafka.dead_letter_topic, (record or b"")[:MAX_RECORD_BYTES], headers=headers)
+        headers = [(f"offbeat.{name}", str(fact)[:1024].encode()) for name, fact in facts.items()]
+        return Outgoing(
+            self.kafka.dead_letter_topic, (record or b"")[:MAX_RECORD_BYTES], key and key[:1024], headers=headers
+        )
 
     def report_gap(self, partition: TopicPartition, wanted: int, earliest: int) -> None:
         log.error(

@@ -12,25 +12,27 @@ commit. Now and again, after a report: snapshot, in the background.
 
 import asyncio
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from itertools import compress
 
-from aiokafka import ConsumerRecord, TopicPartition, errors
+from aiokafka import ConsumerRecord, TopicPartition
 
 from offbeat import snapshot
-from offbeat.api import Status, Unavailable
 from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
 from offbeat.forecasts import Forecasts
 from offbeat.journal import JournalBatch, partitions_of
-from offbeat.service.context import Compute, Context, log, wall_clock
-from offbeat.service.intake_loop import parse_source
-from offbeat.service.owners import Owner
+from offbeat.service import alerts
+from offbeat.service.context import Compute, Context, Result, log, wall_clock
+from offbeat.service.doorway import origin
+from offbeat.service.owners import Owner, signatures
 from offbeat.service.releases import Served
 from offbeat.service.snapshots import Snapshots
-from offbeat_connectors import json_format
+from offbeat.web.backend import Status, Unavailable
+from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.group import Member, Polled
-from offbeat_connectors.kafka import MAX_RECORD_BYTES, Outgoing
+from offbeat_connectors.log import MAX_RECORD_BYTES, Outgoing
 
 POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
@@ -40,8 +42,7 @@ REPORT_SECONDS, REPORT_BATCHES = 0.5, 32  # whichever comes first
 # but not before a second's work has been done for this many of its bytes.
 REPLAY_SECONDS = 3.0
 SAVED_BYTES_PER_SECOND = 30e6
-LOOKUP_SECONDS = 5.0
-Issued = list[tuple[Forecasts, list[Outgoing]]]
+Issued = tuple[list[Forecasts], list[Outgoing]]
 
 
 @dataclass
@@ -126,6 +127,10 @@ class EngineLoop:
         if restored.data:
             engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
         engine.offset = restored.resume_at - 1
+        if engine.alarms.rules:  # which may have opened and ended since the snapshot
+            published = await alerts.latest(context)
+            homes = partitions_of([episode.entity or "" for episode in published], context.partitions)
+            engine.alarms.recall(compress(published, homes == partition.partition))
         return Owned(engine, restored.end - 1, snapshots)
 
     async def handle(self, polled: Polled) -> None:
@@ -156,20 +161,19 @@ class EngineLoop:
         self._parked, self.owned = {}, {}
         self._context.metrics.show_engines([], self._served.forecaster.name, wall_clock())
 
-    async def peek(self, entity: str, horizons: Sequence[int]) -> Forecasts | None:
-        """Asks Kafka who the owner is each time, since a worker that has stalled does not know what it has lost."""
+    async def visit(self, entity: str, work: Callable[[Engine, int], Result]) -> Result:
+        """Asks who the owner is each time, since a worker that has stalled does not know what it has lost."""
         context = self._context
         partition = TopicPartition(context.kafka.own("journal"), int(partitions_of([entity], context.partitions)[0]))
-        try:
-            async with asyncio.timeout(LOOKUP_SECONDS):
-                marks = await context.cluster.committed(context.kafka.own("engine"), [partition])
-        except (TimeoutError, errors.KafkaError):
-            raise Unavailable("Kafka is not answering") from None
-        self._owner.insist_on(marks[partition].metadata if marks else "")
+        self._owner.insist_on((await signatures(context, [partition])).get(partition, ""))
         owned = self.owned.get(partition)
         if owned is None or not owned.restored:
             raise Unavailable("that entity's partition is moving")
-        return await context.compute(owned.engine.peek, entity, horizons, wall_clock())
+        return await context.compute(work, owned.engine, wall_clock())
+
+    async def visit_all(self, work: Callable[[list[Engine], int], Result]) -> Result:
+        engines = [owned.engine for owned in self.owned.values() if owned.restored]
+        return await self._context.compute(work, engines, wall_clock())
 
     def _step(self, polled: Polled) -> Issued:
         for owned in self.owned.values():
@@ -178,7 +182,7 @@ class EngineLoop:
             self._apply(partition, records)
         # The rest of a replay comes first, so that the worker is ready sooner.
         replaying = polled and not all(owned.restored for owned in self.owned.values())
-        return [] if replaying else self._forecast(throttle=True)
+        return ([], []) if replaying else self._forecast(throttle=True)
 
     def _apply(self, partition: TopicPartition, records: list[ConsumerRecord]) -> None:
         owned, began = self.owned[partition], time.thread_time()
@@ -202,28 +206,31 @@ class EngineLoop:
         if len(applied.rejected):
             origins = applied.rejected.select("reason", "source", "record").iter_rows()
             unsent += [
-                context.dead_letter(data, reason, *parse_source(source), offset)
-                for data, (reason, source, offset) in zip(json_format.encode(applied.rejected), origins, strict=True)
+                context.dead_letter(data, reason, *origin(source, record))
+                for data, (reason, source, record) in zip(json_format.encode(applied.rejected), origins, strict=True)
             ]
 
     def _forecast(self, throttle: bool) -> Issued:
         """One pass of each Engine. Also notes how long it is until the next is due."""
         topic, now = self._context.kafka.output, wall_clock()
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
-        issued = [
-            (forecasts, [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)])
-            for engine in engines
-            if (forecasts := engine.forecast(wall_clock(), throttle=throttle))
-        ]
+        batches = [forecasts for engine in engines if (forecasts := engine.forecast(wall_clock(), throttle=throttle))]
+        records = [Outgoing(topic, value, key) for batch in batches for key, value in batch.encode(MAX_RECORD_BYTES)]
+        records += [record for engine in engines for record in self._alerts(engine)]
         waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
         self._patience = max(min([*waits, POLL_SECONDS]), 0)
-        return issued
+        return batches, records
+
+    def _alerts(self, engine: Engine) -> list[Outgoing]:
+        news, engine.alarms.news = engine.alarms.news, []
+        self._context.metrics.count_news(news, wall_clock())
+        return alerts.outgoing(self._context, news)
 
     async def _publish(self, issued: Issued, *, throttle: bool) -> None:
         context, started = self._context, time.monotonic()
-        while issued:
-            await context.cluster.send(record for _, records in issued for record in records)
-            for forecasts, _ in issued:
+        while issued[1]:
+            await context.cluster.send(issued[1])
+            for forecasts in issued[0]:
                 context.metrics.count_published(forecasts, wall_clock())
             if throttle and (self._patience or time.monotonic() - started > FORECAST_SECONDS):
                 return
@@ -249,7 +256,9 @@ class EngineLoop:
 
     def _gather(self, ready: Collection[TopicPartition]) -> None:
         for partition in ready:
-            self._queue(partition, self.owned[partition].engine.apply([]))
+            owned = self.owned[partition]
+            self._queue(partition, owned.engine.apply([]))
+            owned.unsent += self._alerts(owned.engine)
         engines = [owned.engine for owned in self.owned.values()]
         self._context.metrics.show_engines(engines, self._served.forecaster.name, wall_clock())
 

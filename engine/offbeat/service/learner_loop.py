@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
-import msgspec
 from aiokafka import ConsumerRecord, TopicPartition
 
 from offbeat.durations import SECOND
+from offbeat.episodes import Episode
 from offbeat.evidence import Evidence
 from offbeat.learning import state
-from offbeat.learning.drift import Episode
 from offbeat.learning.jobs import Job, Outcome
 from offbeat.learning.learner import Learner
 from offbeat.packing import unpack
+from offbeat.service.alerts import outgoing
 from offbeat.service.context import Compute, Context, log, wall_clock
 from offbeat.service.releases import ReleaseWriter, Served
 from offbeat.service.snapshots import Snapshots
@@ -27,7 +27,6 @@ from offbeat.service.trainer import Trainer
 from offbeat.trained import TrainedModel
 from offbeat_connectors import chunks
 from offbeat_connectors.group import Member, Polled
-from offbeat_connectors.kafka import Outgoing
 from offbeat_models import ModelError
 
 RELEASE_SECONDS = 2.0  # between releases that change only the tuning
@@ -140,10 +139,7 @@ class LearnerLoop:
     async def _report(self, learner: Learner, *, save: bool = False) -> None:
         """Alerts, then the commit, then a snapshot if one is due, then a release if one is due."""
         context, news, now = self._context, list(learner.news), time.monotonic()
-        alerts = [item.message() for item in news if isinstance(item, Episode)]
-        await context.cluster.send(
-            Outgoing(context.kafka.alerts_topic, msgspec.json.encode(alert), alert["id"].encode()) for alert in alerts
-        )
+        await context.cluster.send(alerts := outgoing(context, (item for item in news if isinstance(item, Episode))))
         learner.news.clear()
         context.metrics.count_news(news, wall_clock())
         for event in news:

@@ -6,23 +6,23 @@ import time
 from rich.console import Console
 from rich.table import Table
 
+from offbeat.episodes import to_datetime
 from offbeat.errors import UsageError
 from offbeat.forecaster import BASELINE
-from offbeat.forecasts import to_datetime
 from offbeat.learning.versions import Catalogue
 from offbeat.service.releases import Command, ReleaseReader, send_command
-from offbeat.service.topics import access
-from offbeat.settings import KafkaSettings
-from offbeat_connectors.kafka import Cluster, connect
+from offbeat.service.storage import open_log
+from offbeat.settings import KafkaSettings, Settings
+from offbeat_connectors.log import Log
 
 CONFIRM_SECONDS = 15
 EVENTS_SHOWN = 10
 screen = Console(markup=False, highlight=False, emoji=False)
 
 
-async def show(kafka: KafkaSettings) -> None:
-    async with connect(access(kafka)) as cluster:
-        catalogue = await _catalogue(cluster, kafka)
+async def show(settings: Settings) -> None:
+    async with open_log(settings) as cluster:
+        catalogue = await _catalogue(cluster, settings.topics)
     table = Table("version", "state", "source", "data up to (UTC)", "relative MAE", box=None, pad_edge=False)
     states = {catalogue.predecessor: "previous", catalogue.serving: "pinned" if catalogue.pinned else "serving"}
     for version in reversed(catalogue.versions):
@@ -36,8 +36,9 @@ async def show(kafka: KafkaSettings) -> None:
         screen.print(f"{_when(event.time):16}  {event.version} {event.action}: {event.reason}", soft_wrap=True)
 
 
-async def choose(kafka: KafkaSettings, command: Command, version: str | None) -> None:
-    async with connect(access(kafka)) as cluster:
+async def choose(settings: Settings, command: Command, version: str | None) -> None:
+    kafka = settings.topics
+    async with open_log(settings) as cluster:
         before = await _catalogue(cluster, kafka)
         version = version or before.serving
         if not before.has(version):
@@ -57,8 +58,10 @@ async def choose(kafka: KafkaSettings, command: Command, version: str | None) ->
     screen.print("Queued, but no worker has confirmed it yet. It takes effect when the Learner reaches it.")
 
 
-async def _catalogue(cluster: Cluster, kafka: KafkaSettings) -> Catalogue:
-    release = await ReleaseReader(cluster, kafka).catch_up() if await cluster.has(kafka.own("versions")) else None
+async def _catalogue(cluster: Log, kafka: KafkaSettings) -> Catalogue:
+    release = (
+        await ReleaseReader(cluster, kafka).catch_up() if kafka.own("versions") in await cluster.topics() else None
+    )
     if release is None:
         raise UsageError(f'the group "{kafka.group}" has no models yet; they appear once `offbeat run` has started')
     return release.catalogue

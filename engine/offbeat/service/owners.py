@@ -1,14 +1,29 @@
 """Which worker owns a journal partition. Each signs its offset commits, which the group accepts only from the owner."""
 
+import asyncio
 import secrets
 import socket
 from typing import Self
 
 import msgspec
+from aiokafka import TopicPartition, errors
 
-from offbeat.api import Elsewhere, Unavailable
-from offbeat.guard import is_loopback
+from offbeat.service.context import Context
 from offbeat.settings import HttpSettings
+from offbeat.settings.links import is_loopback
+from offbeat.web.backend import Elsewhere, Unavailable
+from offbeat_connectors.access import Outage
+
+LOOKUP_SECONDS = 5.0
+
+
+async def signatures(context: Context, partitions: list[TopicPartition]) -> dict[TopicPartition, str]:
+    try:
+        async with asyncio.timeout(LOOKUP_SECONDS):
+            marks = await context.cluster.committed(context.kafka.own("engine"), partitions)
+    except (TimeoutError, errors.KafkaError, Outage):
+        raise Unavailable(f"{context.cluster.name} is not answering") from None
+    return {partition: mark.metadata for partition, mark in marks.items()}
 
 
 class Owner(msgspec.Struct, frozen=True):
@@ -33,6 +48,12 @@ class Owner(msgspec.Struct, frozen=True):
 
     def signature(self, promised: int = -1) -> str:
         return msgspec.json.encode(msgspec.structs.replace(self, promised=promised)).decode()
+
+    async def peers(self, context: Context) -> list[str]:
+        """The URLs of the others that own journal partitions, where they can be reached from here."""
+        journal = [TopicPartition(context.kafka.own("journal"), number) for number in range(context.partitions)]
+        owners = filter(None, map(Owner.of, (await signatures(context, journal)).values()))
+        return sorted({owner.url for owner in owners if owner.only_from in (None, self.only_from)} - {self.url})
 
     def insist_on(self, signature: str) -> None:
         """Raises what the API should answer, unless the signature is this worker's."""

@@ -10,13 +10,14 @@ from offbeat.errors import UsageError
 from offbeat.forecaster import Forecaster
 from offbeat.learning import state
 from offbeat.learning.learner import Release
+from offbeat.learning.versions import Catalogue
 from offbeat.packing import pack
 from offbeat.service.context import log
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.trained import TrainedModel
 from offbeat.tuning import Tuning
 from offbeat_connectors import chunks
-from offbeat_connectors.kafka import Cluster, Outgoing
+from offbeat_connectors.log import Log, Outgoing
 from offbeat_models import ModelError
 
 RELEASES_PER_MODEL_COPY = 100
@@ -30,7 +31,7 @@ def _home(kafka: KafkaSettings) -> TopicPartition:
 class ReleaseWriter:
     """Most releases change only the tuning, and leave the model out. The topic is trimmed to the last two with it."""
 
-    def __init__(self, cluster: Cluster, kafka: KafkaSettings) -> None:
+    def __init__(self, cluster: Log, kafka: KafkaSettings) -> None:
         self._cluster, self._home = cluster, _home(kafka)
         self._copy: tuple[str, int] | None = None  # the model last sent, and where
         self._since_copy = 0
@@ -53,7 +54,7 @@ class ReleaseWriter:
 
 
 class ReleaseReader:
-    def __init__(self, cluster: Cluster, kafka: KafkaSettings) -> None:
+    def __init__(self, cluster: Log, kafka: KafkaSettings) -> None:
         self._cluster, self._home = cluster, _home(kafka)
         self._joiner, self._next = chunks.Joiner(), 0
         self.latest: Release | None = None
@@ -86,10 +87,10 @@ class Served:
         self._settings = settings
         self.forecaster = self._given = Forecaster(settings, given)  # replaced whole, so swaps are atomic
         self.unheard = self._unsent = given  # until a release shows that the Learner has heard of it
-        self.term = -1
+        self.term, self.catalogue = -1, Catalogue()
         self._refused: str | None = None
 
-    async def introduce(self, cluster: Cluster, kafka: KafkaSettings, latest: Release | None) -> None:
+    async def introduce(self, cluster: Log, kafka: KafkaSettings, latest: Release | None) -> None:
         """Sends the given model to the Learner, wherever that is, unless it is the one that was given last."""
         if self._unsent and not (latest and latest.catalogue.given == self._given.name):
             parts = (pack("command", {"command": "give"}, {"chunk": c}) for c in chunks.split(self._unsent.to_bytes()))
@@ -98,6 +99,7 @@ class Served:
 
     def update(self, release: Release) -> None:
         catalogue, frozen, self.term = release.catalogue, not self._settings.learning.enabled, release.term
+        self.catalogue = catalogue
         if catalogue.has(self._given.name):
             self.unheard = None
         if not catalogue.pinned and (self.unheard or (frozen and self._given.model)):
@@ -112,7 +114,7 @@ class Served:
             self._refused = catalogue.serving
 
 
-async def send_command(cluster: Cluster, kafka: KafkaSettings, command: Command, version: str) -> None:
+async def send_command(cluster: Log, kafka: KafkaSettings, command: Command, version: str) -> None:
     """It queues with the evidence, so it takes effect once, in order, even if no Learner is running now."""
     record = pack("command", {"command": command, "version": version}, {})
     await cluster.send([Outgoing(kafka.own("evidence"), record, partition=0)])

@@ -7,30 +7,37 @@ import signal
 import threading
 import time
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import polars as pl
 from aiokafka import TopicPartition, errors
 
-from offbeat.api import Backend, Status, serving
 from offbeat.durations import SECOND
 from offbeat.engine import Engine
 from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
 from offbeat.intake import Intake
 from offbeat.metrics import Metrics
+from offbeat.service import alerts
 from offbeat.service.context import Context, log
+from offbeat.service.doorway import Doorway
 from offbeat.service.engine_loop import EngineLoop
 from offbeat.service.intake_loop import IntakeLoop
 from offbeat.service.learner_loop import LearnerLoop
+from offbeat.service.mqtt_bridge import MqttBridge
 from offbeat.service.owners import Owner
 from offbeat.service.releases import ReleaseReader, Served
-from offbeat.service.topics import access, ensure_topics
+from offbeat.service.sources import Sources, mqtt_access
+from offbeat.service.storage import open_log
+from offbeat.service.topics import ensure_topics
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.trained import TrainedModel
+from offbeat.web.api import serving
+from offbeat.web.backend import Backend, Status, Waiting
 from offbeat_connectors.access import Outage
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.group import Member
-from offbeat_connectors.kafka import connect
+from offbeat_connectors.mqtt import Link
 
 JOURNAL_RECORDS_PER_BATCH = 32
 EVIDENCE_RECORDS_PER_BATCH = 64
@@ -43,9 +50,11 @@ REMIND_SECONDS = 60.0
 UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and is redone"
 
 
-async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | None) -> None:
+async def run(settings: Settings, model: TrainedModel | None) -> None:
     """Serves until SIGTERM or SIGINT. A stop that overruns `kafka.stop_timeout` ends the process, with status 1."""
-    served, stop = Served(settings, model), asyncio.Event()
+    served, stop, kafka = Served(settings, model), asyncio.Event(), settings.topics
+    if settings.mqtt:
+        Link(mqtt_access(settings.mqtt), [])  # so that a file that cannot be read stops start-up
     # On a thread, and with no clean-up: whatever is stuck could hold up either.
     deadline = threading.Timer(kafka.stop_timeout / SECOND, _abandon)
     deadline.daemon = True
@@ -59,7 +68,7 @@ async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | No
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     backend, told = Backend(settings, Metrics(settings)), ("", 0.0)
     async with serving(backend) as address:
-        log.info("metrics and API at %s", address)
+        log.info("page, metrics and API at %s", address)
         await asyncio.to_thread(_warm_up, settings, served.forecaster)
         gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
         while True:
@@ -67,7 +76,7 @@ async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | No
                 await _work(backend, kafka, served, Owner.here(settings.http, address), stop)
                 break
             except Outage as error:  # all state is in Kafka, so starting again is the same as recovering from a crash
-                backend.status = lambda: Status(status="waiting for Kafka")
+                backend.status = lambda: Status(status=_waiting(settings))
                 if str(error) != told[0] or time.monotonic() - told[1] >= REMIND_SECONDS:
                     told = str(error), time.monotonic()
                     log.warning("%s. Waiting for it.", error)
@@ -75,6 +84,10 @@ async def run(settings: Settings, kafka: KafkaSettings, model: TrainedModel | No
                 await asyncio.wait_for(stop.wait(), RETRY_SECONDS)
                 raise StateError(UNCLEAN)
     log.info("stopped")
+
+
+def _waiting(settings: Settings) -> Waiting:
+    return "waiting for Kafka" if settings.kafka else "waiting for its disk"
 
 
 def _abandon() -> None:
@@ -85,41 +98,50 @@ def _abandon() -> None:
 async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: Owner, stop: asyncio.Event) -> None:
     settings, broker = backend.settings, asyncio.Event()
     async with AsyncExitStack() as stack:
-        cluster = await stack.enter_async_context(connect(access(kafka)))
-        context = Context(settings, kafka, cluster, backend.metrics, await ensure_topics(cluster, kafka))
+        cluster = await stack.enter_async_context(open_log(settings))
+        context = Context(settings, kafka, cluster, backend.metrics, await ensure_topics(cluster, settings))
         session = kafka.session_timeout // 1000
         timing = {"session_timeout_ms": session, "heartbeat_interval_ms": min(session // 3, 1000)}
         inputs = await stack.enter_async_context(cluster.consumer(kafka.group, **timing))
         journal = await stack.enter_async_context(cluster.consumer(kafka.own("engine"), **timing))
         evidence = await stack.enter_async_context(cluster.consumer(kafka.own("learner"), **timing))
         stack.callback(broker.clear)
-        reader = Member(inputs, kafka.input, size=1, deadline=0)  # until its loop sets the pace
-        keeper = Member(journal, kafka.own("journal"), JOURNAL_RECORDS_PER_BATCH, deadline=0)
-        student = Member(evidence, kafka.own("evidence"), EVIDENCE_RECORDS_PER_BATCH, EVIDENCE_DEADLINE_SECONDS)
+        reader = Member(inputs, Sources(settings).subscription, size=1, deadline=0)  # until its loop sets the pace
+        keeper = Member(journal, [kafka.own("journal")], JOURNAL_RECORDS_PER_BATCH, deadline=0)
+        student = Member(evidence, [kafka.own("evidence")], EVIDENCE_RECORDS_PER_BATCH, EVIDENCE_DEADLINE_SECONDS)
         releases = ReleaseReader(cluster, kafka)
         if release := await releases.catch_up():
             served.update(release)
         await served.introduce(cluster, kafka, release)
-        intake, engines = IntakeLoop(context, reader), EngineLoop(context, keeper, served, owner)
+        doorway = Doorway(context)
+        intake, engines = IntakeLoop(context, reader, doorway), EngineLoop(context, keeper, served, owner)
         learner = LearnerLoop(context, student, served, lambda: backend.status().status in ("joining", "restoring"))
         stack.callback(learner.close)
         stack.callback(engines.close)
 
         def status() -> Status:
             if stop.is_set() or not broker.is_set():
-                return Status(status="stopping" if stop.is_set() else "waiting for Kafka")
+                return Status(status="stopping" if stop.is_set() else _waiting(settings))
             progress = engines.progress()
             return progress if progress.status != "ready" or reader.joined else Status(status="joining")
 
         broker.set()
-        backend.peek, backend.status = engines.peek, status
-        log.info('forecasting from "%s" to "%s" with the model %s', kafka.input, kafka.output, served.forecaster.name)
+        backend.status, backend.visit, backend.visit_all = status, engines.visit, engines.visit_all
+        backend.submit, backend.peers, backend.catalogue = (
+            doorway.submit,
+            partial(owner.peers, context),
+            lambda: served.catalogue,
+        )
+        log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, served.forecaster.name)
         try:
             async with asyncio.TaskGroup() as tasks:
                 helpers = [
                     tasks.create_task(_watch(context, intake, engines, broker)),
                     tasks.create_task(releases.follow(served.update)),
+                    tasks.create_task(alerts.follow(context, backend.book.add)),
                 ]
+                if settings.mqtt:
+                    helpers.append(tasks.create_task(MqttBridge(context, settings.mqtt, doorway, intake.leading).run()))
                 loops = (reader.run(intake, stop), keeper.run(engines, stop), student.run(learner, stop))
                 await asyncio.wait([tasks.create_task(loop) for loop in loops])
                 for helper in helpers:
@@ -137,7 +159,9 @@ def _warm_up(settings: Settings, forecaster: Forecaster) -> None:
     times = pl.Series([0, settings.forecast.lookback]).cast(pl.Datetime("us", "UTC"))
     readings = from_frame(pl.DataFrame({"entity": "e", "time": times, "variable": "v", "value": 0.0}), None)
     engine = Engine(settings, forecaster)
-    engine.apply([Intake(settings).route(readings, 0)[0]])
+    intake = Intake(settings)
+    intake.glossary.check_units()
+    engine.apply([intake.route(readings, 0)[0]])
     engine.forecast(0)
 
 
@@ -153,15 +177,15 @@ async def _watch(context: Context, intake: IntakeLoop, engines: EngineLoop, brok
                     ends = await asker.end_offsets(list({*inputs, *journal, TopicPartition(context.kafka.input, 0)}))
             except (TimeoutError, errors.KafkaError):
                 if broker.is_set():
-                    log.warning("Kafka is not answering")
+                    log.warning("%s is not answering", context.cluster.name)
                 broker.clear()
                 # aiokafka would retry for ever with an old password or address. Starting again reads them afresh.
                 if time.monotonic() - answered >= RECONNECT_SECONDS:
-                    raise Outage(f"Kafka at {context.kafka.bootstrap} has stopped answering") from None
+                    raise Outage(f"{context.cluster.name} has stopped answering") from None
             else:
                 answered = time.monotonic()
                 if not broker.is_set():
-                    log.info("Kafka is answering again")
+                    log.info("%s is answering again", context.cluster.name)
                 broker.set()
                 for gauge, positions in ((context.metrics.lag, inputs), (context.metrics.journal_lag, journal)):
                     gauge.set(sum(max(ends[partition] - offset, 0) for partition, offset in positions.items()))

@@ -1,13 +1,13 @@
-"""How the service reaches Kafka, the topics that it uses, and the settings that it creates them with."""
+"""The topics that the service uses, and the settings that it creates them with."""
 
 from offbeat.durations import DAY
 from offbeat.errors import StateError
 from offbeat.service.context import log
-from offbeat.settings import KafkaSettings
-from offbeat_connectors.access import Access
-from offbeat_connectors.kafka import Cluster, Topic
+from offbeat.settings import Settings
+from offbeat_connectors.log import Log, Topic
 
 WEEK = {"retention.ms": str(7 * DAY // 1000)}
+SMALL = {"retention.bytes": str(2**28)}  # for the embedded journal, whose disk may be a memory card
 KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 # Offbeat trims these itself. Small segments let the broker free what was trimmed.
 TRIMMED = KEPT | {"segment.bytes": str(64 * 2**20), "segment.ms": str(5 * 60 * 1000)}
@@ -15,20 +15,16 @@ TRIMMED = KEPT | {"segment.bytes": str(64 * 2**20), "segment.ms": str(5 * 60 * 1
 EVIDENCE = TRIMMED | {"retention.bytes": str(4 * 2**30)}
 
 
-def access(kafka: KafkaSettings) -> Access:
-    """Reads secrets afresh, so that one that was rotated is taken up at the next connection."""
-    plain = kafka.model_dump(include={"ssl_cafile", "ssl_certfile", "ssl_keyfile", "sasl_mechanism", "sasl_username"})
-    plain |= {name: kafka.secret(name) for name in ("ssl_key_password", "sasl_password")}
-    return Access(kafka.bootstrap, kafka.protocol, **plain)
-
-
-async def ensure_topics(cluster: Cluster, kafka: KafkaSettings) -> int:
+async def ensure_topics(cluster: Log, settings: Settings) -> int:
     """Returns the journal's number of partitions, which is fixed when it is created."""
+    kafka, sources = settings.topics, [source.topic for source in settings.sources.values() if source.topic]
+    written = WEEK if settings.kafka else WEEK | SMALL
     journal, snapshots = kafka.own("journal"), kafka.own("snapshots")
     found = await cluster.ensure(
         [
-            *(Topic(name, kafka.partitions, WEEK) for name in (kafka.input, kafka.output)),
-            *(Topic(name, 1, WEEK) for name in (kafka.dead_letter_topic, kafka.alerts_topic)),
+            *(Topic(name, kafka.partitions, WEEK) for name in {kafka.input, *sources}),
+            Topic(kafka.output, kafka.partitions, written),
+            *(Topic(name, 1, written) for name in (kafka.dead_letter_topic, kafka.alerts_topic)),
             Topic(journal, kafka.partitions, TRIMMED),
             Topic(kafka.own("evidence"), 1, EVIDENCE),
             *(Topic(kafka.own(name), 1, TRIMMED) for name in ("learner-snapshots", "versions")),

@@ -1,34 +1,30 @@
-"""The HTTP side: metrics, health and the JSON API."""
+"""The app and its server: metrics, health, forecasts, readings, and the page's files."""
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated
 from urllib.parse import urlencode
 
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
 
-from offbeat.durations import format_duration, parse_duration
 from offbeat.errors import UsageError
-from offbeat.forecasts import Forecasts
-from offbeat.guard import Guard
-from offbeat.metrics import Metrics
-from offbeat.settings import Settings
+from offbeat.intake import ADVICE
+from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable
+from offbeat.web.guard import Guard
+from offbeat.web.page import horizon_from, page_routes
+from offbeat.web.pulse import Pulse
 
-INDEX = """Offbeat
-
-/metrics                                  Prometheus metrics
-/healthz  /readyz                         liveness and readiness
-/api/forecast?entity=NAME&horizon=90m     one entity's forecast
-/docs  /openapi.json                      the API's reference
-"""
+STATIC = Path(__file__).with_name("static")
+PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 
 class VariableForecast(BaseModel):
@@ -51,42 +47,31 @@ class ForecastReply(BaseModel):
     stale: bool = Field(description="No new reading has arrived for longer than the longest horizon.")
 
 
-class Status(BaseModel):
-    status: Literal["starting", "waiting for Kafka", "joining", "restoring", "ready", "stopping"]
-    partitions_left: int = Field(default=0, description="Journal partitions whose windows are not yet whole.")
-    batches_left: int = Field(default=0, description="Journal batches left to replay, in those already loaded.")
-
-
-class Elsewhere(Exception):
-    """Another worker owns the entity. Its argument is that worker's base URL."""
-
-
-class Unavailable(Exception):
-    """The entity's forecast cannot be had just now. Its argument says why."""
-
-
-async def _nobody(entity: str, horizons: Sequence[int]) -> Forecasts | None:
-    return None
-
-
-@dataclass
-class Backend:
-    """HTTP starts before the engine, which fills in `status` and `peek` once it exists."""
-
-    settings: Settings
-    metrics: Metrics
-    status: Callable[[], Status] = lambda: Status(status="starting")
-    peek: Callable[[str, Sequence[int]], Awaitable[Forecasts | None]] = _nobody
+class ReadingsReply(BaseModel):
+    accepted: int = Field(description="Readings now in the journal.")
+    rejected: dict[str, int]
+    skipped: dict[str, int]
+    advice: dict[str, str] = Field(description="For each reason in `rejected`.")
 
 
 def create_app(backend: Backend) -> FastAPI:
     app = FastAPI(title="Offbeat", redoc_url=None)
-    forecast_settings, guard = backend.settings.forecast, Guard(backend.settings.http)
+    settings, guard, app.state.pulse = backend.settings, Guard(backend.settings.http), Pulse(backend.metrics)
     app.middleware("http")(guard.screen)
+    app.mount("/static", StaticFiles(directory=STATIC))
+    app.include_router(page_routes(backend, app.state.pulse), dependencies=[Depends(guard.admit)])
 
-    @app.get("/", response_class=PlainTextResponse, include_in_schema=False)
-    async def index() -> str:
-        return INDEX
+    def ready() -> None:
+        if (status := backend.status().status) != "ready":
+            raise Unavailable(f"this worker is {status}")
+
+    @app.exception_handler(Unavailable)
+    async def unavailable(request: Request, reason: Unavailable) -> Response:
+        return JSONResponse({"detail": str(reason)}, 503, {"Retry-After": "1"})
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(STATIC / "index.html", headers={"Content-Security-Policy": PAGE_POLICY})
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -113,25 +98,37 @@ def create_app(backend: Backend) -> FastAPI:
         entity: str,
         horizon: Annotated[str | None, Query(description='Such as "90m". Default: the configured ones.')] = None,
     ) -> ForecastReply:
+        horizons = settings.forecast.horizons if horizon is None else (horizon_from(horizon, settings),)
+        ready()
         try:
-            horizons = forecast_settings.horizons if horizon is None else (parse_duration(horizon),)
-        except ValueError as error:
-            raise HTTPException(422, f"horizon: {error}") from None
-        if horizons[-1] > forecast_settings.longest:
-            raise HTTPException(422, f"horizon: the longest configured is {format_duration(forecast_settings.longest)}")
-        try:
-            if (status := backend.status().status) != "ready":
-                raise Unavailable(f"this worker is {status}")
-            found = await backend.peek(entity, horizons)
+            found = await backend.visit(entity, lambda engine, now: engine.peek(entity, horizons, now))
         except Elsewhere as owner:
             place = {"Location": f"{owner}/api/forecast?{urlencode(request.query_params)}"}
             raise HTTPException(307, "another worker owns that entity", place) from None
-        except Unavailable as reason:
-            raise HTTPException(503, str(reason), {"Retry-After": "1"}) from None
         if found is None:
             raise HTTPException(404, "there is no window for that entity")
-        stale = found.issued_at - int(found.heard_at[0]) > forecast_settings.longest
+        stale = found.issued_at - int(found.heard_at[0]) > settings.forecast.longest
         return ForecastReply(**next(found.messages()), stale=stale)
+
+    @app.post("/api/readings", dependencies=[Depends(guard.admit)], responses={422: {"model": ReadingsReply}})
+    async def readings(
+        request: Request,
+        response: Response,
+        source: Annotated[str | None, Query(description="One of [sources]. Default: as [input] says.")] = None,
+    ) -> ReadingsReply:
+        """The body is one record, which may hold many readings. The reply comes once they are in the journal."""
+        if source is not None and source not in settings.sources:
+            raise HTTPException(404, "the settings have no such source")
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > settings.limits.record_bytes:
+                raise HTTPException(413, f"the body is over limits.record_bytes, {settings.limits.record_bytes}")
+        ready()
+        accepted, rejected, skipped, _ = await backend.submit(bytes(body), source)
+        response.status_code = 422 if rejected and not accepted else 200
+        advice = {reason: f"a record {ADVICE[reason]}" for reason in rejected}
+        return ReadingsReply(accepted=accepted, rejected=rejected, skipped=skipped, advice=advice)
 
     return app
 
@@ -155,10 +152,11 @@ async def serving(backend: Backend) -> AsyncIterator[str]:
     # No access log: its lines would hold entity ids.
     config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    task, pulse = asyncio.create_task(server.serve([listener])), asyncio.create_task(app.state.pulse.run())
     try:
         host = socket.gethostname() if listener.getsockname()[0] in ("0.0.0.0", "::") else http.host
         yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     finally:
+        pulse.cancel()
         server.should_exit = True
         await task

@@ -1,6 +1,5 @@
 """Who may use the HTTP port."""
 
-import ipaddress
 import secrets
 from collections.abc import Awaitable, Callable
 
@@ -8,6 +7,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
 from offbeat.settings import HttpSettings
+from offbeat.settings.links import is_loopback
 
 HEADERS = {
     "Cache-Control": "no-store",
@@ -16,13 +16,6 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 class Guard:

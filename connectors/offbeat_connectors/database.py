@@ -1,0 +1,116 @@
+"""Topics in one SQLite file. Each has one partition. Blocks, and belongs to the thread that opened it."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from aiokafka import ConsumerRecord
+
+from offbeat_connectors.log import Outgoing, Topic
+from offbeat_connectors.readings import ConnectorError
+
+FORMAT = 1
+FETCH_BYTES = 8 * 2**20
+_SCHEMA = (
+    # `written` counts the bytes ever appended, and a record's `position` is its value before that record.
+    "CREATE TABLE topics (name TEXT PRIMARY KEY, configs TEXT, first INTEGER, next INTEGER, written INTEGER)",
+    "CREATE TABLE records (topic TEXT, offset INT, time INT, position INT, headers TEXT, key BLOB, value BLOB)",
+    "CREATE UNIQUE INDEX places ON records (topic, offset)",
+    "CREATE TABLE marks (reader TEXT, topic TEXT, offset INTEGER, metadata TEXT, PRIMARY KEY (reader, topic))",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._sql = sqlite3.connect(path, timeout=30, isolation_level=None)
+        if (version := self._version()) > FORMAT:
+            raise ConnectorError(f"{path} has format {version}, newer than this Offbeat; upgrade Offbeat")
+        # FULL puts each commit on the disk before it returns. What is trimmed is overwritten.
+        for pragma in (
+            "journal_mode = WAL",
+            "synchronous = FULL",
+            "secure_delete = ON",
+            "journal_size_limit = 16000000",
+        ):
+            self._sql.execute(f"PRAGMA {pragma}")
+        with self._transaction():
+            for statement in () if self._version() else _SCHEMA:
+                self._sql.execute(statement)
+
+    def close(self) -> None:
+        self._sql.close()
+
+    def ensure(self, topics: Sequence[Topic]) -> None:
+        with self._transaction():
+            rows = [(topic.name, json.dumps(dict(topic.configs))) for topic in topics]
+            self._sql.executemany("INSERT OR IGNORE INTO topics VALUES (?, ?, 0, 0, 0)", rows)
+
+    def configs(self) -> dict[str, dict[str, str]]:
+        return {name: json.loads(configs) for name, configs in self._sql.execute("SELECT name, configs FROM topics")}
+
+    def bounds(self) -> dict[str, tuple[int, int]]:
+        """Each topic's first offset, and the one after its last."""
+        return {name: (first, end) for name, first, end in self._sql.execute("SELECT name, first, next FROM topics")}
+
+    def append(self, records: Sequence[Outgoing]) -> list[int]:
+        now, rows = time.time_ns() // 10**6, []
+        with self._transaction():
+            ends = {name: tuple(end) for name, *end in self._sql.execute("SELECT name, next, written FROM topics")}
+            for topic, value, key, _, headers in records:
+                offset, position = ends[topic]
+                described = json.dumps({name: text.decode() for name, text in headers}) if headers else None
+                rows.append((topic, offset, now, position, described, key, value))
+                ends[topic] = offset + 1, position + len(value) + len(described or "") + 50
+            self._sql.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            changed = [(*ends[topic], topic) for topic in {record.topic for record in records}]
+            self._sql.executemany("UPDATE topics SET next = ?, written = ? WHERE name = ?", changed)
+        return [row[1] for row in rows]
+
+    def fetch(self, topic: str, start: int, most: int) -> list[ConsumerRecord]:
+        query = "SELECT offset, time, headers, key, value FROM records WHERE topic = ? AND offset >= ?"
+        found, size, rows = [], 0, self._sql.execute(f"{query} ORDER BY offset LIMIT ?", (topic, start, most))
+        for offset, stamp, described, key, value in rows:
+            headers = [(name, text.encode()) for name, text in json.loads(described).items()] if described else []
+            found.append(
+                ConsumerRecord(topic, 0, offset, stamp, 0, key, value, None, len(key or b""), len(value), headers)
+            )
+            if (size := size + len(value)) >= FETCH_BYTES:
+                break
+        rows.close()
+        return found
+
+    def marks(self, reader: str) -> dict[str, tuple[int, str]]:
+        rows = self._sql.execute("SELECT topic, offset, metadata FROM marks WHERE reader = ?", (reader,))
+        return {topic: (offset, metadata) for topic, offset, metadata in rows}
+
+    def mark(self, reader: str, marks: Mapping[str, tuple[int, str]]) -> None:
+        with self._transaction():
+            rows = [(reader, topic, *mark) for topic, mark in marks.items()]
+            self._sql.executemany("INSERT OR REPLACE INTO marks VALUES (?, ?, ?, ?)", rows)
+
+    def trim(self, topic: str, before: int) -> None:
+        with self._transaction():
+            self._sql.execute("DELETE FROM records WHERE topic = ? AND offset < ?", (topic, before))
+            self._sql.execute("UPDATE topics SET first = max(first, min(?, next)) WHERE name = ?", (before, topic))
+
+    def expire(self) -> None:
+        """Applies each topic's retention.ms and retention.bytes."""
+        query = "SELECT offset FROM records WHERE topic = ? AND time >= ? AND position >= ? ORDER BY offset LIMIT 1"
+        for name, text, first, end, written in self._sql.execute("SELECT * FROM topics").fetchall():
+            age, size = (int(json.loads(text).get(f"retention.{what}", -1)) for what in ("ms", "bytes"))
+            since = (time.time_ns() // 10**6 - age if age >= 0 else -(2**62)), (written - size if size >= 0 else 0)
+            if (kept := (self._sql.execute(query, (name, *since)).fetchone() or (end,))[0]) > first:
+                self.trim(name, kept)
+
+    def _version(self) -> int:
+        return int(self._sql.execute("PRAGMA user_version").fetchone()[0])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._sql.execute("BEGIN IMMEDIATE")
+        with self._sql:
+            yield

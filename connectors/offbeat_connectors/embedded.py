@@ -1,0 +1,189 @@
+"""The Log in SQLite, for one worker with no broker. Other commands may read and append beside it."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiokafka import ConsumerRecord, OffsetAndMetadata, TopicPartition, errors
+
+from offbeat_connectors.access import Outage
+from offbeat_connectors.database import Database
+from offbeat_connectors.log import Log, Outgoing, Topic
+from offbeat_connectors.readings import ConnectorError
+
+FILE_NAME = "offbeat.sqlite"
+EXPIRY_SECONDS = 30.0
+Result = TypeVar("Result")
+
+
+class Embedded(Log):
+    database: Database
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.grown = asyncio.Event()  # replaced each time it is set
+        self._thread, self._expired_at = ThreadPoolExecutor(1, "sqlite"), 0.0
+
+    async def call(self, work: Callable[..., Result], *arguments: object) -> Result:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except sqlite3.OperationalError as error:  # such as a full disk
+            raise Outage(f"cannot use {self.name}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise ConnectorError(
+                f"{self.name} is damaged ({error}); restore it, or move it away to start afresh"
+            ) from None
+
+    async def ensure(self, topics: Sequence[Topic]) -> dict[str, int]:
+        await self.call(self.database.ensure, topics)
+        return {topic.name: 1 for topic in topics}
+
+    async def topics(self) -> list[str]:
+        return list(await self.call(self.database.bounds))
+
+    async def partitions(self, topic: str) -> list[TopicPartition]:
+        return [TopicPartition(topic, 0)]
+
+    async def configs(self, topic: str) -> dict[str, str]:
+        return dict((await self.call(self.database.configs))[topic])
+
+    async def send(self, records: Iterable[Outgoing]) -> list[int]:
+        if not (records := list(records)):
+            return []
+        if time.monotonic() - self._expired_at >= EXPIRY_SECONDS:
+            self._expired_at = time.monotonic()
+            await self.call(self.database.expire)
+        offsets: list[int] = await self.call(self.database.append, records)
+        self.grown.set()
+        self.grown = asyncio.Event()
+        return offsets
+
+    async def haul(self, partition: TopicPartition, values: Iterable[bytes]) -> list[int]:
+        return [(await self.send([Outgoing(partition.topic, value)]))[0] for value in values]
+
+    async def committed(
+        self, group: str, partitions: Sequence[TopicPartition]
+    ) -> dict[TopicPartition, OffsetAndMetadata]:
+        marks = await self.call(self.database.marks, group)
+        return {part: OffsetAndMetadata(*marks[part.topic]) for part in partitions if part.topic in marks}
+
+    async def trim(self, partition: TopicPartition, before: int) -> None:
+        await self.call(self.database.trim, partition.topic, before)
+
+    @asynccontextmanager
+    async def consumer(self, group: str | None = None, **options: Any) -> AsyncIterator["_Reader"]:
+        yield _Reader(self, group or "")
+
+
+class _Reader:
+    """The part of aiokafka's consumer that Offbeat uses. As its group's only member, it is assigned everything."""
+
+    def __init__(self, log: Embedded, group: str) -> None:
+        self._log, self._group = log, group
+        self._positions: dict[TopicPartition, int] = {}
+        self._paused: set[TopicPartition] = set()
+        self._listener: Any = None
+
+    def subscribe(self, topics: Sequence[str], listener: Any) -> None:
+        self.assign([TopicPartition(topic, 0) for topic in topics])
+        self._listener = listener
+
+    def assign(self, partitions: Collection[TopicPartition]) -> None:
+        self._positions = dict.fromkeys(partitions, 0)
+
+    def assignment(self) -> set[TopicPartition]:
+        return set(self._positions)
+
+    def seek(self, partition: TopicPartition, offset: int) -> None:
+        self._positions[partition] = offset
+
+    async def position(self, partition: TopicPartition) -> int:
+        return self._positions[partition]
+
+    def pause(self, *partitions: TopicPartition) -> None:
+        self._paused |= set(partitions)
+
+    def resume(self, *partitions: TopicPartition) -> None:
+        self._paused -= set(partitions)
+
+    def paused(self) -> set[TopicPartition]:
+        return set(self._paused)
+
+    async def beginning_offsets(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+        bounds = await self._log.call(self._log.database.bounds)
+        return {partition: bounds[partition.topic][0] for partition in partitions}
+
+    async def end_offsets(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+        bounds = await self._log.call(self._log.database.bounds)
+        return {partition: bounds[partition.topic][1] for partition in partitions}
+
+    async def commit(self, offsets: Mapping[TopicPartition, int | tuple[int, str]]) -> None:
+        marks = {part.topic: (mark, "") if isinstance(mark, int) else mark for part, mark in offsets.items()}
+        await self._log.call(self._log.database.mark, self._group, marks)
+
+    async def getmany(self, timeout_ms: float, max_records: int = 10_000) -> dict[TopicPartition, list[ConsumerRecord]]:
+        """What another process appends is seen at the next call."""
+        if listener := self._listener:
+            self._listener = None
+            await listener.on_partitions_assigned(self.assignment())
+            return {}
+        with suppress(TimeoutError):
+            deadline = asyncio.get_running_loop().time() + timeout_ms / 1000
+            while True:
+                grown, wanted = self._log.grown, {p: at for p, at in self._positions.items() if p not in self._paused}
+                if polled := await self._log.call(self._fetch, wanted, max_records):
+                    self._positions |= {partition: records[-1].offset + 1 for partition, records in polled.items()}
+                    return polled
+                async with asyncio.timeout_at(deadline):
+                    await grown.wait()
+        return {}
+
+    def _fetch(self, wanted: dict[TopicPartition, int], most: int) -> dict[TopicPartition, list[ConsumerRecord]]:
+        database = self._log.database
+        polled = {
+            part: records for part, start in wanted.items() if (records := database.fetch(part.topic, start, most))
+        }
+        bounds = database.bounds()  # read second, so that a trim in between cannot hide a gap
+        if lost := {
+            part: at for part, at in wanted.items() if not bounds[part.topic][0] <= at <= bounds[part.topic][1]
+        }:
+            raise errors.OffsetOutOfRangeError(lost)
+        return polled
+
+
+def _private_file(path: Path) -> Path:
+    """SQLite gives its other files this one's permissions."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if not path.exists():  # closing a file that SQLite has open would drop its locks
+            path.touch(0o600)
+    except OSError as error:
+        raise ConnectorError(f"cannot write to state_dir, {path.parent}: {error.strerror}") from None
+    return path
+
+
+@asynccontextmanager
+async def open_embedded(folder: Path) -> AsyncIterator[Embedded]:
+    log = Embedded(path := _private_file(folder / FILE_NAME))
+    log.database = await log.call(Database, path)
+    try:
+        yield log
+    finally:
+        await log.call(log.database.close)
+
+
+@contextmanager
+def only_worker(folder: Path) -> Iterator[None]:
+    """Holds a lock, which the system frees however this process ends."""
+    with closing(sqlite3.connect(_private_file(folder / "worker.lock"), timeout=1, isolation_level=None)) as lock:
+        try:
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+        except sqlite3.DatabaseError:
+            raise ConnectorError(f"another `offbeat run` is using {folder}; several workers need Kafka") from None
+        yield

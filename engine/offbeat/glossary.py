@@ -1,0 +1,105 @@
+"""What the settings say of each name that a feed may use: its variable, its unit, and which values are believable."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from offbeat.arrays import Flags, Floats
+from offbeat.errors import UsageError
+from offbeat.settings import Settings, VariableSettings
+from offbeat.units import conversion
+from offbeat_connectors.dialect import folded
+
+MAX_NAME_BYTES = 256
+MAX_MAGNITUDE = 1e30  # squares and sums of such values stay finite
+_UNDECLARED = VariableSettings()
+
+
+class Term(NamedTuple):
+    """The meaning of one name in one unit."""
+
+    variable: str | None
+    ignored: bool
+    too_long: bool
+    factor: float  # NaN where the unit cannot be converted
+    offset: float
+    low: float
+    high: float
+    missing: tuple[float, ...]
+
+
+class Understood(NamedTuple):
+    """One per reading. `variable` and `value` are None where nothing changed."""
+
+    variable: pl.Series | None
+    value: Floats | None
+    ignored: Flags
+    too_long: Flags
+    missing: Flags
+    bad_unit: Flags
+    outside: Flags
+
+
+class Glossary:
+    def __init__(self, settings: Settings) -> None:
+        self._declared, self._only_declared = settings.variables, settings.input.only_declared
+        self._exact = settings.spellings()
+        self._folded = {folded(name): name for name in self._exact}
+        self._term = lru_cache(2**14)(self._look_up)
+
+    def check_units(self) -> None:
+        """Raises UsageError now for what would otherwise reject every reading that comes under some name."""
+        for name, own in self._declared.items():
+            for alias, unit in own.sent_in.items():
+                if np.isnan(self._term(alias, None).factor):
+                    raise UsageError(f'variables.{name}.sent_in: cannot convert from "{unit}" to "{own.unit}"')
+
+    def variable(self, name: str) -> str:
+        return self._exact.get(name if name in self._exact else self._folded.get(folded(name), ""), name)
+
+    def understand(self, names: pl.Series, values: Floats, units: pl.Series | None) -> Understood:
+        """Missing codes are sought before conversion, and ranges checked after it."""
+        stated = units is not None and units.null_count() < len(units) and bool(self._declared)
+        keys = (
+            list(zip(names.to_list(), units.to_list(), strict=True))
+            if units is not None and stated
+            else names.to_list()
+        )
+        distinct = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+        place = np.fromiter(map(distinct.__getitem__, keys), np.int64, len(keys))
+        spelt = [key if stated else (key, None) for key in distinct]
+        # A name that is too long is cut, so that the cache stays small.
+        terms = [self._term(name and name[: MAX_NAME_BYTES + 1], unit and unit[:99]) for name, unit in spelt]
+        ignored, too_long, factor, offset, low, high = np.array([term[1:-1] for term in terms]).reshape(-1, 6).T
+        missing = ~np.isfinite(values)
+        for code in {code for term in terms for code in term.missing}:
+            missing |= np.array([code in term.missing for term in terms])[place] & (
+                abs(values - code) <= 1e-7 * abs(code)
+            )
+        converted = None
+        if (changed := (factor != 1) | (offset != 0)).any():
+            with np.errstate(all="ignore"):  # rounded, so that 98.6 °F is exactly 37 °C
+                converted = np.where(changed[place], (values * factor[place] + offset[place]).round(10), values)
+        final = values if converted is None else converted
+        renamed = any(term.variable != name for term, (name, _) in zip(terms, spelt, strict=True))
+        variables = (
+            pl.Series("variable", [term.variable for term in terms], pl.String).gather(place) if renamed else None
+        )
+        flags = (ignored > 0)[place], (too_long > 0)[place], missing, np.isnan(factor)[place]
+        return Understood(variables, converted, *flags, (final < low[place]) | (final > high[place]))
+
+    def _look_up(self, name: str | None, unit: str | None) -> Term:
+        if name is None:
+            return Term(None, False, False, 1, 0, -np.inf, np.inf, ())
+        variable = self.variable(name)
+        own = self._declared.get(variable, _UNDECLARED)
+        sent = unit or own.sent_in.get(name if name in self._exact else self._folded.get(folded(name), ""))
+        factor, offset = 1.0, 0.0
+        if own.unit and sent and folded(sent) not in map(folded, own.unit_aliases):
+            factor, offset = conversion(sent, own.unit, own.molar_mass) or (np.nan, 0)
+        low, high = own.range or (-np.inf, np.inf)
+        low = max(low, 0 if own.kind in ("amount", "counter") else -MAX_MAGNITUDE)
+        ignored, too_long = self._only_declared and own is _UNDECLARED, len(name.encode()) > MAX_NAME_BYTES
+        return Term(variable, ignored, too_long, factor, offset, low, min(high, MAX_MAGNITUDE), own.missing)

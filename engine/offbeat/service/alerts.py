@@ -1,0 +1,39 @@
+"""The alerts topic, in both directions."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+import msgspec
+from aiokafka import TopicPartition
+
+from offbeat.episodes import Episode
+from offbeat.service.context import Context
+from offbeat_connectors.log import Outgoing
+
+TAIL = 20_000  # records of each partition: far more than are written between two snapshots
+
+
+def outgoing(context: Context, episodes: Iterable[Episode]) -> list[Outgoing]:
+    topic = context.kafka.alerts_topic
+    return [Outgoing(topic, msgspec.json.encode(episode.message()), episode.id.encode()) for episode in episodes]
+
+
+async def latest(context: Context) -> list[Episode]:
+    """In order of their starts, and with each end after its opening."""
+    cluster = context.cluster
+    partitions = await cluster.partitions(context.kafka.alerts_topic)
+    found = [
+        Episode.from_message(record.value) for part in partitions async for record in cluster.read_all(part, -TAIL)
+    ]
+    return sorted(filter(None, found), key=lambda episode: episode.start)
+
+
+async def follow(context: Context, on_episode: Callable[[Episode], None]) -> None:
+    async def read(partition: TopicPartition) -> None:
+        async for record in context.cluster.tail(partition, -TAIL):
+            if episode := Episode.from_message(record.value):
+                on_episode(episode)
+
+    async with asyncio.TaskGroup() as tasks:
+        for partition in await context.cluster.partitions(context.kafka.alerts_topic):
+            tasks.create_task(read(partition))

@@ -1,0 +1,175 @@
+"""Typed, frozen settings from TOML and the environment. Durations are held as microseconds."""
+
+import difflib
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from offbeat.durations import format_duration
+from offbeat.errors import UsageError
+from offbeat.settings.base import Table
+from offbeat.settings.engine import (
+    AlertSettings,
+    BatchSettings,
+    ForecastSettings,
+    LearningSettings,
+    LimitSettings,
+    ModelSettings,
+    TrainingSettings,
+)
+from offbeat.settings.feeds import InputSettings, SourceSettings, Spelling, VariableSettings, under_preset
+from offbeat.settings.links import OWN_TOPICS, HttpSettings, KafkaSettings, MqttSettings
+from offbeat_connectors.dialect import Dialect, folded
+
+__all__ = [
+    "OWN_TOPICS",
+    "AlertSettings",
+    "BatchSettings",
+    "ForecastSettings",
+    "HttpSettings",
+    "KafkaSettings",
+    "MqttSettings",
+    "Settings",
+    "VariableSettings",
+]
+PRESETS = ("icu", "weather")
+
+
+class Settings(Table):
+    state_dir: Path = Path(".offbeat")
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    preset: Literal["icu", "weather"] | None = None
+    forecast: ForecastSettings
+    model: ModelSettings = ModelSettings()
+    training: TrainingSettings = TrainingSettings()
+    learning: LearningSettings = LearningSettings()
+    input: InputSettings = InputSettings()
+    sources: dict[str, SourceSettings] = {}
+    variables: dict[str, VariableSettings] = {}
+    alerts: dict[str, AlertSettings] = Field(default={}, max_length=100)
+    limits: LimitSettings = LimitSettings()
+    batch: BatchSettings = BatchSettings()
+    kafka: KafkaSettings | None = None
+    mqtt: MqttSettings | None = None
+    http: HttpSettings = HttpSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.spellings()
+        for name, source in self.sources.items():
+            if (source.topic or source.pattern) and not self.kafka:
+                raise ValueError(f"sources.{name} names Kafka topics, so it needs a [kafka] table")
+            if source.mqtt and not self.mqtt:
+                raise ValueError(f"sources.{name} names an MQTT topic, so it needs an [mqtt] table")
+            if source.topic in self.topics.written:
+                raise ValueError(f"sources.{name}.topic is one that Offbeat writes")
+        for name, rule in self.alerts.items():
+            if rule.within > self.forecast.longest:
+                raise ValueError(
+                    f"alerts.{name}.within is past the longest horizon, {format_duration(self.forecast.longest)}"
+                )
+            if self.variables.get(self.variable(rule.variable), VariableSettings()).kind == "angle":
+                raise ValueError(f"alerts.{name}: an angle has no above or below")
+        return self
+
+    @property
+    def topics(self) -> KafkaSettings:
+        """Names and timings, which the embedded journal takes from Kafka's defaults."""
+        return self.kafka or KafkaSettings(partitions=1)
+
+    def spellings(self) -> dict[str, str]:
+        """The variable for each declared name and alias."""
+        found = {name: name for name in self.variables}
+        for name, own in self.variables.items():
+            for alias in (*own.aliases, *own.sent_in):
+                if found.setdefault(alias, name) != name:
+                    raise ValueError(f'"{alias}" stands for both variables.{found[alias]} and variables.{name}')
+        return found
+
+    def variable(self, spelling: str) -> str:
+        found = self.spellings()
+        return found.get(spelling) or {folded(name): own for name, own in found.items()}.get(folded(spelling), spelling)
+
+    def dialect(self, source: str | None = None) -> Dialect:
+        """That of [input], or of a source. A source takes only the time zone from [input]."""
+        keys = (self.sources[source] if source else self.input).model_dump(include=set(Spelling.model_fields))
+        keys |= {"timezone": keys["timezone"] or self.input.timezone, "ignore": frozenset(map(folded, keys["ignore"]))}
+        return Dialect(**keys, max_bytes=self.limits.record_bytes, known=frozenset(map(folded, self.spellings())))
+
+    def without_learning(self) -> Self:
+        return self.model_copy(update={"learning": self.learning.model_copy(update={"enabled": False})})
+
+    @classmethod
+    def from_dict(cls, tables: dict[str, Any]) -> Self:
+        """From tables shaped like the TOML file's. The environment is not read."""
+        if tables.get("preset") in PRESETS and isinstance(own := tables.get("variables", {}), dict):
+            preset = tomllib.loads(files("offbeat").joinpath(f"presets/{tables['preset']}.toml").read_text("utf-8"))
+            tables = tables | {"variables": under_preset(preset, own)}
+        try:
+            return cls.model_validate(tables)
+        except ValidationError as error:
+            # A misspelt key also shows up as a missing one, so unknown keys go first.
+            problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise UsageError("\n".join(_explain(problem) for problem in problems)) from None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """From a TOML file, overridden by variables such as OFFBEAT_KAFKA__BOOTSTRAP."""
+        try:
+            tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            return cls.from_dict(_merged(tables, EnvSettingsSource(_Environment)()))
+        except OSError as error:
+            raise UsageError(f"cannot read the settings file {path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{path} is not valid TOML: {error}") from None
+        except SettingsError as error:
+            raise UsageError(f"an OFFBEAT_ environment variable needs JSON for a list or table: {error}") from None
+
+
+class _Environment(BaseSettings, Settings):
+    model_config = SettingsConfigDict(env_prefix="OFFBEAT_", env_nested_delimiter="__")
+
+
+def _merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    spelling = {key.lower(): key for key in base}  # the environment's keys arrive in lower case
+    for name, value in overrides.items():
+        key = name if name in base else spelling.get(name, name)
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged
+
+
+def _keys(table: type[BaseModel], variable: str, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in table.model_fields.items():
+        keys.append(prefix + name)
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if get_origin(inner) is None and isinstance(inner, type) and issubclass(inner, Table):
+                keys += _keys(
+                    inner, variable, f"{name}.{variable}." if get_origin(field.annotation) is dict else f"{name}."
+                )
+    return keys
+
+
+def _explain(problem: ErrorDetails) -> str:
+    path = [str(part) for part in problem["loc"] if not isinstance(part, int)]
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        valid = _keys(Settings, variable=path[1] if len(path) > 2 else "NAME")
+        misplaced = [candidate for candidate in valid if candidate.rpartition(".")[2] == path[-1]]
+        nearest = difflib.get_close_matches(key, misplaced or valid, n=1, cutoff=0)[0]
+        return f"unknown setting {key}; the nearest valid one is {nearest}"
+    if problem["type"] == "missing":
+        return f"{key} is required" + (", with lookback and horizons" if key == "forecast" else "")
+    if problem["type"] == "tuple_type":
+        return f"{key}: expected a list in square brackets"
+    return f"{key}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")

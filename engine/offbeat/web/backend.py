@@ -1,0 +1,75 @@
+"""What the HTTP side asks of the service, or of the demo."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from offbeat.engine import Engine
+from offbeat.episodes import Episode
+from offbeat.intake import Receipt
+from offbeat.learning.versions import Catalogue
+from offbeat.metrics import Metrics
+from offbeat.settings import Settings
+
+KEPT_OPEN, KEPT_DRIFTS = 20_000, 500
+Waiting = Literal["waiting for Kafka", "waiting for its disk"]
+
+
+class Status(BaseModel):
+    status: Literal["starting", "joining", "restoring", "ready", "stopping"] | Waiting
+    partitions_left: int = Field(default=0, description="Journal partitions whose windows are not yet whole.")
+    batches_left: int = Field(default=0, description="Journal batches left to replay, in those already loaded.")
+
+
+class Elsewhere(Exception):
+    """Another worker owns the entity. Its argument is that worker's base URL."""
+
+
+class Unavailable(Exception):
+    """What was asked cannot be done just now. Its argument says why."""
+
+
+@dataclass
+class AlertBook:
+    """What the Learner has published: sensor faults that are open, and the latest drift episodes."""
+
+    faults: dict[tuple[str | None, str | None], Episode] = field(default_factory=dict)
+    drifts: dict[str, Episode] = field(default_factory=dict)
+
+    def add(self, episode: Episode) -> None:
+        if episode.entity is None:
+            self.drifts[episode.id] = episode
+        elif episode.end is None and not episode.rule:
+            self.faults[episode.entity, episode.variable] = episode
+        elif not episode.rule:
+            self.faults.pop((episode.entity, episode.variable), None)
+        if len(self.faults) > KEPT_OPEN:
+            del self.faults[next(iter(self.faults))]
+        if len(self.drifts) > KEPT_DRIFTS:
+            del self.drifts[next(iter(self.drifts))]
+
+
+async def _not_yet(*arguments: object) -> Any:
+    raise Unavailable("this worker is starting")
+
+
+async def _no_peers() -> list[str]:
+    return []
+
+
+@dataclass
+class Backend:
+    """HTTP starts before the engine, which fills these in. Work on Engines is given the time, and runs in its turn."""
+
+    settings: Settings
+    metrics: Metrics
+    status: Callable[[], Status] = lambda: Status(status="starting")
+    visit: Callable[[str, Callable[[Engine, int], Any]], Awaitable[Any]] = _not_yet  # the one that owns an entity
+    visit_all: Callable[[Callable[[list[Engine], int], Any]], Awaitable[Any]] = _not_yet  # those of this worker
+    submit: Callable[[bytes, str | None], Awaitable[Receipt]] = _not_yet
+    peers: Callable[[], Awaitable[list[str]]] = _no_peers  # the base URLs of the other workers that own partitions
+    catalogue: Callable[[], Catalogue] = Catalogue
+    book: AlertBook = field(default_factory=AlertBook)
+    title: str = ""
