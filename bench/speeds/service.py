@@ -21,9 +21,9 @@ from speeds.feed import FORECAST, Feed, brief_model
 ENTITIES = 10_000
 READINGS = 2_000_000
 # Throughput's throttle. It must be short enough for one forecast per 100 readings, and the result says what it gave.
-MIN_INTERVAL = "5s"
+MIN_INTERVAL = "8s"
 RIVAL_RECORDS = {"bare": 1_000_000, "quix-window": 150_000, "quix-state": 30_000, "quix-deque": 300_000, "diy": 4000}
-TICK_SECONDS = 0.001
+TICK_SECONDS = 0.002
 SETTLE_SECONDS = 3  # of each latency run, left out
 
 
@@ -88,7 +88,7 @@ class Bench:
         kafka, address = self.deployment.kafka, {"bootstrap.servers": self.deployment.bootstrap}
         readings = self.feed.take(count := int(rate * (seconds + SETTLE_SECONDS)))
         values, keys = json_format.encode(readings), readings["entity"].cast(pl.Binary).to_list()
-        producer = Producer(address | {"linger.ms": 1, "partitioner": "murmur2_random"})
+        producer = Producer(address | {"linger.ms": 0.5, "partitioner": "murmur2_random"})
         producer.list_topics(kafka.input)
         consumer = Consumer(address | {"group.id": "latency", "enable.auto.commit": False, "fetch.wait.max.ms": 10})
         partitions = [TopicPartition(kafka.output, number) for number in range(kafka.partitions)]

@@ -15,6 +15,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord
 from offbeat_connectors.readings import ConnectorError
 
 Polled = dict[TopicPartition, list[ConsumerRecord]]
+WAITED_SECONDS, REFETCH_SECONDS = 0.001, 0.004
 
 
 class Handler(Protocol):
@@ -35,7 +36,7 @@ class Handler(Protocol):
 
 
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
-    """A batch closes at `size` records, or `deadline` seconds after its first."""
+    """A batch has up to `size` records. Unless it was full, the next closes no sooner than `deadline` seconds later."""
 
     def __init__(
         self, consumer: AIOKafkaConsumer, topics: list[str] | re.Pattern[str], size: int, deadline: float
@@ -46,6 +47,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self.fetched_at = 0  # wall time of the newest batch's first record, in microseconds
         self._topics, self.size, self.deadline = topics, size, deadline
         self._assigned: set[TopicPartition] | None = None  # awaiting adoption
+        self._resting_until = 0.0
         self._lock = asyncio.Lock()
         self._failure: Exception | None = None
         self._handler: Handler
@@ -126,8 +128,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _poll(self) -> tuple[Polled, set[TopicPartition]]:
         """A batch, and any partitions whose position the broker no longer has, which must be adopted afresh."""
         polled: Polled = {}
-        count, wait, closes = 0, self._handler.patience(), None
-        while True:
+        count, wait = 0, self._handler.patience()
+        await asyncio.sleep(self._resting_until - time.monotonic())
+        for first in (True, False):
+            asked = time.monotonic()
             try:
                 more = await self.consumer.getmany(timeout_ms=wait * 1000, max_records=self.size - count)
             except errors.NoOffsetForPartitionError:  # fetched before it was paused
@@ -140,11 +144,14 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                     "is not UTF-8, as it must be; "
                     "mend its producer, and move the group's offsets past it"
                 ) from None
-            if closes is None:
-                closes, self.fetched_at = time.monotonic() + self.deadline, time.time_ns() // 1000
+            if first:
+                self.fetched_at = time.time_ns() // 1000
             for partition, records in more.items():
                 polled.setdefault(partition, []).extend(records)
                 count += len(records)
-            wait = closes - time.monotonic()
-            if not more or count >= self.size or wait <= 0:
-                return polled, set()
+            # The consumer fetches ahead once, so what it hands over at once may be as old as the last batch.
+            if not more or count >= self.size or time.monotonic() - asked > WAITED_SECONDS + count * 5e-6:
+                break
+            wait = REFETCH_SECONDS
+        self._resting_until = time.monotonic() + self.deadline * (0 < count < self.size)
+        return polled, set()

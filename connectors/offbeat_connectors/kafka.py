@@ -49,8 +49,9 @@ class Cluster(Log):
     def __init__(self, access: Access) -> None:
         self._connection = {"bootstrap_servers": access.bootstrap, "client_id": "offbeat"} | access.security()
         self._admin = AIOKafkaAdminClient(**self._connection)
+        # Uncompressed: aiokafka's lz4 took a sixth of the CPU. A topic's compression.type has the broker do it instead.
         safely = self._connection | {"acks": "all", "enable_idempotence": True, "max_batch_size": 512 * 1024}
-        self._producer, self._hauler = AIOKafkaProducer(**safely, compression_type="lz4"), AIOKafkaProducer(**safely)
+        self._producer, self._hauler = AIOKafkaProducer(**safely), AIOKafkaProducer(**safely)
 
     async def ensure(self, topics: Sequence[Topic]) -> dict[str, int]:
         existing = set(await self._admin.list_topics())

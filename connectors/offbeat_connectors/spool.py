@@ -1,12 +1,14 @@
 """Readings that may not fit in memory, kept in a scratch folder."""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from offbeat_connectors.readings import READINGS, ConnectorError
+from offbeat_connectors.times import EARLIEST, LATEST
 
 BLOCK_ROWS = 2_000_000
 _MARK_EVERY = 1000
@@ -41,10 +43,8 @@ class Spool:
     def in_time_order(self, period: int = 1) -> Iterator[pl.DataFrame]:
         """Blocks of about BLOCK_ROWS. Each ends at a multiple of `period` microseconds, which it includes."""
         every, time = max(BLOCK_ROWS // _MARK_EVERY, 1), pl.col("time")
-        ends = [
-            pl.lit(end).cast(READINGS["time"]) for end in np.unique(-(-self._marks[every::every] // period) * period)
-        ]
-        for after, until in zip([None, *ends], [*ends, None], strict=True):
-            inside = (True if after is None else time > after), (True if until is None else time <= until)
-            if len(block := self.scan().filter(*inside).collect().sort("time", "arrived")):
+        ends = np.unique(-(-self._marks[every::every] // period) * period).tolist()
+        for edges in pairwise([EARLIEST - 1, *ends, LATEST + period]):
+            inside = time.is_between(*(pl.lit(edge).cast(READINGS["time"]) for edge in edges), closed="right")
+            if len(block := self.scan().filter(inside).collect().sort("time", "arrived")):
                 yield block.drop("arrived")

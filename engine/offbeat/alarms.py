@@ -11,7 +11,6 @@ from offbeat.episodes import Episode
 from offbeat.features import Queries, Series
 from offbeat.forecaster import chance_above
 from offbeat.settings import AlertSettings, Settings
-from offbeat.variables import number_names
 
 LEADS = 4  # evenly spaced up to a rule's horizon
 
@@ -23,60 +22,44 @@ class Assessment:
     rule: str
     window: Ints
     last: Floats
-    probability: Floats
     open: Flags
 
 
-def rules_of(settings: Settings) -> dict[str, AlertSettings]:
-    """With each variable under its own name."""
-    return {
-        name: rule.model_copy(update={"variable": settings.variable(rule.variable)})
-        for name, rule in settings.alerts.items()
-    }
+def questions(rule: AlertSettings, series: Series, origins: Ints) -> Queries:
+    """Its variable at its leads, in every window that has it."""
+    (number,) = series.variables.find([rule.variable])
+    window = series.window[series.variable == number]
+    times = origins[window, None] + rule.within * np.arange(1, LEADS + 1) // LEADS
+    return Queries(window.repeat(LEADS), np.full(times.size, number), times.ravel())
+
+
+def chances(rule: AlertSettings, asked: Queries, quantiles: Floats) -> tuple[Ints, Floats]:
+    """The windows asked about, and for each the largest probability at any lead."""
+    quantiles, threshold = (quantiles, rule.threshold) if rule.below is None else (-quantiles[:, ::-1], -rule.below)
+    return asked.window[::LEADS], chance_above(quantiles, np.full(len(quantiles), threshold)).reshape(-1, LEADS).max(
+        axis=1
+    )
 
 
 class Alarms:
     def __init__(self, settings: Settings) -> None:
-        self.rules = rules_of(settings)
+        self.rules = {
+            name: rule.model_copy(update={"variable": settings.variable(rule.variable)})
+            for name, rule in settings.alerts.items()
+        }
         self.open: dict[str, dict[str, Episode]] = {name: {} for name in self.rules}  # by rule, then entity
         self.news: list[Episode] = []  # for the caller to take and clear
 
-    def questions(self, series: Series, origins: Ints) -> list[Queries]:
-        """For each rule, its variable at its leads in every window that has it."""
-        asked, numbers = [], {name: number for number, name in enumerate(series.variables.names)}
-        for rule, number in zip(
-            self.rules.values(), number_names([r.variable for r in self.rules.values()], numbers), strict=True
-        ):
-            window = series.window[series.variable == number]
-            times = origins[window, None] + rule.within * np.arange(1, LEADS + 1) // LEADS
-            asked.append(Queries(window.repeat(LEADS), np.full(times.size, number), times.ravel()))
-        return asked
-
-    def assess(
-        self, entities: Sequence[str], origins: Ints, series: Series, asked: list[Queries], quantiles: Floats
-    ) -> list[Assessment]:
-        """`quantiles` answer `asked`, end to end. Opens and ends alerts."""
-        assessments = []
-        for (name, rule), queries in zip(self.rules.items(), asked, strict=True):
-            own, quantiles = np.split(quantiles, [len(queries.time)])
-            above = (
-                chance_above(own, np.full(len(own), rule.threshold))
-                if rule.below is None
-                else chance_above(-own[:, ::-1], np.full(len(own), -rule.threshold))
-            )
-            window, probability, alerts = queries.window[::LEADS], above.reshape(-1, LEADS).max(axis=1), self.open[name]
-            chances = np.zeros(len(entities))  # so an alert ends when its variable leaves the window
-            chances[window] = probability
-            was = np.fromiter(map(alerts.__contains__, entities), bool, len(entities))
-            now = chances >= np.where(was, rule.clears_at, rule.probability)
-            for place in np.flatnonzero(now != was).tolist():
-                if now[place]:
-                    self._begin(name, entities[place], int(origins[place]), round(float(chances[place]), 3))
-                else:
-                    self._end(name, entities[place], int(origins[place]))
-            last = series.features["last"][series.find(window, queries.variable[::LEADS])]
-            assessments.append(Assessment(name, window, last, probability, now[window]))
-        return assessments
+    def update(self, name: str, entities: Sequence[str], origins: Ints, probabilities: Floats) -> Flags:
+        """Opens and ends one rule's alerts, and says which now stand."""
+        rule, was = self.rules[name], np.fromiter(map(self.open[name].__contains__, entities), bool, len(entities))
+        now: Flags = probabilities >= np.where(was, rule.clears_at, rule.probability)
+        for place in np.flatnonzero(now != was).tolist():
+            if now[place]:
+                self._begin(name, entities[place], int(origins[place]), round(float(probabilities[place]), 3))
+            else:
+                self._end(name, entities[place], int(origins[place]))
+        return now
 
     def close(self, entity: str, until: int, time: int) -> None:
         """Ends the entity's alerts that began up to `until`."""

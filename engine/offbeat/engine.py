@@ -5,7 +5,6 @@ wall time, and it changes nothing but which entities are still owed a forecast, 
 """
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +19,7 @@ from offbeat.features import Queries
 from offbeat.forecaster import Forecaster
 from offbeat.forecasts import FORECAST_TABLE, NUMBERS, Forecasts
 from offbeat.grid import Grid, Windows
+from offbeat.issuing import forecasts_of, issue
 from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.recall import Recall
 from offbeat.scoring import Scorer, Scores
@@ -104,24 +104,24 @@ class Engine:
 
     def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
         """Forecasts for changed entities, longest waiting first. Call it until it gives None."""
-        table = self.entities.table
+        return issue([self], now, throttle=throttle)
+
+    def take_due(self, now: int, sharing: int, *, throttle: bool) -> Ints:
+        """The next slots to forecast, in a pass shared with so many Engines."""
         if not len(self._queue):
             slots, due = self._owed(now)
             slots = slots[due <= now] if throttle else slots
-            self._queue = slots[np.argsort(table["waiting"][slots], kind="stable")]
-        if not len(self._queue):
-            return None
-        slots, self._queue = np.split(self._queue, [next(self._passes(self._queue[:PASS_WINDOWS])).stop])
-        forecasts = self._forecasts(slots, self.settings.forecast.horizons, now, alerting=True)
-        table["waiting"][slots], table["issued"][slots] = NEVER, now
-        return forecasts
+            self._queue = slots[np.argsort(self.entities.table["waiting"][slots], kind="stable")]
+        count = next(self._passes(self._queue[:PASS_WINDOWS], sharing), slice(0)).stop
+        slots, self._queue = self._queue[:count], self._queue[count:]
+        return slots
 
     def peek(self, entity: str, horizons: Sequence[int], now: int) -> Forecasts | None:
         """One entity's forecast at any horizons, with no effect on what is published. None if it is unknown."""
         slot = self.entities.slots.get(entity)
         if slot is None or self.entities.table["clock"][slot] == NEVER:
             return None
-        return self._forecasts(np.array([slot]), tuple(horizons), now)
+        return forecasts_of([(self, np.array([slot]))], tuple(horizons), now)
 
     def answer(self, queries: pl.DataFrame) -> pl.DataFrame:
         """Adds value, lower and upper to (entity, origin, variable, time). No origin may precede its entity's clock."""
@@ -132,8 +132,7 @@ class Engine:
             raise ValueError("a query's origin is before its entity's newest reading, which it must not see")
         slots[slots < 0] = len(self.entities.names)  # an unused slot, whose window is empty
         # The model may know variables that this engine has not met. Numbering them in a copy leaves the state alone.
-        names = [*self.variables.names, *queries["variable"].unique(maintain_order=True)]
-        variables = Variables(self.settings.variables, len(names), names)
+        variables = self.variables.renamed([*self.variables.names, *queries["variable"].unique(maintain_order=True)])
         everything = Queries(window, variables.find(queries["variable"]), queries["time"].dt.epoch("us").to_numpy())
         columns = {name: np.empty(len(queries)) for name in NUMBERS}
         for part in self._passes(slots):
@@ -158,41 +157,13 @@ class Engine:
         issued = table["issued"][slots]
         return slots, np.where(issued > now, now, issued + self.settings.forecast.min_interval)
 
-    def _passes(self, slots: Ints) -> Iterator[slice]:
+    def _passes(self, slots: Ints, sharing: int = 1) -> Iterator[slice]:
         cells, start = self.store.sizes(slots).cumsum() if len(slots) else slots, 0
         while start < len(slots):
-            fitting = int(np.searchsorted(cells, cells[start] + PASS_CELLS, side="right"))
+            fitting = int(np.searchsorted(cells, cells[start] + PASS_CELLS // sharing, side="right"))
             stop = min(fitting, start + PASS_WINDOWS)
             yield slice(start, stop)
             start = stop
-
-    def _forecasts(self, slots: Ints, horizons: tuple[int, ...], now: int, *, alerting: bool = False) -> Forecasts:
-        windows, forecaster = self.windows(slots), self.forecaster
-        series = forecaster.describe(windows, copy(self.variables))
-        names, queries = (
-            [self.entities.names[slot] for slot in slots.tolist()],
-            series.at_horizons(windows.origin, horizons),
-        )
-        if alerting and self.alarms.rules:
-            asked, count = self.alarms.questions(series, windows.origin), len(queries.time)
-            answers = forecaster.answer(series, Queries.concat([queries, *asked]))
-            assessments = self.alarms.assess(names, windows.origin, series, asked, answers.quantiles[count:])
-            answers = answers.first(count)
-        else:
-            answers, assessments = forecaster.answer(series, queries), []
-        return Forecasts(
-            entities=names,
-            origins=windows.origin,
-            horizons=horizons,
-            series=series,
-            answers=answers,
-            model=forecaster.name,
-            offset=self.offset,
-            issued_at=now,
-            waiting_since=self.entities.table["waiting"][slots],
-            heard_at=self.entities.table["arrived"][slots],
-            assessments=assessments,
-        )
 
     def _take(self, batches: Sequence[JournalBatch], applied: Applied) -> None:
         lengths = np.array([len(batch.rows) for batch in batches], np.int64)

@@ -66,6 +66,9 @@ class Entities:
             self.names[slot], self._table[slot] = name, _NEW
             self._table["key"][slot] = key_of(name)
 
+    def mark_issued(self, slots: Ints, now: int) -> None:
+        self._table["waiting"][slots], self._table["issued"][slots] = NEVER, now
+
     def used(self) -> Ints:
         return np.fromiter(self.slots.values(), np.int64, len(self.slots))
 

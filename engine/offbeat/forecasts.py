@@ -38,7 +38,7 @@ class Forecasts:
     series: Series
     answers: Answers  # by series, then horizon
     model: str
-    offset: int
+    offsets: Ints  # per entity
     issued_at: int
     waiting_since: Ints  # per entity: arrival time of the oldest change that this forecast is the first to reflect
     heard_at: Ints  # per entity: arrival time of its newest reading
@@ -65,13 +65,13 @@ class Forecasts:
         edges = np.searchsorted(series.window, np.arange(len(self) + 1)).tolist()
         issued_at, width = to_datetime(self.issued_at), len(self.horizons) + 1
         times = _datetimes((self.origins[:, None] + (0, *self.horizons)).ravel())
-        for index, entity in enumerate(self.entities):
+        for index, (entity, offset) in enumerate(zip(self.entities, self.offsets.tolist(), strict=True)):
             yield {
                 "entity": entity,
                 "origin": times[index * width],
                 "issued_at": issued_at,
                 "model": self.model,
-                "offset": self.offset,
+                "offset": offset,
                 "times": times[index * width + 1 : (index + 1) * width],
                 "variables": dict(entries[edges[index] : edges[index + 1]]),
             }

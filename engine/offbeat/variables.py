@@ -71,7 +71,11 @@ class Variables:
         self.turn, self.max_rate = self.turn[kept], self.max_rate[kept]
         return numbers
 
-    def find(self, names: pl.Series) -> Ints:
+    def renamed(self, names: Sequence[str]) -> "Variables":
+        """Others, under the same settings."""
+        return Variables(self._declared, len(names), names)
+
+    def find(self, names: pl.Series | Sequence[str]) -> Ints:
         return number_names(names, self._numbers)
 
     def unit(self, name: str) -> str | None:

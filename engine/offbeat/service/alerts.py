@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 import msgspec
 from aiokafka import TopicPartition
 
+from offbeat.engine import Engine
 from offbeat.episodes import Episode
-from offbeat.service.context import Context
+from offbeat.service.context import Context, wall_clock
 from offbeat_connectors.log import Outgoing
 
 TAIL = 20_000  # records of each partition: far more than are written between two snapshots
@@ -16,6 +17,12 @@ TAIL = 20_000  # records of each partition: far more than are written between tw
 def outgoing(context: Context, episodes: Iterable[Episode]) -> list[Outgoing]:
     topic = context.kafka.alerts_topic
     return [Outgoing(topic, msgspec.json.encode(episode.message()), episode.id.encode()) for episode in episodes]
+
+
+def take_from(context: Context, engine: Engine) -> list[Outgoing]:
+    news, engine.alarms.news = engine.alarms.news, []
+    context.metrics.count_news(news, wall_clock())
+    return outgoing(context, news)
 
 
 async def latest(context: Context) -> list[Episode]:
