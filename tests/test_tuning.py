@@ -31,7 +31,7 @@ def altered(model, outputs, shift):
     return replace(model, network=network)
 
 
-WARD = ward.readings(beds=20, hours=200, seed=4)
+WARD = ward.readings(beds=20, hours=300, seed=4)
 
 
 def test_the_blend_rescues_a_biased_model(ward_model):

@@ -118,7 +118,8 @@ class Bench:
         waits = (
             waits.filter(pl.col("due") >= SETTLE_SECONDS).select(1000 * (pl.col("heard") - pl.col("due"))).to_series()
         )
-        figures = {"p50_ms": waits.quantile(0.5), "p99_ms": waits.quantile(0.99), "max_ms": waits.max()}
+        figures = {"served_per_second": answers["heard"].is_between(SETTLE_SECONDS, count / rate).sum() / seconds}
+        figures |= {"p50_ms": waits.quantile(0.5), "p99_ms": waits.quantile(0.99), "max_ms": waits.max()}
         return {"per_second": round(rate), "cores": round(load, 2)} | {name: round(x, 1) for name, x in figures.items()}
 
 
@@ -146,6 +147,8 @@ def forecasting(bench: Bench) -> dict[str, object]:
         "forecasts_vs_diy": round(peak / diy, 2),
         "forecasts_per_cpu_second": {"offbeat": round(peak), "diy": diy},
     }
+    # Peak load is what it serves when offered more than it can, with the broker, sender and reader on the same cores.
+    peak = result["peak_per_second"] = bench.latency(1.2 * peak, 10)["served_per_second"]
     shares = {"tenth": (0.1, bench.seconds / 3), "half": (0.5, bench.seconds), "nine_tenths": (0.9, bench.seconds / 3)}
     runs = {name: bench.latency(share * peak, seconds) for name, (share, seconds) in shares.items()}
     worker = bench.worker

@@ -160,7 +160,7 @@ class Engine:
     def _passes(self, slots: Ints, sharing: int = 1) -> Iterator[slice]:
         cells, start = self.store.sizes(slots).cumsum() if len(slots) else slots, 0
         while start < len(slots):
-            fitting = int(np.searchsorted(cells, cells[start] + PASS_CELLS // sharing, side="right"))
+            fitting = int(np.searchsorted(cells, cells[start] + 2 * PASS_CELLS // (sharing + 1), side="right"))
             stop = min(fitting, start + PASS_WINDOWS)
             yield slice(start, stop)
             start = stop

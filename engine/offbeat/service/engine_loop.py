@@ -168,11 +168,10 @@ class EngineLoop:
         return forecasts, records
 
     async def _publish(self, issued: Issued, *, throttle: bool) -> None:
-        context, started = self._context, time.monotonic()
+        """Does not wait for the last pass to be acknowledged."""
+        started = time.monotonic()
         while issued[1]:
-            await context.cluster.send(issued[1])
-            if issued[0]:
-                context.metrics.count_published(issued[0], wall_clock())
+            await self._reporter.publish(*issued)
             if throttle and (self._patience or time.monotonic() - started > FORECAST_SECONDS):
                 return
-            issued = await context.compute(self._forecast, throttle)
+            issued = await self._context.compute(self._forecast, throttle)

@@ -1,4 +1,4 @@
-"""Makes an Engine's work durable, in the background, so that forecasts do not wait for it.
+"""Sends what Engines make and makes their work durable, in the background, so that the next forecasts need not wait.
 
 A report sends dead letters and evidence, and then commits. Now and again a snapshot follows.
 
@@ -19,6 +19,7 @@ from aiokafka import TopicPartition
 from offbeat import snapshot
 from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
+from offbeat.forecasts import Forecasts
 from offbeat.service import alerts
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.doorway import origin
@@ -73,6 +74,8 @@ class Reporter:
     def __init__(self, context: Context, member: Member, owner: Owner) -> None:
         self._context, self._member, self._owner = context, member, owner
         self._reporting: asyncio.Task[None] | None = None
+        self._publishing: asyncio.Future[None] = asyncio.Future()
+        self._publishing.set_result(None)
         self._saving: list[asyncio.Task[None]] = []
         self._turn_at = 0.0
 
@@ -92,12 +95,23 @@ class Reporter:
                 for data, (reason, source, record) in zip(json_format.encode(applied.rejected), origins, strict=True)
             ]
 
+    async def publish(self, forecasts: Forecasts | None, records: list[Outgoing]) -> None:
+        """Waits only for the ones before. A report waits for these, so no snapshot gets ahead of its forecasts."""
+
+        async def send() -> None:
+            await self._context.cluster.send(records)
+            if forecasts:
+                self._context.metrics.count_published(forecasts, wall_clock())
+
+        await self._publishing
+        self._publishing = asyncio.create_task(send())
+
     async def take_turn(self, owned: Mapping[TopicPartition, Owned]) -> bool:
         """Starts a report if one is due and the last has ended, and says whether a turn has passed."""
         now, pressing = time.monotonic(), [part for part, own in owned.items() if own.unreported >= MAX_UNREPORTED]
         if (self._reporting and not self._reporting.done()) or (now - self._turn_at < TURN_SECONDS and not pressing):
             return False
-        await self._finish(saves=all(task.done() for task in self._saving))
+        await self._finish(everything=False)
         self._turn_at, due = now, [] if self._saving else [part for part in owned if self._due(owned[part], len(owned))]
         to_save = sorted(due, key=lambda part: -owned[part].snapshots.age())[:1]
         waiting = sorted((part for part in owned if owned[part].unreported), key=lambda part: owned[part].reported_at)
@@ -108,10 +122,10 @@ class Reporter:
 
     async def flush(self, owned: Mapping[TopicPartition, Owned]) -> None:
         """Reports and saves everything."""
-        await self._finish(saves=True)
+        await self._finish(everything=True)
         to_save = [part for part, own in owned.items() if own.can_save]
         await self._start({part: own for part, own in owned.items() if own.unreported or own.can_save}, to_save)
-        await self._finish(saves=True)
+        await self._finish(everything=True)
 
     async def commit(
         self, owned: Mapping[TopicPartition, Owned], offsets: Mapping[TopicPartition, int] | None = None
@@ -125,7 +139,7 @@ class Reporter:
         )
 
     def close(self) -> None:
-        for task in filter(None, (self._reporting, *self._saving)):
+        for task in filter(None, (self._publishing, self._reporting, *self._saving)):
             task.cancel()
 
     def _due(self, owned: Owned, sharing: int) -> bool:
@@ -138,12 +152,14 @@ class Reporter:
                 self._deliver(await self._context.compute(self._gather, owned, to_save))
             )
 
-    async def _finish(self, *, saves: bool) -> None:
+    async def _finish(self, *, everything: bool) -> None:
         """Raises what went wrong in the background."""
+        if everything or self._publishing.done():
+            await self._publishing
         if self._reporting:
             await self._reporting
             self._reporting = None
-        if saves:
+        if everything or all(task.done() for task in self._saving):
             await asyncio.gather(*self._saving)
             self._saving = []
 
@@ -160,6 +176,7 @@ class Reporter:
         return reports
 
     async def _deliver(self, reports: dict[TopicPartition, _Report]) -> None:
+        await self._publishing
         owned = {partition: report.owned for partition, report in reports.items()}
         if outgoing := [record for report in reports.values() for record in report.outgoing]:
             for report in reports.values():

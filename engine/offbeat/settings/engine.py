@@ -88,7 +88,7 @@ class LimitSettings(Table):
 
 class BatchSettings(Table):
     size: int = Field(default=50_000, ge=1)
-    deadline: Duration = 30_000
+    deadline: Duration = 50_000
 
 
 class AlertSettings(Table):
