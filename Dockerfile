@@ -1,7 +1,7 @@
-FROM python:3.12-slim-bookworm
+FROM python:3.12.11-slim-bookworm
 
 WORKDIR /src
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY engine engine
 COPY models models
 COPY connectors connectors

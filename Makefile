@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint kafka pins
+.PHONY: install demo test lint kafka up pins
 
 install: $(INSTALLED)
 
@@ -26,6 +26,13 @@ test: lint
 
 kafka:
 	$(PYTHON) deploy/local_kafka.py
+
+up: .env
+	docker compose up --detach --build
+	@echo "The page is at http://$$(docker compose port offbeat 8750), with its token in .env. Grafana is at http://127.0.0.1:3000."
+
+.env:
+	umask 077 && $(PYTHON) -c 'import secrets; print("OFFBEAT_HTTP__TOKEN=" + secrets.token_urlsafe())' > $@
 
 # Records the versions now in .venv. CUDA's packages follow torch's pin.
 pins:

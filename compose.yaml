@@ -25,18 +25,73 @@ services:
       retries: 12
     restart: unless-stopped
 
-  offbeat:
+  offbeat: &worker
     build: .
+    command: [run, -c, /etc/offbeat.toml]
     depends_on:
       kafka: { condition: service_healthy }
-    ports: ["127.0.0.1:8750:8750"]
-    environment:
+    # A port for each of up to four workers. Any one shows them all.
+    ports: ["127.0.0.1:8750-8753:8750"]
+    environment: &settings
       OFFBEAT_KAFKA__BOOTSTRAP: kafka:19092
       OFFBEAT_HTTP__HOST: 0.0.0.0
-      OFFBEAT_HTTP__TOKEN: # passed through from the shell; without it /api is refused and /metrics still works
-    volumes: ["./deploy/offbeat.toml:/etc/offbeat.toml:ro"]
+      OFFBEAT_HTTP__TOKEN: # from the shell or .env; without it the page and /api are refused, and /metrics still works
+    volumes: &config ["./deploy/ward.toml:/etc/offbeat.toml:ro"]
     stop_grace_period: 30s
+    restart: unless-stopped
+
+  offbeat-gpu:
+    <<: *worker
+    profiles: [gpu]
+    ports: ["127.0.0.1:8754:8750"]
+    environment:
+      <<: *settings
+      OFFBEAT_MODEL__DEVICE: cuda
+    networks:
+      default: { aliases: [offbeat] } # so that Prometheus finds it
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+  feed:
+    build: .
+    command: [feed, -c, /etc/offbeat.toml]
+    depends_on:
+      kafka: { condition: service_healthy }
+    environment:
+      OFFBEAT_KAFKA__BOOTSTRAP: kafka:19092
+    volumes: *config
+    healthcheck: { disable: true }
+    init: true
+    restart: unless-stopped
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.1
+    depends_on: [prometheus]
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      # No account exists. Anyone on this host may view the dashboards, which show no entity.
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/operations.json
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
     restart: unless-stopped
 
 volumes:
   kafka:
+  prometheus:
+  grafana:

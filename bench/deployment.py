@@ -16,8 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from offbeat import Settings
 from offbeat.forecasts import FORECAST_TABLE
-from offbeat_connectors.access import Access
-from offbeat_connectors.kafka import connect
+from offbeat.service.storage import open_log
 from offbeat_connectors.log import Outgoing, Topic
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "deploy"))
@@ -40,7 +39,7 @@ class Worker:
     """`folder` is its disk: its working directory, with its state_dir and temporary files."""
 
     def __init__(self, folder, config, arguments, log, environment):
-        self.folder, self.port, self._log = folder, free_port(), log
+        self.folder, self.port, self._log = folder, int(environment.get("OFFBEAT_HTTP__PORT") or free_port()), log
         folder.mkdir(exist_ok=True)
         environment = os.environ | environment | {"TMPDIR": str(folder), "OFFBEAT_HTTP__PORT": str(self.port)}
         with log.open("w") as output:
@@ -54,6 +53,9 @@ class Worker:
     def get(self, path, follow=False, **params):
         assert self.process.poll() is None, self.log
         return HTTP.get(f"http://127.0.0.1:{self.port}{path}", params=params, follow_redirects=follow)
+
+    def post(self, body, **params):
+        return HTTP.post(f"http://127.0.0.1:{self.port}/api/readings", content=body, params=params)
 
     def status(self):
         try:
@@ -87,7 +89,7 @@ class Worker:
 
 
 class Deployment:
-    """One group with its own topics."""
+    """One group with its own topics, which with no `bootstrap` are embedded."""
 
     def __init__(self, bootstrap, name, folder):
         self.bootstrap, self.name, self.folder = bootstrap, name, folder
@@ -99,12 +101,14 @@ class Deployment:
             f'{tables}\n[kafka]\nbootstrap = "{self.bootstrap}"\ngroup = "{self.name}"\n'
             f'input = "{self.name}-in"\noutput = "{self.name}-out"\n{kafka}'
         )
+        if self.bootstrap is None:
+            self.config = f'state_dir = "{self.folder / "state"}"\n{tables}\n'
         if not learning:
             self.config += "[learning]\nenabled = false\n"
         self.config_file = self.folder / "offbeat.toml"
         self.config_file.write_text(self.config)
         self.settings = Settings.load(self.config_file)
-        self.kafka = self.settings.kafka
+        self.kafka = self.settings.topics
 
     def start(self, *arguments, wait=True, folder=None, environment=None):
         own = self.folder / f"worker{len(self.workers)}"
@@ -121,7 +125,7 @@ class Deployment:
 
     def on_cluster(self, action):
         async def run():
-            async with connect(Access(self.bootstrap)) as cluster:
+            async with open_log(self.settings) as cluster:
                 return await action(cluster)
 
         return asyncio.run(run())

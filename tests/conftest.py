@@ -1,5 +1,7 @@
 import os
+import shutil
 import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,12 +28,41 @@ def model_dir(ward_model, tmp_path_factory):
     return folder
 
 
+def go_without(advice):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
+
+
 @pytest.fixture(scope="session")
 def java():
     from local_kafka import missing_tools
 
     if advice := missing_tools():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
+        go_without(advice)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program that Debian has under the same name."""
+    return lambda name: (
+        shutil.which(name) or shutil.which(name, path="/usr/sbin") or go_without(f"{name} is not installed")
+    )
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if "OFFBEAT_DATA" not in os.environ:
+        pytest.skip("set OFFBEAT_DATA to the folder of public data")
+    folder = Path(os.environ["OFFBEAT_DATA"])
+    return folder / "data" if (folder / "data").is_dir() else folder
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """A deployment with no Kafka."""
+    from deployment import Deployment
+
+    yield (deployment := Deployment(None, "offbeat", tmp_path))
+    deployment.close()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -50,6 +52,17 @@ def window(engine, entity="a"):
     rows, columns = grid.mask.nonzero()
     cells = zip(columns, grid.times[rows], grid.values[rows, columns], strict=True)
     return {(engine.variables.names[column], (time - T0) / HOUR): value for column, time, value in cells}
+
+
+def certify(folder, name, *options):
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", f"{name}.key"]
+    command = ["openssl", "req", "-x509", "-days", "2", "-subj", f"/CN={name}", "-out", f"{name}.crt", *key, *options]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+
+def offbeat(deployment, *arguments):
+    command = [sys.executable, "-m", "offbeat", *map(str, arguments), "-c", deployment.config_file]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def messages(batches):

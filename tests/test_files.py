@@ -1,10 +1,20 @@
+import bz2
+import gzip
+import lzma
+import zipfile
+
 import polars as pl
 import pytest
 
-from helpers import at, record
+from helpers import at, checked, make_settings, record
+from offbeat import Pipeline
+from offbeat.backtest import replay
+from offbeat.demo import ward
+from offbeat.history import sample
+from offbeat_connectors import files, sheets, spool
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.files import read_queries, read_readings
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.readings import READINGS, ConnectorError
 
 CLEAN = "entity,time,variable,value\n007,2026-03-01T00:00:00Z,HR,84\n007,2026-03-01T01:00:00Z,Temp,37.5\n"
 EXPECTED = [("007", at(0), "HR", 84, None), ("007", at(1), "Temp", 37.5, None)]
@@ -93,3 +103,89 @@ def test_every_query_must_be_sound(tmp_path, row, message):
     (tmp_path / "q.csv").write_text(f"entity,origin,variable,time\n{row}\n")
     with pytest.raises(ConnectorError, match=f"row 2 .*{message}"):
         read_queries(tmp_path / "q.csv", Dialect())
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma, files.zstd])
+def test_compressed_files(read, module):
+    suffix = {gzip: "gz", bz2: "bz2", lzma: "xz"}.get(module, "zst")
+    assert read(module.compress(CLEAN.encode()), f"r.CSV.{suffix}") == EXPECTED
+    with pytest.raises(ConnectorError, match="cannot read"):
+        read(module.compress(CLEAN.encode())[:-9], f"r.csv.{suffix}")
+
+
+def test_a_folder_of_mixed_files_named_for_their_entities(tmp_path):
+    (tmp_path / "2026").mkdir()
+    (tmp_path / "007.jsonl").write_text('{"time": 1772323200, "HR": 84}\n')
+    with zipfile.ZipFile(tmp_path / "2026" / "007.csv.zip", "w") as archive:
+        archive.writestr("any.csv", "time,Temp\n2026-03-01T01:00Z,37.5\n")
+    for name in (".hidden.csv", "~$open.csv", "README.md"):
+        (tmp_path / name).write_text("not readings")
+    rows = pl.concat(read_readings(tmp_path, Dialect(entity="$file")))
+    assert rows.select("entity", "time", "variable", "value", "reason").rows() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "spelling"),
+    [
+        ("entity,time,HR,Temp\n007,2026-03-01T00:00Z,84,\n007,2026-03-01T01:00Z,,37.5\n", {}),
+        (",entity,time,HR,Temp\n0,007,2026-03-01T00:00Z,84,\n1,007,2026-03-01T01:00Z,,37.5\n", {}),
+        (
+            "sep=;\nStay ID;Day;Clock;HR;Temp\n007;01.03.2026;01:00;84;\n007;01.03.2026;02:00;;37,5\n",
+            {
+                "entity": "stay_id",
+                "time": ("day", "clock"),
+                "time_format": "%d.%m.%Y %H:%M",
+                "timezone": "Europe/Paris",
+            },
+        ),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (
+            CLEAN.replace("entity,time,variable,value", "id,at,item,num"),
+            {"entity": "id", "time": ("at",), "variable": "item", "value": "num"},
+        ),
+    ],
+)
+def test_wide_files_and_other_columns(read, text, spelling):
+    assert read(text, **spelling) == EXPECTED
+
+
+@pytest.mark.parametrize("item", ["HR", "211"])
+def test_a_long_file_under_other_names_is_not_taken_for_a_wide_one(read, item):
+    with pytest.raises(ConnectorError, match=r"set input\.variable and input\.value"):
+        read("entity,time,item,num\n" + f"a,2026-03-01T00:00Z,{item},1\n" * 2)
+
+
+def test_a_stated_decimal_mark_settles_thousands(read):
+    text = "entity;time;variable;value\na;2026-03-01T00:00Z;x;1,234\na;2026-03-01T00:00Z;y;1.234\n"
+    assert [[row[3] for row in read(text, decimal=mark)] for mark in ".,"] == [[1234, 1.234], [1.234, 1234]]
+
+
+def test_a_change_of_decimal_mark_far_down_a_file_is_refused(read, monkeypatch):
+    monkeypatch.setattr(sheets, "SHEET_CELLS", 4)
+    with pytest.raises(ConnectorError, match=r"row 3 .*input\.decimal"):
+        read("entity;time;variable;value\na;2026-03-01T00:00Z;x;1,5\na;2026-03-01T00:00Z;y;1.234\n")
+
+
+@pytest.mark.parametrize("asking", [False, True])
+def test_a_file_read_and_sorted_in_small_pieces_replays_as_it_does_whole(tmp_path, monkeypatch, asking):
+    readings, settings = ward.readings(beds=2, hours=40).sample(fraction=1, shuffle=True, seed=0), make_settings()
+    readings.write_csv(tmp_path / "r.csv")
+    late = pl.col("time") + pl.duration(hours=pl.int_range(pl.len()) % 50)
+    asked = readings[:40].select("entity", "variable", origin=late, time=late) if asking else None
+    expected = pl.concat(replay(Pipeline(settings), checked(readings, settings), asked))
+    monkeypatch.setattr(sheets, "SHEET_CELLS", 600)
+    monkeypatch.setattr(spool, "BLOCK_ROWS", 100)
+    monkeypatch.setattr(spool, "_MARK_EVERY", 10)
+    pieces = spool.Spool(tmp_path, (part.select(*READINGS) for part in read_readings(tmp_path / "r.csv", Dialect())))
+    assert max(map(len, pieces.in_time_order())) < len(readings) / 4
+    assert pl.concat(replay(Pipeline(settings), pieces, asked)).equals(expected)
+
+
+def test_training_samples_whole_runs_of_a_file_that_is_too_large(tmp_path):
+    settings = make_settings(training={"max_readings": 3000})
+    readings = checked(ward.readings(beds=12, hours=60), settings)
+    kept = sample(spool.Spool(tmp_path, [readings]), settings)
+    assert 3000 <= len(kept) < 4000 < len(readings)
+    assert kept.select(*READINGS).equals(
+        readings.filter(pl.col("entity").is_in(kept["entity"].implode())).select(*READINGS)
+    )

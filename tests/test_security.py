@@ -1,13 +1,12 @@
 """TLS, mutual TLS and SASL against a real broker; and secrets, which are never printed."""
 
 import asyncio
-import subprocess
 
 import pytest
 from aiokafka import TopicPartition
 
 from deployment import Deployment, eventually
-from helpers import WARD_TOML, make_settings, record
+from helpers import WARD_TOML, certify, make_settings, record
 from local_kafka import Extra, LocalKafka, free_port
 from offbeat import Settings, UsageError
 from offbeat.service.storage import access
@@ -22,12 +21,6 @@ PORTS = {name: free_port() for name in PROTOCOLS}
 TRUSTING = {"ssl_cafile": "ca.crt"}
 CERTIFIED = TRUSTING | {"ssl_certfile": "client.crt", "ssl_keyfile": "client.key", "ssl_key_password": KEY_PASSWORD}
 LOGIN = {"sasl_mechanism": "PLAIN", "sasl_username": "offbeat", "sasl_password": PASSWORD}
-
-
-def certify(folder, name, *options):
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", f"{name}.key"]
-    command = ["openssl", "req", "-x509", "-days", "2", "-subj", f"/CN={name}", "-out", f"{name}.crt", *key, *options]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")

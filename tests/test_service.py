@@ -5,14 +5,12 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
 
 import polars as pl
 from aiokafka import TopicPartition
 
 from deployment import as_table, eventually
-from helpers import WARD_TOML, assert_same_forecasts, record
+from helpers import WARD_TOML, assert_same_forecasts, offbeat, record
 from offbeat import Pipeline, TrainedModel
 from offbeat.backtest import replay
 from offbeat.demo import ward
@@ -116,11 +114,6 @@ def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deploym
         deployment.send([record(3 + partition, 3)], partition)
     worker = deployment.start()
     eventually(lambda: worker.metric("readings_total") == 3, "readings from the new topic")
-
-
-def offbeat(deployment, *arguments):
-    command = [sys.executable, "-m", "offbeat", *map(str, arguments), "-c", deployment.config_file]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def test_cold_start_reaches_a_promoted_model_which_outlives_the_worker(deployment):

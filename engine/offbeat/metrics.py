@@ -92,6 +92,7 @@ class Metrics(Collector):
         self.alerts = counter("alerts", "Forecast alerts opened.", "rule")
         self.alerts_open = gauge("alerts_open", "Forecast alerts that are open.", "rule")
         gauge("interval_level", "The coverage that intervals aim for.").set(settings.forecast.interval)
+        self.gaps.labels(settings.topics.input)
         self._rules = list(settings.alerts)
         for rule in self._rules:
             self.alerts.labels(rule)

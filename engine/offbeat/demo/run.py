@@ -14,7 +14,7 @@ from rich.text import Text
 
 from offbeat import training
 from offbeat.demo import ward, weather
-from offbeat.durations import format_duration
+from offbeat.durations import DAY, format_duration
 from offbeat.engine import Engine
 from offbeat.episodes import Episode, to_datetime
 from offbeat.forecasts import Forecasts
@@ -37,7 +37,7 @@ TITLES = {
 TRAINING_SHARE = 0.25
 TRAINING_STEPS = 250
 STEP_SECONDS = 0.7  # wall time for one shortest horizon of event time
-HURRIED_STEPS = 400  # at full speed, so that there are soon scores and decisions to see
+HURRIED = 10 * DAY  # of event time at full speed, so that there are soon scores and decisions to see
 PRINT_SECONDS = 5  # between tables, when the output is not a terminal
 
 
@@ -46,7 +46,7 @@ def run_demo(feed: str, seconds: float | None, port: int) -> None:
     source = weather if feed == "weather" else ward
     settings = Settings.from_dict(
         source.SETTINGS
-        | {"training": {"max_steps": TRAINING_STEPS}, "learning": {"every": "7d"}, "http": {"port": port}}
+        | {"training": {"max_steps": TRAINING_STEPS}, "learning": {"every": "3d"}, "http": {"port": port}}
     )
     readings = weather.readings() if feed == "weather" else ward.with_discharges(ward.readings())
     readings = from_frame(readings, None).sort("time", maintain_order=True)
@@ -110,7 +110,7 @@ class _Replay:
                         screen.print(table)
                 if time.monotonic() >= ends:
                     break
-                await asyncio.sleep(began + STEP_SECONDS * (count >= HURRIED_STEPS) - time.monotonic())
+                await asyncio.sleep(began + STEP_SECONDS * (count * step >= HURRIED) - time.monotonic())
             live.update(self._table())
 
     async def _visit_all(self, work: Callable[[list[Engine], int], Any]) -> Any:

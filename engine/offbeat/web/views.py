@@ -90,6 +90,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
                 "name": variables.names[number],
                 "unit": variables.unit(variables.names[number]),
                 "kind": list(KINDS)[variables.kind[number]],
+                "turn": float(variables.turn[number]),
                 "readings": {"time": (time[::-every][::-1] / SECOND).tolist(), "value": value[::-every][::-1].tolist()},
                 "forecast": _curve(origin + np.array(leads), *answers),
                 "earlier": past,

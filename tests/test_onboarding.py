@@ -1,0 +1,111 @@
+import asyncio
+import json
+import tomllib
+
+import numpy as np
+import polars as pl
+import pytest
+
+from helpers import at, make_settings
+from offbeat import Intake, Settings, UsageError
+from offbeat.demo import ward
+from offbeat.durations import HOUR
+from offbeat.onboarding.check import check
+from offbeat.onboarding.proposal import propose
+from offbeat_connectors.files import read_readings
+from test_wire_formats import READINGS, spelt
+
+
+def follow(path, **given):
+    """The proposed settings, and what they make of the file."""
+    settings = Settings.from_dict(tomllib.loads(propose(path, given)[0]))
+    found = Intake(settings).check(pl.concat(read_readings(path, settings.dialect())))
+    assert found.rejected.is_empty()
+    return settings, found.readings
+
+
+def station(hours=24 * 20):
+    rng, hour = np.random.default_rng(0), np.arange(hours)
+    rain = (rng.random(hours) < 0.2) * 0.4
+    columns = {
+        "Temp (°C)": np.where(hour == 7, -9999, rng.normal(10, 3, hours).round(1)),
+        "Wind Dir": rng.integers(360, size=hours),
+    }
+    return pl.DataFrame(
+        {
+            "when": [at(int(h)) for h in hour],
+            **columns,
+            "rain": rain,
+            "dailyrain": rain.reshape(-1, 24).cumsum(1).ravel().round(1),
+            "sky": "clear",
+        }
+    )
+
+
+def test_a_wide_european_export(tmp_path):
+    rows = pl.concat(station().with_columns(Station=pl.lit(name)) for name in ("007", "008"))
+    text = rows.with_columns(pl.col("when").dt.to_string("%d.%m.%Y %H:%M")).write_csv(separator=";", decimal_comma=True)
+    (tmp_path / "w.csv").write_text("Export, March\n\n" + text, encoding="utf-8-sig")
+    settings, readings = follow(tmp_path / "w.csv")
+    assert (settings.forecast.lookback, settings.forecast.horizons) == (24 * HOUR, (HOUR, 4 * HOUR))
+    assert {name: own.kind for name, own in settings.variables.items()} == {
+        "Temp (°C)": "level",
+        "Wind Dir": "angle",
+        "rain": "amount",
+        "dailyrain": "counter",
+    }
+    assert (settings.variables["Temp (°C)"].missing, set(readings["entity"])) == ((-9999,), {"007", "008"})
+    assert (readings["time"].max(), len(readings)) == (rows["when"].max(), 4 * len(rows) - 2)
+    assert "UTC is assumed" in propose(tmp_path / "w.csv", {})[1][0]
+    assert follow(tmp_path / "w.csv", timezone="Europe/Paris")[1]["time"].min() == at(-1)
+
+
+def test_day_and_month_are_never_guessed(tmp_path):
+    station(48).with_columns(pl.col("when").dt.to_string("%d/%m/%Y %H:%M")).write_csv(tmp_path / "roof.csv")
+    with pytest.raises(UsageError, match=r'--time-format "%d/%m/%Y %H:%M" or "%m/%d/%Y %H:%M"'):
+        propose(tmp_path / "roof.csv", {})
+    _, readings = follow(tmp_path / "roof.csv", time_format="%d/%m/%Y %H:%M")
+    assert (set(readings["entity"]), readings["time"].max()) == ({"roof"}, at(47))
+
+
+@pytest.mark.parametrize(
+    "names", [["entity", "time", "variable", "value"], ["STAY_ID", "CHARTTIME", "LABEL", "VALUENUM"]]
+)
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
+def test_a_long_file(tmp_path, names, suffix):
+    readings = ward.readings(beds=3, hours=20).with_columns(pl.col("variable").replace("HR", 'H"R\n]'))
+    renamed = readings.rename(dict(zip(readings.columns, names, strict=True))).with_row_index("row_id")
+    getattr(renamed, f"write_{suffix.replace('jsonl', 'ndjson')}")(path := tmp_path / f"r.{suffix}")
+    assert follow(path)[1].select(readings.columns).equals(readings)
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [("telegraf", "jsonl"), ("senml", "jsonl"), ("fhir", "ndjson"), ("influx", "lp"), ("hl7", "hl7")],
+)
+def test_files_of_messages(tmp_path, name, suffix):
+    (path := tmp_path / f"r.{suffix}").write_bytes(b"\n".join(one.value for one in spelt(name)[1]))
+    assert follow(path)[1].select("entity", "time", "value").equals(READINGS.drop("variable"))
+
+
+@pytest.mark.parametrize("text", ["", "a,b\nx,y\n", "time\n2026-03-01T00:00Z\n"])
+def test_a_file_with_no_readings_is_explained(tmp_path, text):
+    (tmp_path / "r.csv").write_text(text)
+    with pytest.raises(Exception, match=r"r\.csv") as raised:
+        propose(tmp_path / "r.csv", {})
+    assert type(raised.value).__name__ in ("UsageError", "ConnectorError")
+
+
+def test_check_shows_what_it_understood_and_why_not(tmp_path, capsys):
+    rows = [
+        {"entity": "\x1b[2Ja", "time": "2026-03-01T00:00Z", "variable": name, "value": value}
+        for name, value in (("pulse", 70), ("HR", 999), ("HR", None))
+    ]
+    (tmp_path / "r.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert asyncio.run(check(make_settings(preset="icu"), tmp_path / "r.jsonl", 1))
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "1 readings of 1 entities understood" in shown
+    assert "HR level 1 70 70 /min" in shown
+    assert "1 rejected as out_of_range: a record has a value outside" in shown
+    assert "r.jsonl row 2, for HR" in shown
+    assert "\x1b" not in shown
