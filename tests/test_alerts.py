@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import msgspec
 import numpy as np
 import polars as pl
@@ -73,8 +75,9 @@ def test_what_was_published_after_the_snapshot_is_taken_on_and_a_removed_rule_en
     saved = snapshot.dump(pipeline.engine)
     pipeline.feed([record(0, 55, "MAP")], micros(0))
     restored = snapshot.load(saved, SETTINGS)
-    restored.alarms.recall(pipeline.news)
-    assert restored.alarms.episodes() == pipeline.news
+    over = replace(pipeline.news[0], start=micros(50), end=micros(51))  # before its entity's clock was reset
+    restored.alarms.recall([replace(over, end=None), *pipeline.news, over], lambda entity: True)
+    assert (restored.alarms.episodes(), restored.alarms.news) == (pipeline.news, [])
     (ended,) = snapshot.load(snapshot.dump(pipeline.engine), make_settings()).alarms.news
     assert (ended.id, ended.end) == (pipeline.news[0].id, micros(0))
 

@@ -86,6 +86,7 @@ def test_a_bad_row_costs_only_itself(read, row, reason):
         (CLEAN.replace("value", "value,Value"), "two columns named value"),
         (CLEAN.replace("HR", '"HR'), "quotation mark"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("entity,time,HR\n" + "".join(f"a,202603010{n},1\n" for n in range(3)), "hours or epochs"),
         ("entity,time,variable,value\n", "no readings"),
         ("", "no column named entity"),
     ],
@@ -120,7 +121,7 @@ def test_a_folder_of_mixed_files_named_for_their_entities(tmp_path):
         archive.writestr("any.csv", "time,Temp\n2026-03-01T01:00Z,37.5\n")
     for name in (".hidden.csv", "~$open.csv", "README.md"):
         (tmp_path / name).write_text("not readings")
-    rows = pl.concat(read_readings(tmp_path, Dialect(entity="$file")))
+    rows = pl.concat(read_readings(tmp_path, Dialect(entity="$file[-1]")))
     assert rows.select("entity", "time", "variable", "value", "reason").rows() == EXPECTED
 
 

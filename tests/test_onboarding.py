@@ -96,6 +96,34 @@ def test_a_file_with_no_readings_is_explained(tmp_path, text):
     assert type(raised.value).__name__ in ("UsageError", "ConnectorError")
 
 
+@pytest.mark.parametrize(
+    ("head", "row", "entities", "variables"),
+    [
+        ("patient_id,birth_date,recorded_at,vital,value", "{e},1950-01-0{e},2026-03-01T{h:02}:00Z,v{v},{x}", 2, 2),
+        ("stn,date,hour,temp", "{e}{v},2026-03-01,{h},{x}", 4, 1),
+        ("STATIONS_ID,MESS_DATUM,temp", "{e}{v},20260301{h:02},{x}", 4, 1),
+        ("latitude,longitude,elevation,zone\n1,2,3,GMT\n\nsite,time,temp", "s{e}{v},2026-03-01T{h:02}:00,{x}", 4, 1),
+        ("hadm_id,icustay_id,charttime,label,valuenum", "9,{e},2026-03-01 {h:02}:00,v{v},{x}", 2, 2),
+    ],
+)
+def test_columns_are_told_apart(tmp_path, head, row, entities, variables):
+    rows = [row.format(e=e, v=v, h=h, x=h + e / 4 + v / 2) for h in range(24) for e in (1, 2) for v in (1, 2)]
+    (tmp_path / "r.csv").write_text("\n".join([head, *rows]))
+    readings = follow(tmp_path / "r.csv")[1]
+    assert [readings[name].n_unique() for name in ("entity", "variable", "time")] == [entities, variables, 24]
+    assert readings["time"].max() == at(23)
+
+
+def test_stations_are_not_merged(tmp_path):
+    for name in ("st.anton", "st.moritz", "oslo/2026", "rome/2026"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        station(48).write_csv(tmp_path / f"{name}.csv")
+    assert follow(tmp_path)[1]["entity"].n_unique() == 4
+    pl.concat(station(48).select("when", which=n, temp=n) for n in (1, 2)).write_csv(tmp_path / "both.csv")
+    with pytest.raises(UsageError, match="share an entity, a variable and a time"):
+        propose(tmp_path / "both.csv", {})
+
+
 def test_check_shows_what_it_understood_and_why_not(tmp_path, capsys):
     rows = [
         {"entity": "\x1b[2Ja", "time": "2026-03-01T00:00Z", "variable": name, "value": value}

@@ -1,6 +1,8 @@
 """The page in headless Chromium, against `offbeat run`."""
 
+import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import polars as pl
@@ -21,7 +23,9 @@ ALERT = '[alerts.low]\nvariable = "MAP"\nbelow = 40\nwithin = "2h"\n'
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 # How many of a canvas's pixels have the forecast's colour.
 PAINTED = """canvas => {
-  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+  copy.drawImage(canvas, 0, 0);
+  const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
   return data.filter((_, at) => at % 4 === 0 && data[at + 3] > 200 && data[at + 2] > data[at] + 100).length;
 }"""
 expect.set_options(timeout=30_000)
@@ -74,7 +78,7 @@ def open_entity(page, name):
 
 def test_the_overview_finds_one_in_ten_thousand_and_puts_alerts_first(page, running):
     expect(page.get_by_text("50 of 10,002")).to_be_visible()
-    expect(page.locator(".tiles")).to_contain_text("Relative error0.")
+    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Relative error\d\.\d\d"))
     eventually(lambda: page.locator("canvas").first.evaluate(PAINTED) > 50, "the throughput to be drawn")
     running.workers[0].post(record(0, 20, "MAP", "zz-unwell"))
     expect(page.locator("section", has_text="Entities").locator("tbody tr").first).to_contain_text("zz-unwelllow")
@@ -109,7 +113,9 @@ def test_an_entity_is_drawn_updates_and_takes_any_horizon(page, running):
 
 def test_learning_and_input_give_reasons(page, running):
     drift = Episode("noise", HOSTILE, None, 1_735_700_000 * 10**6, None, f"{HOSTILE} got noisier.")
-    running.on_cluster(lambda log: log.send(outgoing(Context(running.settings, running.kafka, log, None, 1), [drift])))
+    records = outgoing(Context(running.settings, running.kafka, None, None, 1), [drift])
+    with ThreadPoolExecutor() as pool:  # Playwright has this thread's event loop
+        pool.submit(running.on_cluster, lambda log: log.send(records)).result()
     assert offbeat(running, "models", "pin").returncode == 0
     page.get_by_role("link", name="Learning").click()
     for text in ("the service was started with it", "by an operator", f"{HOSTILE} got noisier. Still open."):

@@ -35,7 +35,9 @@ class Mosquitto:
         certify(folder, "ca", "-noenc", "-addext", "keyUsage=keyCertSign,digitalSignature")
         signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
         certify(folder, "broker", "-noenc", "-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost", *signed)
-        subprocess.run([program("mosquitto_passwd"), "-bc", folder / "passwords", "station", "hush-77"], check=True)
+        subprocess.run(
+            [program("mosquitto_passwd"), "-b", "-c", folder / "passwords", "station", "hush-77"], check=True
+        )
         lines = [
             f"user {getpass.getuser()}",
             f"listener {self.port} 127.0.0.1",

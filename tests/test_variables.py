@@ -29,6 +29,9 @@ from offbeat.units import conversion
         (220, "10*3/uL", "10*9/L", 220),
         (1, "W/m²", "mW/cm2", 0.1),
         (1, "in", "mm", 25.4),
+        (212, "Deg. F", "°C", 100),
+        (7, "x10E3/uL", "10*9/L", 7),
+        (1, "KG", "g", 1000),
     ],
 )
 def test_conversions(value, sent, wanted, expected):

@@ -167,7 +167,7 @@ def test_weewx_and_ecowitt_as_they_are_sent():
         "rain_in": "0.1",
         "windDir": "None",
     }
-    rows, reasons = read(weewx, "weather", entity="$topic[0]", time="dateTime", fields=".", ignore=["usUnits"])
+    rows, reasons = read(weewx, "weather", entity="$topic[0]", time="dateTime", fields=".")
     assert rows == [("a", at(1), "temperature", 20, SET), ("a", at(1), "rain", 2.54, SET)]
     assert reasons == {"ignored_variable": 1, "missing_value": 1}
     ecowitt = {
@@ -179,8 +179,34 @@ def test_weewx_and_ecowitt_as_they_are_sent():
         "uv": "",
     }
     rows, reasons = read(ecowitt, "weather", entity="$topic", time="dateutc", fields=".")
-    assert rows == [("a/b", at(2), "pressure", pytest.approx(1013.2, abs=0.05), SET)]
+    assert rows == [("a/b", at(2), "sea_level_pressure", pytest.approx(1013.2, abs=0.05), SET)]
     assert reasons == {"ignored_variable": 1, "not_a_reading": 1, "missing_value": 2}
+
+
+@pytest.mark.parametrize(("system", "speed", "rain"), [(1, 4.4704, 25.4), ("16.0", 10 / 3.6, 10), (17, 10, 1)])
+def test_weewx_names_with_no_suffix_take_their_units_from_the_record(system, speed, rain):
+    rows, _ = read({"entity": "a", "time": "now", "usUnits": system, "windSpeed": 10, "rain": 1}, "weather")
+    assert [row[2:4] for row in rows] == [("wind_speed", pytest.approx(speed)), ("rain", rain)]
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "expected"),
+    [
+        ("urn:dev:mac:0024be_", "temp", ("urn:dev:mac:0024be", "temp")),
+        ("roof.", "temp", ("roof", "temp")),
+        ("", "a/b/c", ("a/b", "c")),
+    ],
+)
+def test_senml_names(base, name, expected):
+    assert read([{"bn": base, "n": name, "u": "Cel", "v": 1}], format="senml")[0][0][:3:2] == expected
+
+
+def test_a_huge_name_is_not_repeated_for_each_of_a_records_readings():
+    name, dialect = "x" * 100_000, make_settings().dialect()
+    wide = as_bytes({"entity": name, "time": name} | {str(n): 1 for n in range(1000)})
+    for form, record in (("json", wide), ("hl7", (HEAD.replace("p1", name) + obx() * 1000).encode())):
+        decoded = decode([record], replace(dialect, format=form))
+        assert (len(decoded), decoded["entity"].str.len_bytes().max()) == (1000, 303)
 
 
 def test_a_narrow_record_under_other_names_is_not_taken_for_a_wide_one():
@@ -228,6 +254,9 @@ def test_senml():
         (obx("x\\F\\y", "^182", "SN"), ("x|y", 182, SET)),
         (obx(value="", status="D"), ("HR", None, RETRACT)),
         (obx(status="W"), ("HR", None, RETRACT)),
+        (obx("2350-7^Glucose^LN", "1000"), ("2350-7", 1000, SET)),  # in urine
+        (obx("g1^Glucose^L", "90", unit="MG/DL"), ("Glucose", 90, SET)),
+        (obx(unit='""'), ("HR", 84, SET)),
         (obx(value="-999"), "missing_value"),
         (obx(value="", kind="", status="X"), "not_a_reading"),
         (obx(value="sinus", kind="CWE"), "not_a_reading"),
@@ -300,7 +329,7 @@ EXAMPLES = {
     "heart-rate": ([("HR", 44)], {}),
     "respiratory-rate": ([("RespRate", 26)], {}),
     "sample-data": ([], {"not_a_reading": 3}),
-    "satO2": ([("SaO2", 95)], {}),
+    "satO2": ([("SpO2", 95)], {}),
     "vitals-panel": ([], {"not_a_reading": 1}),
     "LAB-ORU-1": (8, {"not_a_reading": 2}),
     "LAB-ORU-2": (10, {}),
@@ -342,6 +371,7 @@ def test_the_public_example_messages(shared_data):
         ("01.03.26 2:00 AM", {"timezone": "Europe/Paris", "time_format": "%d.%m.%y %I:%M %p"}),
         ("03/01/2026 06:30:00.000 +0530", {"time_format": "%m/%d/%Y %H:%M:%S.%f %z"}),
         (1772326800000, {"epoch": "ms"}),
+        (2026030101, {"time_format": "%Y%m%d%H", "timezone": "UTC"}),
     ],
 )
 def test_one_instant_in_many_spellings(time, spelling):

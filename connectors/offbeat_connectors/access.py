@@ -73,7 +73,8 @@ def tls_context(
     try:
         context = ssl.create_default_context(cafile=cafile)
         if certfile:
-            setting = f"{table}.ssl_certfile, and its key and password"
+            setting = f"{table}.ssl_certfile and {table}.ssl_keyfile"
+            setting += " with kafka.ssl_key_password" if table == "kafka" else ""
             # With no password at all, OpenSSL would ask for one on the terminal.
             context.load_cert_chain(certfile, keyfile, password or "")
     except OSError as error:

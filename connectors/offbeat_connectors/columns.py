@@ -31,6 +31,11 @@ def from_table(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     return to_decoded(table.with_columns(action=action, reason=reason, **values), dialect)
 
 
+def stated_unit(text: pl.Expr) -> pl.Expr:
+    text = text.str.strip_chars()
+    return pl.when(~text.str.to_lowercase().is_in([*ABSENT_TEXTS, '""'])).then(text)
+
+
 def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     """`raw` has entity, time, variable, value, text, unit, action, and a reason where one is already known.
 
@@ -41,8 +46,9 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     if "micros" in raw.columns and raw["micros"].null_count() < len(raw):
         exact = read_times(raw["micros"].cast(TIME), dialect)
         times = pl.DataFrame([a.zip_with(raw["micros"].is_not_null(), b) for a, b in zip(exact, times, strict=True)])
-    entity, variable, unit = (pl.col(name).cast(pl.String).str.strip_chars() for name in ("entity", "variable", "unit"))
+    entity, variable = (pl.col(name).cast(pl.String).str.strip_chars() for name in ("entity", "variable"))
     close, is_set, text = pl.col("action") == CLOSE, pl.col("action") == SET, pl.col("text").str.strip_chars()
+    text = text.str.replace(",", ".") if dialect.decimal == "," else text
     value = pl.col("value").fill_null(text.cast(pl.Float64, strict=False))
     reason = first_reason(
         [
@@ -56,7 +62,7 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         variable=pl.when(~close).then(variable),
         value=pl.when(is_set).then(value),
         action="action",
-        unit=unit,
+        unit=stated_unit(pl.col("unit").cast(pl.String)),
         ambiguous="ambiguous",
         reason=pl.coalesce("reason", reason, "time_reason"),
     )

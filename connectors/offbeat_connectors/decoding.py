@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from offbeat_connectors.columns import to_decoded
+from offbeat_connectors.columns import stated_unit, to_decoded
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.formats import fhir, hl7, influx, json, senml
 from offbeat_connectors.formats.documents import UNDECODABLE, too_deep
@@ -77,7 +77,8 @@ def _decode_plain(records: Sequence[bytes | None], max_bytes: int) -> pl.DataFra
 def _plain_query() -> tuple[list[pl.Expr], list[pl.Expr]]:
     entity, time, variable = map(pl.col, ("entity", "time", "variable"))
     sound = time.to_physical().is_between(EARLIEST, LATEST) & (entity != "") & (variable != "")
-    rest = [pl.lit(SET, pl.UInt8).alias("action"), pl.col("unit"), pl.lit(False).alias("ambiguous")]
+    unit = stated_unit(pl.col("unit"))
+    rest = [pl.lit(SET, pl.UInt8).alias("action"), unit, pl.lit(False).alias("ambiguous")]
     rest += [pl.lit(None, pl.String).alias("reason"), pl.int_range(pl.len()).alias("place")]
     first = [entity.str.strip_chars(), variable.str.strip_chars(), usual_time(time)]
     return first, [entity, pl.when(sound).then(time), variable, pl.col("value"), *rest]

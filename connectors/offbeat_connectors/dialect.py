@@ -1,16 +1,18 @@
 """How one source spells its readings. docs/formats.md describes each field."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Format = Literal["json", "influx", "senml", "hl7", "fhir"]
 Epoch = Literal["s", "ms", "us", "ns"]
 STAMP = "$arrival"
-# The record's key; its topic or its file's name; or one part of that, between slashes or else dots.
+# The record's key; its topic, or its file's path less its suffixes; or one part of that.
 OUTSIDE = re.compile(r"\$(key|(?:topic|file)(?:\[(-?\d{1,3})\])?)")
 HL7_FIELD = re.compile(r"(MSH|PID|PV1|OBR)-([1-9]\d?)(?:\.([1-9]\d?))?")
-_SECRETS = frozenset({"passkey", "password"})  # weather stations send them beside their readings
+_NEVER_READINGS = frozenset({"passkey", "password", "usunits"})  # weather stations send them beside their readings
+_LOINC = re.compile(r"\d{1,7}-\d")
 
 
 def folded(name: str) -> str:
@@ -47,11 +49,12 @@ class Dialect:
         return self.format == "json" and paths == ("entity", ("time",), "variable", "value", "unit") and not unusual
 
     def ignores(self, name: str) -> bool:
-        return (key := folded(name)) in self.ignore or key in _SECRETS
+        return (key := folded(name)) in self.ignore or key in _NEVER_READINGS
 
     def knows(self, name: str) -> bool:
         return folded(name) in self.known
 
-    def choose(self, *names: str) -> str:
-        """The first that the settings know, or else the first."""
+    def choose(self, codes: Sequence[str], texts: Sequence[str]) -> str:
+        """The first that the settings know, or else the first. Beside a LOINC code, "Glucose" could be urine's."""
+        names = [*filter(None, [*codes, *(() if any(map(_LOINC.fullmatch, codes)) else texts)]), ""]
         return next(filter(self.knows, names), names[0])

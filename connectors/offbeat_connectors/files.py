@@ -77,7 +77,7 @@ def read_readings(path: Path, dialect: Dialect, *, strict: bool = True) -> Itera
     for file in files_in(path):
         rows = bad = 0
         with reading(file, dialect):
-            for decoded in _decode_file(file, dialect):
+            for decoded in _decode_file(file, _name_of(file, path), dialect):
                 faults = decoded.filter(pl.col("reason").is_in(list(map(str, Fault))))
                 rows, bad, zoneless = rows + len(decoded), bad + len(faults), faults.filter(reason=Fault.NO_TIMEZONE)
                 if strict and len(faults) and (2 * bad > rows or len(zoneless)):
@@ -148,14 +148,20 @@ def _messages(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]
         yield first, bytes(message)
 
 
-def _decode_file(path: Path, dialect: Dialect) -> Iterator[pl.DataFrame]:
+def _name_of(file: Path, given: Path) -> str:
+    """Its path within the folder given, less its suffixes."""
+    name = Path(file.name) if file == given else file.relative_to(given)
+    return (name.with_suffix("") if name.suffix.lower() in _OPENERS else name).with_suffix("").as_posix()
+
+
+def _decode_file(path: Path, name: str, dialect: Dialect) -> Iterator[pl.DataFrame]:
     kind = kind_of(path)
     if kind not in RECORDS and not (kind == ".txt" and dialect.format != "json"):
-        table = Table(path, dialect)
+        table = Table(path, name, dialect)
         yield from map(table.decode, read_sheets(path, dialect, table.wanted))
         return
     dialect = replace(dialect, format=RECORDS.get(kind) or dialect.format)
-    records, envelope = read_records(path, dialect), Message(None, path.name.partition(".")[0])
+    records, envelope = read_records(path, dialect), Message(None, name)
     dialect = replace(
         dialect, encoding="utf-8", max_bytes=4 * MAX_DOCUMENT_BYTES if kind == ".json" else dialect.max_bytes
     )

@@ -65,6 +65,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             async with self._lock:
                 if work.done():
                     work.result()
+                if self._failure:
+                    raise self._failure
                 work.cancel()
                 await self._release(stopping=True)
         finally:
@@ -76,9 +78,13 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         """False if the group has given the partitions to another member."""
         try:
             await self.consumer.commit(dict(offsets))
-        except errors.CommitFailedError:
+        except (errors.CommitFailedError, errors.IllegalStateError):
             return False
         return True
+
+    def hold(self, held: bool) -> None:
+        """A new topic that matches a pattern empties the assignment some time before the listener hears of it."""
+        (self.consumer.pause if held else self.consumer.resume)(*self.active & self.consumer.assignment())
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         async with self._lock:
@@ -121,9 +127,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self.active -= partitions
         self.consumer.pause(*partitions & self.consumer.assignment())
         for partition, offset in (await self._handler.adopt(partitions)).items():
-            self.consumer.seek(partition, offset)
-            self.consumer.resume(partition)
-            self.active.add(partition)
+            if partition in self.consumer.assignment():
+                self.consumer.seek(partition, offset)
+                self.consumer.resume(partition)
+                self.active.add(partition)
 
     async def _poll(self) -> tuple[Polled, set[TopicPartition]]:
         """A batch, and any partitions whose position the broker no longer has, which must be adopted afresh."""

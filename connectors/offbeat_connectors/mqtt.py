@@ -127,8 +127,8 @@ class Link:
         )
 
     def _heard(self, client: Client, data: Any, message: MQTTMessage) -> None:
-        # A retained message was sent at some time unknown.
-        stamp = None if message.retain else time.time_ns() // 10**6
+        # Such a message was first sent at some time unknown, and a new one could make two readings of it.
+        stamp = None if message.retain or message.dup else time.time_ns() // 10**6
         received = Received(
             Message(bytes(message.payload), message.topic, stamp), self._connection, message.mid, message.qos
         )

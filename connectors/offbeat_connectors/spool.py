@@ -45,6 +45,7 @@ class Spool:
         every, time = max(BLOCK_ROWS // _MARK_EVERY, 1), pl.col("time")
         ends = np.unique(-(-self._marks[every::every] // period) * period).tolist()
         for edges in pairwise([EARLIEST - 1, *ends, LATEST + period]):
-            inside = time.is_between(*(pl.lit(edge).cast(READINGS["time"]) for edge in edges), closed="right")
+            after, until = (pl.lit(edge).cast(READINGS["time"]) for edge in edges)
+            inside = time.is_between(after, until, closed="right")
             if len(block := self.scan().filter(inside).collect().sort("time", "arrived")):
                 yield block.drop("arrived")

@@ -8,8 +8,10 @@ import polars as pl
 from offbeat_connectors.columns import from_table
 from offbeat_connectors.dialect import STAMP, Dialect, folded
 from offbeat_connectors.formats.rows import Message, outside
+from offbeat_connectors.formats.weewx import units_of
 from offbeat_connectors.readings import ABSENT_TEXTS, ConnectorError, Skip
 from offbeat_connectors.sheets import REASON, ROW, Sheet
+from offbeat_connectors.times import could_be_hours
 
 _THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}({}\d{{3}})+({}\d*)?$"
 
@@ -28,7 +30,9 @@ def find_column(path: Path, sheet: Sheet, name: str, setting: str | None = None)
 class Table:
     """One file's sheets, in order."""
 
-    def __init__(self, path: Path, dialect: Dialect) -> None:
+    def __init__(self, path: Path, name: str, dialect: Dialect) -> None:
+        """`name` is what "$file" stands for."""
+        self._name = name
         self._path, self._dialect, self._decimal = path, dialect, dialect.decimal
 
     @property
@@ -41,7 +45,7 @@ class Table:
         path, dialect, (source, *times, _, _) = self._path, self._dialect, self.wanted
         if STAMP in times:
             raise ConnectorError(f"{path} has no arrival times; set input.time to its column of times")
-        named = outside(source, Message(None, path.name.partition(".")[0]))
+        named = outside(source, Message(None, self._name))
         entity = (
             pl.lit(named, pl.String) if source.startswith("$") else find_column(path, sheet, source, "input.entity")
         )
@@ -51,6 +55,10 @@ class Table:
         variable, value = (find_column(path, sheet, name) for name in (dialect.variable, dialect.value))
         long = not dialect.fields and (variable is not None or value is not None)
         table = self._long(sheet, keys) if long else self._wide(sheet, keys)
+        if not (dialect.time_format or dialect.epoch) and could_be_hours(table["time"]):
+            raise ConnectorError(
+                f'{path} has times that could be hours or epochs; set input.time_format = "%Y%m%d%H", or input.epoch'
+            )
         if dialect.prefix:
             raise ConnectorError(f"input.prefix does not apply to {path}, which is a table")
         ignored = [name for name in table["variable"].cast(pl.String).drop_nulls().unique() if dialect.ignores(name)]
@@ -69,23 +77,30 @@ class Table:
         return table.with_columns(value=self._numbers(table["value"], table["row"]))
 
     def _wide(self, sheet: Sheet, keys: dict[str, pl.Expr | None]) -> pl.DataFrame:
-        dialect, head, parts = self._dialect, sheet.cells.select(**keys), list[pl.DataFrame]()
-        taken = {"", *map(folded, self.wanted[:-2])}
+        dialect, parts = self._dialect, list[pl.DataFrame]()
+        unit, system = (find_column(self._path, sheet, name) for name in (dialect.unit, "usUnits"))
+        notes = {"unit": pl.lit(None) if unit is None else unit, "system": pl.lit(None) if system is None else system}
+        head = sheet.cells.select(**keys, **{name: note.cast(pl.String) for name, note in notes.items()})
+        taken = {"", *map(folded, (*self.wanted[:-2], dialect.unit))}
         for name, column in zip(map(str.strip, sheet.names), sheet.cells, strict=False):
             if folded(name) in taken or name.startswith("Unnamed: ") or dialect.ignores(name):  # pandas' index
                 continue
             find_column(self._path, sheet, name)
-            own = column.is_not_null() | (
-                head["reason"].is_not_null() & (not parts)
-            )  # a bad row shows in one of its cells
+            # A bad row shows in one of its cells.
+            own = column.is_not_null() | (head["reason"].is_not_null() & (not parts))
             part, column = head.filter(own).with_columns(variable=pl.lit(name)), column.filter(own)
+            text = pl.repeat("?", len(column), eager=True) if column.dtype.is_nested() else column.cast(pl.String)
             if not is_numeric(column) and not dialect.knows(name):
                 if not dialect.fields:
                     raise self._unclear(f"its column {name} is not numbers")
-                part = part.with_columns(reason=pl.lit(str(Skip.NO_READING)), value=pl.lit(None, pl.String))
-            else:
-                part = part.with_columns(value=self._numbers(column.cast(pl.String), part["row"]))
-            parts.append(part)
+                words = ~_looks_numeric(text).fill_null(True)
+                part = part.with_columns(reason=pl.when(words).then(pl.lit(str(Skip.NO_READING))).otherwise("reason"))
+                text = text.set(words, None)
+            units = {system: units_of(system).get(name) for system in head["system"].drop_nulls().unique()}
+            implied = pl.col("system").replace_strict(units, default=None, return_dtype=pl.String)
+            parts.append(
+                part.with_columns(value=self._numbers(text, part["row"]), unit=implied.fill_null(pl.col("unit")))
+            )
         if not parts:
             raise self._unclear("it has no other columns")
         if not dialect.fields and head.select(pl.struct("entity", "time").is_duplicated().mean()).item() > 0.5:
@@ -130,9 +145,13 @@ def is_numeric(column: pl.Series) -> bool:
     """Whether most of what is in it looks like numbers."""
     if column.dtype != pl.String:
         return column.dtype.is_numeric() or column.dtype == pl.Null
-    text = _tidy(column.drop_nulls()).str.to_lowercase()
-    text = text.filter(~text.is_in([*ABSENT_TEXTS, "nan"]))
-    return 2 * text.str.contains(r"^[+-]?[\d.,]*\d\.?(e[+-]?\d+)?$").sum() >= len(text)
+    text = column.drop_nulls()
+    text = text.filter(~text.str.strip_chars().str.to_lowercase().is_in([*ABSENT_TEXTS, "nan"]))
+    return 2 * _looks_numeric(text).sum() >= len(text)
+
+
+def _looks_numeric(text: pl.Series) -> pl.Series:
+    return _tidy(text).str.contains(r"^[+-]?[\d.,]*\d\.?([eE][+-]?\d+)?$")
 
 
 def _tidy(column: pl.Series) -> pl.Series:

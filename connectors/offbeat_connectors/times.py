@@ -1,5 +1,6 @@
 """Text and numbers to UTC times. Files and messages share this, so the same text always means the same instant."""
 
+import re
 from typing import Literal
 
 import polars as pl
@@ -76,13 +77,29 @@ def _read_any(column: pl.DataFrame, dialect: Dialect) -> tuple[pl.Series, pl.Ser
     if not (form := dialect.time_format):
         zoned = zoned.fill_null(_epoch(pl.col("text"), dialect.epoch))
     else:
-        own = pl.col("text").str.to_datetime(form.replace(".%f", "%.f"), time_unit="us", strict=False)
+        own = by_format(pl.col("text"), form)
         if any(code in form for code in ("%z", "%:z", "%#z")):
             zoned, local = own.cast(TIME).fill_null(zoned), pl.when(own.is_null()).then(local)
         else:
             zoned, local = pl.when(own.is_null()).then(zoned), own.fill_null(local)
     both = parts.select(zoned=zoned, local=local)
     return both["zoned"], both["local"]
+
+
+def by_format(text: pl.Expr, form: str) -> pl.Expr:
+    if re.search("%[-_0]?[HIkl]", form) and "%M" not in form:  # Polars wants minutes with an hour
+        text, form = text + " 00", f"{form} %M"
+    return text.str.to_datetime(form.replace(".%f", "%.f"), time_unit="us", strict=False)
+
+
+def could_be_hours(column: pl.Series) -> bool:
+    """Whether these look like 2026030101, which is also an epoch."""
+    text = (
+        column.drop_nulls().unique().cast(pl.String).str.strip_chars()
+        if column.dtype.is_integer() or column.dtype == pl.String
+        else pl.Series([""])
+    )
+    return len(text) > 2 and bool(text.str.contains(r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d$").all())
 
 
 def _epoch(text: pl.Expr, unit: Epoch | None) -> pl.Expr:

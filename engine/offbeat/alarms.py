@@ -1,6 +1,6 @@
 """Forecast alerts: rules such as "MAP likely below 65 within 2 hours", with hysteresis."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -67,15 +67,17 @@ class Alarms:
             if entity in alerts and alerts[entity].start <= until:
                 self._end(name, entity, time)
 
-    def recall(self, episodes: Iterable[Episode]) -> None:
-        """Takes on what has been published, in order. The alerts of a rule that has gone are ended."""
-        for episode in {(one.rule, one.entity): one for one in episodes if one.rule}.values():
-            alerts = self.open.get(episode.rule or "")
-            if episode.end is not None and alerts is not None:
-                alerts.pop(episode.entity or "", None)
-            elif alerts is not None:
-                alerts[episode.entity or ""] = episode
-            elif episode.end is None:
+    def recall(self, episodes: Iterable[Episode], has_window: Callable[[str], bool]) -> None:
+        """Takes on what has been published. Alerts whose rule or entity has gone are ended."""
+        told = sorted((one for one in episodes if one.rule), key=lambda one: one.end is not None)
+        for episode in {one.id: one for one in told}.values():
+            alerts, entity = self.open.get(episode.rule or ""), episode.entity or ""
+            if episode.end is not None:
+                if alerts and entity in alerts and alerts[entity].id == episode.id:
+                    del alerts[entity]
+            elif alerts is not None and has_window(entity):
+                alerts[entity] = episode
+            else:
                 self.news.append(replace(episode, end=episode.start))
 
     def episodes(self) -> list[Episode]:

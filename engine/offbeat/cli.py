@@ -96,9 +96,9 @@ def check(
 @app.command()
 def run(config: Config, model: ModelDir = None) -> None:
     """Serve forecasts, with Kafka or with a journal of its own."""
+    _limit_threads()
     settings = Settings.load(config)
     logging.getLogger("offbeat").setLevel(settings.log_level.upper())
-    _limit_threads()
     from offbeat import commands
 
     commands.run(settings, model)

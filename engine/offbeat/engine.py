@@ -118,10 +118,9 @@ class Engine:
 
     def peek(self, entity: str, horizons: Sequence[int], now: int) -> Forecasts | None:
         """One entity's forecast at any horizons, with no effect on what is published. None if it is unknown."""
-        slot = self.entities.slots.get(entity)
-        if slot is None or self.entities.table["clock"][slot] == NEVER:
+        if not self.entities.has_window(entity):
             return None
-        return forecasts_of([(self, np.array([slot]))], tuple(horizons), now)
+        return forecasts_of([(self, np.array([self.entities.slots[entity]]))], tuple(horizons), now)
 
     def answer(self, queries: pl.DataFrame) -> pl.DataFrame:
         """Adds value, lower and upper to (entity, origin, variable, time). No origin may precede its entity's clock."""

@@ -66,6 +66,9 @@ class Entities:
             self.names[slot], self._table[slot] = name, _NEW
             self._table["key"][slot] = key_of(name)
 
+    def has_window(self, name: str) -> bool:
+        return name in self.slots and bool(self._table["clock"][self.slots[name]] != NEVER)
+
     def mark_issued(self, slots: Ints, now: int) -> None:
         self._table["waiting"][slots], self._table["issued"][slots] = NEVER, now
 

@@ -41,7 +41,8 @@ def forecasts_of(
     counts, done = [len(slots) for _, slots in chosen], len(queries.time)
     for (name, rule), own in zip(rules.items(), asked, strict=True):
         window, probability = chances(rule, own, answers.quantiles[done : (done := done + len(own.time))])
-        everywhere, edges = np.bincount(window, probability, len(names)), offsets(np.array(counts)).tolist()
+        everywhere, edges = np.zeros(len(names)), offsets(np.array(counts)).tolist()
+        everywhere[window] = probability  # so an alert ends when its variable leaves the window
         raised = [
             engine.alarms.update(name, names[begin:end], windows.origin[begin:end], everywhere[begin:end])
             for (engine, _), begin, end in zip(chosen, edges, edges[1:], strict=False)

@@ -98,7 +98,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine.entities.add(header["entities"])
     engine.entities.table[:] = arrays["entities"]
     engine.entities.table["issued"] = NEVER  # it was another host's clock
-    engine.alarms.recall(Episode(**fields) for fields in header["alerts"])
+    engine.alarms.recall((Episode(**fields) for fields in header["alerts"]), engine.entities.has_window)
     for row in arrays["held"].tolist():
         engine.clocks.hold(Row(*row))
     for place, variable, kind, start, value in header["faults"]:

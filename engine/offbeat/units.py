@@ -6,9 +6,9 @@ from typing import Any
 
 # In lower case. To Pint, C is a coulomb, F a farad and mb a millibarn.
 _SPELLINGS = {
-    "degC": "c cel °c degc deg_c celsius mdc_dim_degc",
-    "degF": "f [degf] °f degf deg_f fahrenheit mdc_dim_fahr",
-    "/min": "bpm rpm beats/min beats/minute breaths/min breaths/minute insp/min mdc_dim_beat_per_min "
+    "degC": "c cel °c ℃ degc deg_c deg._c celsius mdc_dim_degc",
+    "degF": "f [degf] °f ℉ degf deg_f deg._f fahrenheit mdc_dim_fahr",
+    "/min": "bpm rpm beats/min beats/minute breaths/min breaths/minute br/min insp/min mdc_dim_beat_per_min "
     "mdc_dim_puls_per_min mdc_dim_resp_per_min",
     "percent": "% %rh mdc_dim_percent",
     "mmHg": "mmhg mm_hg mm[hg] mdc_dim_mmhg",
@@ -21,12 +21,14 @@ _SPELLINGS = {
     "inch": "[in_i]",
     "lb": "lbs [lb_av]",
     "deg": "°",
-    "mL": "ml",
-    "10*9/L": "k/ul giga.l-1",
+    "mL": "ml mdc_dim_milli_l",
+    "kg": "mdc_dim_kilo_g",
+    "cm": "mdc_dim_centi_m",
+    "10*9/L": "k/ul k/mm3 giga.l-1",
 }
 _PINT = {spelling: unit for unit, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 # Pint evaluates what it is given as arithmetic, so a feed's text is taken apart here and it sees only single names.
-_TERM = re.compile(r"([./*]?)(?:10[*^](-?\d\d?)|(mmHg|cmH2O|[A-Za-zµμ_]+)\^?(-?\d)?|1)")
+_TERM = re.compile(r"([./*]?)(?:[xX]?10[*^eE](-?\d\d?)|(mmHg|cmH2O|[A-Za-zµμ_]+)\^?(-?\d)?|1)")
 
 
 @cache
@@ -55,6 +57,11 @@ def conversion(sent: str, wanted: str, molar_mass: float | None = None) -> tuple
     """The factor and the offset that take one to the other. None if either is unknown, or they are of two kinds."""
     if _PINT.get(sent.lower(), sent) == _PINT.get(wanted.lower(), wanted):
         return 1.0, 0.0
+    # Older systems write every unit in capitals.
+    return _convert(sent, wanted, molar_mass) or _convert(sent.lower(), wanted, molar_mass)
+
+
+def _convert(sent: str, wanted: str, molar_mass: float | None) -> tuple[float, float] | None:
     from pint import PintError
 
     registry = _registry()

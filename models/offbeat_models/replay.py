@@ -3,7 +3,6 @@
 import copy
 import threading
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -63,7 +62,7 @@ class Replayer:
     def __init__(self, model: Model, device: torch.device) -> None:
         self._network, self._loaded, self._device = copy.deepcopy(model).to(device).eval(), model, device
         self._streams = [torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2)]
-        self._stage = lru_cache(KEPT_STAGES)(self._new_stage)
+        self._stages: dict[tuple[Sizes, int], _Stage] = {}
         self._lock = threading.Lock()
 
     def run(self, model: Model, pieces: Sequence[Batch]) -> list[NDArray[np.float32]]:
@@ -72,6 +71,8 @@ class Replayer:
             if model is not self._loaded:
                 self._network.load_state_dict(model.state_dict())
                 self._loaded = model
+            if len(self._stages) > KEPT_STAGES:  # all at once: a stream's graphs can share a workspace
+                self._stages.clear()
             answers, running = [], None
             try:
                 for place, piece in enumerate(pieces):
@@ -83,9 +84,11 @@ class Replayer:
             except torch.OutOfMemoryError:
                 if running:
                     running.finish()
-                self._stage.cache_clear()
+                self._stages.clear()
                 raise
             return [*answers, running.finish()] if running else []
 
-    def _new_stage(self, sizes: Sizes, turn: int) -> _Stage:
-        return _Stage(self._network, sizes, self._device, self._streams[turn])
+    def _stage(self, sizes: Sizes, turn: int) -> _Stage:
+        if (sizes, turn) not in self._stages:
+            self._stages[sizes, turn] = _Stage(self._network, sizes, self._device, self._streams[turn])
+        return self._stages[sizes, turn]

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from offbeat_connectors.formats.rows import Unreadable
+from offbeat_connectors.formats.rows import Unreadable, clipped
 from offbeat_connectors.readings import MAX_DEPTH, Fault
 
 ABSENT: Any = object()
@@ -71,7 +71,7 @@ def as_name(value: Any) -> str | None:
         return None
     if type(value) not in (str, int):
         raise Unreadable(Fault.BAD_FIELD)
-    return str(value)
+    return clipped(str(value))
 
 
 def as_value(value: Any) -> float | str | None:

@@ -56,8 +56,12 @@ def _rows(resource: Resource, ids: dict[str, Any], envelope: Envelope, dialect: 
 
 
 def _row(head: Row, part: Resource, status: Any, doubted: bool, dialect: Dialect) -> Row:
-    names = [*_codes(part, "code.coding"), as_name(at(part, "code.text")) or ""]
-    row, value = head._replace(variable=dialect.choose(*names)), at(part, "valueQuantity.value")
+    # The vital signs profile puts this code on every oxygen saturation, so any other says more.
+    codes = sorted(_codes(part, "code.coding"), key=lambda code: code == "2708-6")
+    row, value = (
+        head._replace(variable=dialect.choose(codes, [as_name(at(part, "code.text")) or ""])),
+        at(part, "valueQuantity.value"),
+    )
     value = part.get("valueInteger") if value is ABSENT else value
     doubted = (
         doubted

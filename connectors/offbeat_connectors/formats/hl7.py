@@ -8,7 +8,7 @@ from typing import Any
 import hl7
 
 from offbeat_connectors.dialect import HL7_FIELD, STAMP, Dialect
-from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, outside, stamp_of
+from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped, outside, stamp_of
 from offbeat_connectors.readings import CLOSE, RETRACT, SET, Fault, Skip
 
 _WITHDRAWN, _NO_RESULT = {"D", "W"}, {"X", "I", "N", "O"}  # OBX-11
@@ -68,10 +68,9 @@ class _Message:
         flags = {self._get("OBX", 8, repeat=place) for place in range(len(segment[8]) if len(segment) > 8 else 0)}
         if flags & _TEST_FLAGS and not self._dialect.keep_test_data:
             return Row(reason=Skip.TEST)
-        names = [self._get("OBX", 3, component) for component in (1, 2, 4, 5)]
-        names = [name for name in names if name] or [""]
-        on_channel = f"{names[0]}@{self._get('OBX', 4)}"
-        variable = on_channel if self._dialect.knows(on_channel) else self._dialect.choose(*names)
+        codes, texts = ([self._get("OBX", 3, component) for component in pair] for pair in ((1, 4), (2, 5)))
+        on_channel = f"{codes[0]}@{self._get('OBX', 4)}"
+        variable = on_channel if self._dialect.knows(on_channel) else self._dialect.choose(codes, texts)
         row = Row(self._entity(), self._time(self._get("OBX", 14), self._get("OBR", 7)), variable)
         if "\ufffd" in f"{row.entity}{variable}":
             return Row(reason=Fault.BAD_FIELD)
@@ -111,4 +110,4 @@ class _Message:
         for place in (field, repeat, component - 1, 0):
             parts = [node] if isinstance(node, str) else node
             node = list.__getitem__(parts, place) if place < len(parts) else ""
-        return self._escape.sub(lambda found: self._escaped[found[1]], node.strip())
+        return self._escape.sub(lambda found: self._escaped[found[1]], clipped(node).strip())

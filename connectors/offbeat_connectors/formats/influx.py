@@ -7,7 +7,7 @@ from typing import Any
 
 from offbeat_connectors.dialect import STAMP, Dialect
 from offbeat_connectors.formats.json import mapped
-from offbeat_connectors.formats.rows import Envelope, Row, Unreadable
+from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped
 from offbeat_connectors.readings import Fault
 
 _NAME, _QUOTED = r"(?:\\.|[^\\,= ])++", r'"(?:\\.|[^\\"])*+"'
@@ -39,7 +39,7 @@ def _point(line: bytes, dialect: Dialect) -> dict[str, Any]:
         found = None
     if not found:
         raise Unreadable(Fault.BAD_MESSAGE)
-    name = _plain(found["name"])
+    name = clipped(_plain(found["name"]))
     tags = {_plain(key): _plain(value) for key, value in sorted(_TAGS.findall(found["tags"]))}
     fields = {}
     for key, value in _FIELDS.findall(found["fields"]):

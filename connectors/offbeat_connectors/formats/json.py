@@ -8,7 +8,8 @@ import polars as pl
 
 from offbeat_connectors.dialect import STAMP, Dialect
 from offbeat_connectors.formats.documents import ABSENT, as_name, as_value, at, leaves, load
-from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, outside, stamp_of
+from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped, outside, stamp_of
+from offbeat_connectors.formats.weewx import units_of
 from offbeat_connectors.readings import ABSENT_TEXTS, CLOSE, RETRACT, SET, Fault, Skip
 from offbeat_connectors.times import write_times
 
@@ -36,26 +37,28 @@ def mapped(item: dict[str, Any], envelope: Envelope, dialect: Dialect) -> list[R
         return [Row(entity, time, action=CLOSE)]
     lead, action = f"{prefix}." if prefix else "", RETRACT if flags[0] else SET
     variable, value = at(item, dialect.variable), at(item, dialect.value)
+    unit = clipped(stated) if type(stated := at(item, dialect.unit)) is str else None
     if not dialect.fields and (variable is not ABSENT or value is not ABSENT):
-        name, unit = as_name(variable), at(item, dialect.unit)
+        name = as_name(variable)
         if name is None or (value is ABSENT and action == SET):
             raise Unreadable(Fault.MISSING_FIELD)
         if dialect.ignores(name):
             return [Row(reason=Skip.IGNORED)]
         number = as_value(None if value is ABSENT else value)
-        return [Row(entity, time, lead + name, number, unit if type(unit) is str else None, action)]
+        return [Row(entity, time, lead + name, number, unit, action)]
 
     members, path = at(item, dialect.fields or "."), "" if dialect.fields in (None, ".") else f"{dialect.fields}."
     if type(members) is not dict:
         raise Unreadable(Fault.MISSING_FIELD)
-    taken, rows = {source, *times, dialect.prefix, "retract", "close"}, []
+    taken, rows = {source, *times, dialect.prefix, "retract", "close", unit and dialect.unit}, []
+    units = units_of(members.get("usUnits"))
     for name, value in leaves(members).items():
         if path + name in taken:
             continue
         if dialect.ignores(name):
             rows.append(Row(reason=Skip.IGNORED))
         elif is_number(value):
-            rows.append(Row(entity, time, lead + name, as_value(value), None, action))
+            rows.append(Row(entity, time, lead + name, as_value(value), units.get(name, unit), action))
         elif not dialect.fields:  # it may be a narrow record whose variable goes by another name
             raise Unreadable(Fault.MISSING_FIELD)
         else:
@@ -79,7 +82,7 @@ def _time(item: dict[str, Any], paths: tuple[str, ...], envelope: Envelope) -> s
         return None
     if any(type(part) not in (str, int, float) for part in parts):
         raise Unreadable(Fault.BAD_TIME)
-    return stamp_of(envelope) if parts == ["now"] else " ".join(map(str, parts))
+    return stamp_of(envelope) if parts == ["now"] else clipped(" ".join(map(str, parts)))
 
 
 def encode(readings: pl.DataFrame) -> list[bytes]:

@@ -40,6 +40,11 @@ class Unreadable(Exception):
     """Its argument is the reason."""
 
 
+def clipped(name: str) -> str:
+    """Still too long to be accepted, but cheap to repeat in each of a record's rows."""
+    return name if len(name) <= 300 else f"{name[:300]}..."
+
+
 def stamp_of(envelope: Envelope) -> int | None:
     return envelope.timestamp * 1000 if envelope.timestamp is not None and envelope.timestamp > 0 else None
 
@@ -51,10 +56,13 @@ def outside(source: str, envelope: Envelope) -> str | None:
         return None
     if found[1] == "key":
         try:
-            return (envelope.key or b"").decode()
+            return clipped((envelope.key or b"").decode())
         except UnicodeDecodeError:
             raise Unreadable(Fault.BAD_FIELD) from None
     if found[2] is None:
-        return envelope.topic
-    parts, place = envelope.topic.split("/" if "/" in envelope.topic else "."), int(found[2])
-    return parts[place] if -len(parts) <= place < len(parts) else None
+        return clipped(envelope.topic)
+    parts, place = (
+        envelope.topic.split("/" if "/" in envelope.topic or found[1].startswith("file") else "."),
+        int(found[2]),
+    )
+    return clipped(parts[place]) if -len(parts) <= place < len(parts) else None

@@ -13,6 +13,7 @@ VERSIONS = (*range(1, 11), 26)  # 26 adds secondary units (RFC 9100)
 RELATIVE_BELOW = 2**28  # seconds
 _TEXTS, _NUMBERS = ("bn", "bu", "n", "u"), ("bt", "bv", "bs", "bver", "t", "v", "s")
 _DEVICE = re.compile(r"urn:(?:dev:(?:ow|mac)|uuid):[^:/_]+")
+_OF_DEVICE = re.compile(rf"({_DEVICE.pattern})_([^:/]+)")
 _LAST_PART = re.compile(r"(.+)[:/]([^:/]+)", re.DOTALL)
 
 
@@ -28,15 +29,22 @@ def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
             continue
         label = "v" if "v" in record else "s"
         value, unit = float(base.get(f"b{label}", 0) + record[label]), record.get("u", base.get("bu"))
-        name = base.get("bn", "") + record.get("n", "")
-        # A name that is only a device's says nothing of the quantity, which its unit then stands for.
-        parts = None if _DEVICE.fullmatch(name) else _LAST_PART.fullmatch(name[:1024])
-        entity, variable = parts.groups() if parts else (name, unit)
-        if dialect.entity:
-            entity, variable = outside(dialect.entity, envelope), variable if parts or _DEVICE.fullmatch(name) else name
+        entity, variable = _split(base.get("bn", ""), record.get("n", ""))
+        if dialect.entity:  # so a name with one part is a variable's
+            variable = variable or (None if _DEVICE.fullmatch(entity) else entity)
+            entity = outside(dialect.entity, envelope) or ""
         seconds, stamp = base.get("bt", 0) + record.get("t", 0), stamp_of(envelope)
         since = 0 if seconds >= RELATIVE_BELOW else stamp
-        yield Row(entity, None if since is None else since + round(seconds * 1e6), variable, value, unit)
+        yield Row(entity, None if since is None else since + round(seconds * 1e6), variable or unit, value, unit)
+
+
+def _split(base: str, own: str) -> tuple[str, str | None]:
+    """Entity and variable. A name that is only a device's says nothing of the quantity."""
+    if _DEVICE.fullmatch(name := base + own):
+        return name, None
+    if parts := _OF_DEVICE.fullmatch(name) or _LAST_PART.fullmatch(name):
+        return parts[1], parts[2]
+    return (base.rstrip("._-"), own) if base and own else (name, None)
 
 
 def _is_sound(record: dict[str, Any]) -> bool:

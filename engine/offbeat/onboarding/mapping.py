@@ -15,18 +15,15 @@ from offbeat_connectors.dialect import Dialect, folded
 from offbeat_connectors.formats.documents import leaves, load
 from offbeat_connectors.formats.rows import Unreadable
 from offbeat_connectors.tables import is_numeric
-from offbeat_connectors.times import read_times
+from offbeat_connectors.times import by_format, could_be_hours, read_times
 
 SAMPLE_RECORDS = 5000
 Columns = dict[str, pl.Series]
 # Each is tried in turn, on the last part of a folded name.
-TIMES = ("time", "timestamp|datetime|dateutc|charttime|ts", "date", ".*(time|date|stamp|observed|valid|utc|at).*")
+TIMES = ("time", "timestamp|datetime|dateutc|charttime|ts", "date", ".*(time|dat[eu]|stamp|observed|valid|utc).*|.*at")
 ENTITIES = (
-    *("entity", "(icu)?stay(id)?|encounter(id)?|hadmid|visit(id)?"),
-    *(
-        "(patient|subject|station|device|record)(id|name)?|mrn",
-        "host|site|bed|origin|location|id|.*(station|patient|device).*",
-    ),
+    *("entity", "(icu)?stay(id)?", "encounter(id)?|hadmid|visit(id)?", "(patient|subject|stations?|device)(id|name)?"),
+    "recordid|mrn|stn|host|site|bed|origin|location|id|.*(station|patient|device)(?!type).*",
 )
 VARIABLES = (
     "variable",
@@ -35,13 +32,13 @@ VARIABLES = (
 )
 VALUES = ("value", "valuenum|val|reading|result|observation", ".*value")
 UNITS = ("unit", "units|uom|valueuom")
-NOT_READINGS = r".*[_ ]id|id|usunits|interval|index|row|year|month|day|hour|minute|lat(itude)?|lon(gitude)?"
+NOT_READINGS = r".*[_ ]id|id|interval|index|record|row|year|month|day|hour|minute|lat(itude)?|lon(gitude)?"
 _SENML = {"bn", "bt", "bu", "bv", "bs", "bver", "n", "u", "v", "vs", "vb", "vd", "s", "t", "ut"}
 _DATES = [
     mark.join(order) for mark in "/.-" for year in ("%Y", "%y") for order in (("%d", "%m", year), ("%m", "%d", year))
 ]
-_DATES += ["%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%Y-%m-%d", "%Y/%m/%d"]
-_CLOCKS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S%.f", " %H:%M:%S %z", "")
+_DATES += ["%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%Y-%m-%d", "%Y/%m/%d", "%Y%m%d"]
+_CLOCKS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S%.f", " %H:%M:%S %z", " %H%M", " %H", "")
 
 
 def infer_mapping(path: Path, given: Dialect) -> dict[str, Any]:
@@ -52,13 +49,13 @@ def infer_mapping(path: Path, given: Dialect) -> dict[str, Any]:
         return {"format": implied}
     with files.reading(file, given):
         if kind not in files.RECORDS:
-            sheet = next(files.read_sheets(file, given), None)
+            sheet = next(files.read_sheets(file, given, ("time", "timestamp", "datetime", "date")), None)
             cells = dict(zip(map(str.strip, sheet.names), sheet.cells, strict=False)) if sheet else {}
             return _from_columns(file, {name: own for name, own in cells.items() if name}, given)
         objects: list[dict[str, Any]] = []
         for _, record in islice(files.read_records(file, given), SAMPLE_RECORDS):
             with suppress(Unreadable):
-                objects += load(record or b" ")
+                objects += [one for one in load(record or b" ") if leaves(one)]
     labels, keys = {label for one in objects for label in one}, {}
     if "resourceType" in labels or (labels & {"n", "bn"} and labels <= _SENML):
         return {"format": "fhir" if "resourceType" in labels else "senml"}
@@ -94,6 +91,10 @@ def _from_columns(file: Path, columns: Columns, given: Dialect, fields: str | No
     variable = (
         None if fields or not value else _named([name for name in rest if name not in (entity, value)], VARIABLES)
     )
+    if not (fields or variable) and _named(numbers, VALUES):
+        apart = pl.DataFrame({name: columns[name] for name in (*keys["time"], *filter(None, [entity]))})
+        words = [name for name in texts if name not in (entity, _named(rest, UNITS))]
+        variable = max(words, key=lambda name: apart.with_columns(rest[name].alias("")).n_unique(), default=None)
     # A column of words names the entity if it tells apart rows that share a time.
     shared = pl.DataFrame({name: columns[name] for name in (*keys["time"], *filter(None, [variable]))})
     for name in (name for name in texts if name != variable):
@@ -114,26 +115,30 @@ def _named(names: Any, hints: tuple[str, ...]) -> str | None:
 
 
 def _time_keys(file: Path, columns: Columns, given: Dialect) -> dict[str, Any]:
+    """The likeliest by name, among those that tell most rows apart: a date of birth does not."""
     hinted = [name for hint in TIMES for name in columns if _named([name], (hint,))]
-    date, clock = _named(columns, ("date|day",)), _named(columns, ("time|clock",))
-    apart = bool(date and clock and columns[clock].cast(pl.String).str.contains(r"^\s*\d\d?:").any())
-    candidates = [[str(date), str(clock)]] * apart + [[name] for name in (*hinted, *columns)]
-    for names in candidates:
-        if names[0] in hinted or not is_numeric(columns[names[0]]):
-            parts = pl.DataFrame([columns[name].alias(name) for name in names])
-            column = (
-                (parts.select(pl.concat_str(pl.all(), separator=" ")) if len(names) > 1 else parts)
-                .to_series()
-                .drop_nulls()
-            )
-            if _reads(column, given):
-                return {"time": names}
-            if (
-                column.dtype == pl.String
-                and not given.time_format
-                and (form := _time_format(file, names[0], column, given))
-            ):
-                return {"time": names, "time_format": form}
+    date, clock = _named(columns, ("date|day",)), _named(columns, ("time|clock|hour",))
+    others = [name for name in columns if not is_numeric(columns[name])]
+    candidates = [[date, clock]] if date and clock else []
+    candidates += [[name] for name in dict.fromkeys([*hinted, *others])]
+    joined = [
+        pl.select(pl.concat_str([columns[name] for name in names], separator=" ")).to_series()
+        if len(names) > 1
+        else columns[names[0]]
+        for names in candidates
+    ]
+    found: list[tuple[int, dict[str, Any]]] = []
+    for names, column in zip(candidates, (column.drop_nulls() for column in joined), strict=True):
+        if column.dtype.is_nested() or (found and 2 * found[-1][0] >= column.n_unique()):
+            continue
+        if could_be_hours(column) and not given.time_format:
+            found.append((column.n_unique(), {"time": names, "time_format": "%Y%m%d%H"}))
+        elif _reads(column, given):
+            found.append((column.n_unique(), {"time": names}))
+        elif not given.time_format and (form := _time_format(file, names[0], column.cast(pl.String), given)):
+            found.append((column.n_unique(), {"time": names, "time_format": form}))
+    if found:
+        return found[-1][1]
     raise UsageError(
         f"{file} has no column of times that can be read among {', '.join(columns) or 'none'}; "
         'give its form, such as --time-format "%d/%m/%Y %H:%M"'
@@ -152,7 +157,8 @@ def _time_format(file: Path, name: str, column: pl.Series, given: Dialect) -> st
     read = {
         form: read_times(column, replace(given, time_format=form, timezone="UTC"))["time"]
         for form in forms
-        if column[:20].str.strip_chars().str.to_datetime(form, strict=False).null_count() < len(column[:20]) / 2
+        if pl.select(by_format(pl.lit(column[:20]).str.strip_chars(), form)).to_series().null_count()
+        < len(column[:20]) / 2
     }
     best = [form for form, times in read.items() if times.null_count() == min(t.null_count() for t in read.values())]
     if not best or read[best[0]].null_count() > len(column) / 10:

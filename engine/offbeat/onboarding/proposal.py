@@ -15,7 +15,7 @@ from offbeat.errors import UsageError
 from offbeat.onboarding.check import sample_file
 from offbeat.onboarding.mapping import infer_mapping
 from offbeat.settings import PRESETS, Settings
-from offbeat_connectors.readings import ADVICE, SET, Fault
+from offbeat_connectors.readings import ADVICE, SET, Fault, Skip
 
 ROUND = [
     parse_duration(text)
@@ -47,6 +47,7 @@ ROUND = [
 ]
 SENTINELS = (-99999, -9999, -999.9, -999, -99.9, -99, 999, 999.9, 9999, 9999.9, 32767, 65535, 99999)
 MAX_LISTED = 60
+MAX_CLASHING = 0.3  # share of readings, past which two stations or variables have been taken for one
 PLACEHOLDER = {"forecast": {"lookback": "1h", "horizons": ["1h"]}}
 _NOTES = {
     "entity": 'What each reading is of: a stay, a station. Also "$key", "$topic[1]" or "$file".',
@@ -71,6 +72,16 @@ def propose(path: Path, given: dict[str, Any]) -> tuple[str, list[str]]:
         reasons = rows["reason"].drop_nulls()
         cause = f": a row {ADVICE[reasons.mode().sort()[0]]}" if len(reasons) else ""
         raise UsageError(f"too little of {path} could be read to infer settings{cause}")
+    clashing = readings.select((pl.col("value").n_unique().over("entity", "variable", "time") > 1).mean()).item()
+    if clashing > MAX_CLASHING:
+        found = ", ".join(f"{key} = {_toml(setting)}" for key, setting in keys.items())
+        raise UsageError(
+            f"with {found or 'the default columns'}, many readings in {path} share an entity, a variable and a time; "
+            "write [input] by hand, and try it with `offbeat check`"
+        )
+    unread = rows.filter(reason=Skip.NO_READING)["variable"].drop_nulls().unique().sort()
+    if len(unread) and "fields" in keys:
+        notes["fields"] += f" Text is left out of {_toml(unread[:20].to_list())}."
     ordered = readings.with_columns(pl.col("time").dt.epoch("us")).sort("entity", "variable", "time")
     gaps = ordered.select(pl.col("time").diff().over("entity", "variable")).to_series()
     gap = float(np.median(gaps.filter(gaps > 0))) if (gaps > 0).any() else HOUR
@@ -136,13 +147,16 @@ def _kind(name: str, rows: pl.DataFrame) -> str | None:
     steps = rows.select(pl.col("value").diff().over("entity")).to_series().drop_nulls()
     if re.search(r"wi?nd.*dir|direction|bearing|heading|^wdir|^drct$", words) and 100 * off_circle < len(value):
         return "angle"
-    if re.search(r"rain|precip|prcp|snowfall|urine", words) and "rate" not in words and (value >= 0).all():
-        wet = value.filter(value > 0)
+    if (
+        re.search(r"rain|precip|prcp|snowfall|urine", words)
+        and not re.search("rate|hourly|24", words)
+        and (value >= 0).all()
+    ):
         # A total rises more often than it falls, and holds its value in between.
         total = (steps > 0).sum() > 2 * (steps < 0).sum() and (steps == 0).sum() > (value == 0).sum()
         return (
             "counter"
-            if total or (len(wet) and re.search(r"daily|dayrain|today|total|yearly|monthly", words))
+            if total or re.search(r"daily|dayrain|today|total|event|weekly|monthly|yearly", words)
             else "amount"
         )
     return "static" if steps.is_empty() and rows["entity"].n_unique() >= 20 else None

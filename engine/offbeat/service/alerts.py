@@ -26,13 +26,12 @@ def take_from(context: Context, engine: Engine) -> list[Outgoing]:
 
 
 async def latest(context: Context) -> list[Episode]:
-    """In order of their starts, and with each end after its opening."""
     cluster = context.cluster
     partitions = await cluster.partitions(context.kafka.alerts_topic)
     found = [
         Episode.from_message(record.value) for part in partitions async for record in cluster.read_all(part, -TAIL)
     ]
-    return sorted(filter(None, found), key=lambda episode: episode.start)
+    return list(filter(None, found))
 
 
 async def follow(context: Context, on_episode: Callable[[Episode], None]) -> None:

@@ -94,11 +94,12 @@ class EngineLoop:
         if restored.data:
             engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
         engine.offset = restored.resume_at - 1
+        owned = Owned(engine, restored.end - 1, snapshots)
         if engine.alarms.rules:  # which may have opened and ended since the snapshot
             published = await alerts.latest(context)
             homes = partitions_of([episode.entity or "" for episode in published], context.partitions)
-            engine.alarms.recall(compress(published, homes == partition.partition))
-        return Owned(engine, restored.end - 1, snapshots)
+            owned.published = list(compress(published, homes == partition.partition))
+        return owned
 
     async def handle(self, polled: Polled) -> None:
         await self._publish(await self._context.compute(self._step, polled), throttle=True)
@@ -139,6 +140,10 @@ class EngineLoop:
             owned.engine.forecaster = forecaster
         for partition, records in polled.items():
             self._apply(partition, records)
+        for owned in self.owned.values():
+            if owned.published and owned.restored:  # only now, since a close in the replay came before them
+                owned.engine.alarms.recall(owned.published, owned.engine.entities.has_window)
+                owned.published = []
         # The rest of a replay comes first, so that the worker is ready sooner.
         replaying = polled and not all(owned.restored for owned in self.owned.values())
         return (None, []) if replaying else self._forecast(throttle=True)

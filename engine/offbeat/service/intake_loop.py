@@ -82,8 +82,7 @@ class IntakeLoop:
         if self._tick != (tick := now // tick_period(context.settings)):
             self._tick = tick
             await self._doorway.mark_time(now)
-        consumer = self._member.consumer
-        (consumer.pause if await self._doorway.backlogged() else consumer.resume)(*self._member.active)
+        self._member.hold(await self._doorway.backlogged())
 
     async def release(self, *, stopping: bool) -> None:
         await self._commit_progress()

@@ -19,6 +19,7 @@ from aiokafka import TopicPartition
 from offbeat import snapshot
 from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
+from offbeat.episodes import Episode
 from offbeat.forecasts import Forecasts
 from offbeat.service import alerts
 from offbeat.service.context import Context, log, wall_clock
@@ -46,6 +47,8 @@ class Owned:
     committed: int = 0  # the first journal offset whose effects have not been reported
     promised: int = -1  # the offset at which the evidence that follows must end
     unsent: list[Outgoing] = field(default_factory=list)  # for the next report
+    uncounted: list[Applied] = field(default_factory=list)  # until it is committed, as it may yet be done again
+    published: list[Episode] = field(default_factory=list)  # alerts for the Engine to take on once it is restored
     unsaved: float = 0.0  # seconds of work since the last snapshot
     reported_at: float = 0.0
 
@@ -60,13 +63,14 @@ class Owned:
 
     @property
     def can_save(self) -> bool:
-        return self.restored and self.engine.offset > self.snapshots.offset
+        return self.restored and not self.published and self.engine.offset > self.snapshots.offset
 
 
 class _Report(NamedTuple):
     owned: Owned
     offset: int
     outgoing: list[Outgoing]
+    applied: int  # how many of `uncounted` it covers
     frozen: Callable[[], bytes] | None
 
 
@@ -82,7 +86,7 @@ class Reporter:
     def note(self, partition: TopicPartition, owned: Owned, applied: Applied) -> None:
         """On the Engines' thread."""
         context = self._context
-        context.metrics.count_applied(applied, wall_clock())
+        owned.uncounted.append(applied)
         if applied.resets:
             log.warning("%d entities were reset: their readings had become consistently older", applied.resets)
         if applied.evidence:
@@ -171,7 +175,7 @@ class Reporter:
             self.note(partition, own, own.engine.apply([]))
             outgoing = own.unsent + alerts.take_from(self._context, own.engine)
             frozen = snapshot.freeze(own.engine) if partition in to_save else None
-            reports[partition] = _Report(own, own.engine.offset, outgoing, frozen)
+            reports[partition] = _Report(own, own.engine.offset, outgoing, len(own.uncounted), frozen)
             own.unsent, own.unsaved, own.reported_at = [], 0 if frozen else own.unsaved, time.monotonic()
         return reports
 
@@ -187,7 +191,14 @@ class Reporter:
                 return
             await self._context.cluster.send(outgoing)
         if await self.commit(owned, {partition: report.offset + 1 for partition, report in reports.items()}):
-            for own, offset, _, frozen in reports.values():
+            for own, offset, _, _, frozen in reports.values():
                 own.committed = offset + 1
                 if frozen:  # the commit has just shown that this worker still owns the partition
                     self._saving.append(asyncio.create_task(own.snapshots.save(frozen, offset)))
+            await self._context.compute(self._count, list(reports.values()))
+
+    def _count(self, reports: list[_Report]) -> None:
+        for owned, _, _, count, _ in reports:
+            for applied in owned.uncounted[:count]:
+                self._context.metrics.count_applied(applied, wall_clock())
+            del owned.uncounted[:count]

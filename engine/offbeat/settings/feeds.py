@@ -3,7 +3,6 @@
 import math
 import re
 from typing import Annotated, Any, Literal, Self
-from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -38,8 +37,13 @@ class Spelling(Table):
     @field_validator("timezone")
     @classmethod
     def _known_zone(cls, zone: str | None) -> str | None:
-        if zone is not None and zone not in available_timezones():
-            raise ValueError('expected a zone name such as "UTC" or "America/Chicago"')
+        if zone is not None:
+            import polars as pl  # whose own list of zones is the one that counts
+
+            try:
+                pl.Series([0], dtype=pl.Datetime).dt.replace_time_zone(zone or "?")
+            except pl.exceptions.PolarsError:
+                raise ValueError('expected a zone name such as "UTC" or "America/Chicago"') from None
         return zone
 
     @field_validator("encoding")
@@ -58,7 +62,7 @@ class Spelling(Table):
             year, day, hour, minute, twelve, half = (
                 bool(re.search(f"%[-_0]?[{codes}]", form)) for codes in ("YyFD", "dejFD", "HIklTR", "MTR", "Il", "pP")
             )
-            if not (re.fullmatch(_TIME_CODES, form) and year and day and hour == minute and twelve == half):
+            if not (re.fullmatch(_TIME_CODES, form) and year and day and hour >= minute and twelve == half):
                 raise ValueError('expected a whole date and time in strftime\'s codes, such as "%d/%m/%Y %H:%M"')
         return form
 

@@ -20,6 +20,7 @@ from offbeat.web.backend import Backend, Elsewhere, Unavailable
 from offbeat.web.pulse import Pulse, combined
 
 MAX_ALERTS, MAX_ROWS = 50, 2000
+MIN_SCORES = 20  # for a variable to count in the headline ratio
 PEER_SECONDS = 3.0
 Local = Annotated[bool, Query(include_in_schema=False)]
 
@@ -132,7 +133,7 @@ def _quality(parts: list[dict[str, Any]], settings: Settings) -> dict[str, Any]:
     for name, row in (pair for part in parts for pair in part["tallies"]):
         sums[name] = sums.get(name, 0) + np.array(row)
     tallies = {name: Tally(*sums[name].tolist()) for name in sorted(sums, key=str.casefold)}
-    ratios = [tally.relative_mae for tally in tallies.values() if tally.relative_mae]
+    ratios = [tally.relative_mae for tally in tallies.values() if tally.relative_mae and tally.count >= MIN_SCORES]
     units = {name: own.unit for name, own in settings.variables.items()}
     return {
         "relative_mae": float(np.exp(np.log(np.array(ratios)).mean())) if ratios else None,

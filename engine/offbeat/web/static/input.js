@@ -1,7 +1,7 @@
 import { card, fill, h, number, table } from "./dom.js";
 
 export function input(root) {
-  const [facts, rejected, skipped] = [h("p.soft"), h("div"), h("div")];
+  const [facts, rejected, skipped] = [h("p.soft"), h("div.stacked"), h("div.stacked")];
   root.append(
     h("h1", "Input"),
     facts,

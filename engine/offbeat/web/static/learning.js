@@ -12,7 +12,7 @@ const LANES = [
 const laneOf = (event) => Math.max(LANES.findIndex(([, , actions]) => actions.includes(event.action)), 0);
 
 export function learning(root) {
-  const [facts, list] = [h("p.soft"), h("div")];
+  const [facts, list] = [h("p.soft"), h("div.stacked")];
   let episodes = [];
   const spans = (plot) => {
     const middle = plot.valToPos(0, "y", true), thick = 5 * devicePixelRatio, { left, width } = plot.bbox;

@@ -5,7 +5,7 @@ const PAGE = 50, MOST = 2000;
 const RECENT = 5; // samples, which the tiles average
 
 export function overview(root, params, refresh) {
-  const [title, notice, tiles, alerts, variables, list, count] = ["h1", "div", "dl.grid.tiles", "div.scroll", "div.scroll", "div", "span.soft"].map((spec) => h(spec));
+  const [title, notice, tiles, alerts, variables, list, count] = ["h1", "div", "dl.grid.tiles", "div.scroll.stacked", "div.scroll", "div", "span.soft"].map((spec) => h(spec));
   const fromZero = { height: 145, scales: { y: { range: (plot, low, high) => [0, 1.1 * high || 1] } } };
   const charts = {
     "Readings per second": new Chart("Readings per second", { ...fromZero, series: [line("Readings", "line")] }),
