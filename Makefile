@@ -25,7 +25,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 kafka:
-	$(PYTHON) deploy/local_kafka.py
+	$(PYTHON) deploy/local_kafka.py $(ARGS)
 
 up: .env
 	docker compose up --detach --build

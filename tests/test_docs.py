@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -40,8 +41,17 @@ def test_the_example_messages_and_settings_are_valid(tmp_path):
     assert Settings.load(tmp_path / "example.toml").kafka == Settings.load(ROOT / "deploy/offbeat.toml").kafka
 
 
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_every_piece_of_settings_is_valid(path):
+    needed = {"forecast": {"lookback": "24h", "horizons": ["4h"]}, "kafka": {}, "mqtt": {}}
+    for tables in map(tomllib.loads, blocks(path.read_text(encoding="utf-8"), "toml")):
+        if "project" not in tables:  # a plug-in's pyproject.toml
+            assert Settings.from_dict(needed | tables).model_fields_set >= tables.keys()
+
+
 def test_every_setting_reason_and_metric_is_documented():
-    keys = {key for key in _keys(Settings, "NAME") if "." in key} | {"seed", "state_dir", "log_level"}
+    keys = {key for key in _keys(Settings, "NAME") if "." in key} | {"seed", "state_dir", "log_level", "preset"}
+    keys -= {key.replace("input.", "sources.NAME.") for key in keys if key.startswith("input.")}
     assert set(re.findall(r"^\| `([\w.]+)` \|", page("settings.md"), re.MULTILINE)) == keys
     assert [reason for reason in ADVICE if f"`{reason}`" not in page("messages.md")] == []
     families = [family.name for family in Metrics(make_settings()).registry.collect() if "offbeat" in family.name]
@@ -51,7 +61,7 @@ def test_every_setting_reason_and_metric_is_documented():
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
-        headings = re.findall(
-            r"^#+ (.*)", (path.parent / (file or path.name)).read_text(encoding="utf-8"), re.MULTILINE
-        )
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert (target := path.parent / (file or path.name)).is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

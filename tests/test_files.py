@@ -88,6 +88,7 @@ def test_a_bad_row_costs_only_itself(read, row, reason):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("entity,time,HR\n" + "".join(f"a,202603010{n},1\n" for n in range(3)), "hours or epochs"),
         ("entity,time,variable,value\n", "no readings"),
+        ("entity,time,HR,MAP\n", "no readings"),
         ("", "no column named entity"),
     ],
 )

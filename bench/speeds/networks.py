@@ -88,7 +88,7 @@ def measure(task: Path | None) -> dict[str, Any]:
     torch.set_num_threads(1)
     shape, batcher = physionet_windows(task) if task else random_windows()
     sparse = cache(lambda size: [batcher(range(start, start + size)) for start in range(0, WINDOWS, size)])
-    padded = cache(lambda size: [dense.densify(batch, shape.variables) for batch in sparse(size)])
+    padded = {size: [dense.densify(batch, shape.variables) for batch in sparse(size)] for size in BATCH_SIZES[:-1]}.get
     serving, training, differences = {}, {}, []
 
     def rates(run: Callable[[Any], object], batches: Callable[[int], list], sizes=BATCH_SIZES) -> dict[int, int]:

@@ -103,7 +103,7 @@ class Table:
             )
         if not parts:
             raise self._unclear("it has no other columns")
-        if not dialect.fields and head.select(pl.struct("entity", "time").is_duplicated().mean()).item() > 0.5:
+        if not dialect.fields and 2 * head.select("entity", "time").is_duplicated().sum() > len(head):
             raise self._unclear("most of its times are repeated")
         return pl.concat(parts).sort("row", maintain_order=True)
 

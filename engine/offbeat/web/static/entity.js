@@ -67,7 +67,7 @@ class Panel {
       ],
       bands: [{ series: [3, 2], fill: colour("earlier", "1c") }, { series: [6, 5], fill: colour("line", "38") }],
       scales: { y: { range: (plot, low, high) => this.#range(low, high) } },
-      axis: turn ? { values: (plot, ticks) => ticks.map((tick) => number(((tick % turn) + turn) % turn)) } : {},
+      axis: turn ? { incrs: [1 / 720, 1 / 360, 1 / 72, 1 / 24, 1 / 8, 1 / 4, 1 / 2, 1].map((share) => share * turn), values: (plot, ticks) => ticks.map((tick) => number(((tick % turn) + turn) % turn)) } : {},
       hooks: { draw: [(plot) => this.#mark(plot)] },
     });
     this.element = h("section.card", this.#heading, this.chart.element);

@@ -41,7 +41,7 @@ export function overview(root, params, refresh) {
     latency.draw([pulse.time, milliseconds(pulse.p50), milliseconds(pulse.p99)]);
     lag.draw([pulse.time, pulse.lag]);
     fill(alerts, table({ Alert: "tight", "What it says": "", Since: "tight.wide" }, state.alerts.map(alertRow), "None."), state.open_alerts > state.alerts.length && h("p.soft", `And ${number(state.open_alerts - state.alerts.length)} more.`));
-    fill(variables, table({ Variable: "", "Mean error": "number", "Over last value's": "number", Coverage: "number" }, state.variables.map((one) => variableRow(one, state.interval)), "Nothing has been scored yet: that takes a horizon of readings."));
+    fill(variables, table({ Variable: "", "Mean error": "number.wide", "Over last value's": "number", Coverage: "number" }, state.variables.map((one) => variableRow(one, state.interval)), "Nothing has been scored yet: that takes a horizon of readings."));
     const nothing = search.value ? "No entity's name has that in it." : "No readings have arrived yet.";
     fill(list, table({ Entity: "", Attention: "", "Last heard": "tight", "Newest reading": "tight.wide" }, found.entities.map(entityRow), nothing));
     fill(count, found.total > 0 && `${number(found.entities.length)} of ${number(found.total)}, those that need attention first`);
