@@ -21,6 +21,8 @@ VERSION = "4.3.1"
 CACHE = Path(__file__).resolve().parent.parent / ".cache"
 JARS = CACHE / f"kafka-{VERSION}"
 START_SECONDS = 120
+QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
+SHORT_PAUSES = ("-Xms768m", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")  # the collector that Kafka's own scripts choose
 POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>offbeat</groupId><artifactId>local-kafka</artifactId><version>1</version><packaging>pom</packaging>
@@ -61,11 +63,12 @@ def _fetch_jars() -> None:
 
 @dataclass(frozen=True)
 class Extra:
-    """For secured listeners, beside the plain one."""
+    """For secured listeners beside the plain one, and for timings."""
 
     listeners: dict[str, tuple[str, int]] = field(default_factory=dict)  # by name: security protocol and port
     properties: dict[str, object] = field(default_factory=dict)
     formatting: tuple[str, ...] = ()  # arguments for the storage tool, such as --add-scram
+    java: tuple[str, ...] = QUICK_START
 
 
 class LocalKafka:
@@ -94,7 +97,7 @@ class LocalKafka:
         self.folder.mkdir(parents=True, exist_ok=True)
         config = self.folder / "server.properties"
         config.write_text("".join(f"{key}={value}\n" for key, value in self._properties().items()))
-        java = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", str(JARS / "*")]
+        java = ["java", "-Xmx768m", *self._extra.java, "-cp", str(JARS / "*")]
         with self.log.open("w") as log:
             if not (self.folder / "data" / "meta.properties").exists():
                 cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")

@@ -46,7 +46,9 @@ class Terminal:
         for name, content in re.findall(r"Save .*? as `([\w.]+)`.*?```\w+\n(.*?)```", text, re.DOTALL):
             (self.folder / name).write_text(content, encoding="utf-8")
         places = {"root": ROOT, "bin": Path(sys.prefix) / "bin"}
-        make = MAKE.format(demo=free_port(), kafka=self.ports["9092"], **{k: shlex.quote(str(v)) for k, v in places.items()})
+        make = MAKE.format(
+            demo=free_port(), kafka=self.ports["9092"], **{k: shlex.quote(str(v)) for k, v in places.items()}
+        )
         environment = os.environ | {"OFFBEAT_HTTP__PORT": self.ports["8750"], "no_proxy": "127.0.0.1", "COLUMNS": "200"}
         environment |= {"OFFBEAT_TRAINING__MAX_STEPS": "20", "PATH": f"{places['bin']}:{os.environ['PATH']}"}
         with (printed := self.folder / f"printed-{len(self._shells)}").open("w") as out:
@@ -102,10 +104,14 @@ def test_the_weather_guide(terminal, program):
     with subprocess.Popen([program("mosquitto"), "-p", terminal.ports["1883"]], stderr=subprocess.PIPE) as broker:
         try:
             assert any(b" running" in line for line in broker.stderr)
-            forecast = json.loads(re.search(r"^offbeat/forecasts/roof (.*)", terminal.follow(page("weather.md")), re.M)[1])
+            forecast = json.loads(
+                re.search(r"^offbeat/forecasts/roof (.*)", terminal.follow(page("weather.md")), re.M)[1]
+            )
             assert forecast["variables"].keys() == {"temperature", "wind_dir", "rain"}
             assert forecast["variables"]["temperature"]["value"][0] == pytest.approx(-1)
-            eventually(lambda: [alert["rule"] for alert in terminal.get("overview")["alerts"]] == ["frost"], "the alert")
+            eventually(
+                lambda: [alert["rule"] for alert in terminal.get("overview")["alerts"]] == ["frost"], "the alert"
+            )
         finally:
             broker.kill()
 
@@ -121,7 +127,9 @@ def test_every_other_command_is_a_benchmarks_and_its_arguments_are_understood(mo
 
     texts = {path.name: path.read_text(encoding="utf-8") for path in PAGES}
     others = "".join(block for name in texts.keys() - FOLLOWED for block in blocks(texts[name], "sh"))
-    assert all(line.startswith(("python bench/", "pip install '.[bench]'")) for line in filter(None, others.splitlines()))
+    assert all(
+        line.startswith(("python bench/", "pip install '.[bench]'")) for line in filter(None, others.splitlines())
+    )
     commands = set(re.findall(r"python (bench/[^`#\n]+)", "".join(texts.values())))
     assert commands
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)

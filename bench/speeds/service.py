@@ -1,5 +1,6 @@
 """The whole service through a Kafka of its own on loopback: throughput beside its rivals, and latency."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import polars as pl
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from deployment import Deployment, LocalKafka, Worker, eventually
+from local_kafka import SHORT_PAUSES, Extra
 from offbeat.service.releases import send_command
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log import Outgoing, Topic
@@ -95,6 +97,7 @@ class Bench:
         ends = [consumer.get_watermark_offsets(partition)[1] for partition in partitions]
         consumer.assign([TopicPartition(kafka.output, number, end) for number, end in enumerate(ends)])
         consumer.consume(1, 0.5)
+        gc.freeze()  # or this process would stop to go through torch's objects, and blame the service
         heard, sent, began, cpu = [], 0, time.monotonic(), cpu_seconds(self.worker)
         while (now := time.monotonic() - began) < count / rate or now < heard[-1][0] + 2:
             for place in range(sent, sent := min(int(now * rate) + 1, count)):
@@ -165,7 +168,8 @@ def forecasting(bench: Bench) -> dict[str, object]:
 
 
 def measure(seconds: float) -> dict[str, object]:
-    with tempfile.TemporaryDirectory() as folder, LocalKafka(Path(folder) / "kafka") as broker:
+    extra = Extra(java=SHORT_PAUSES)
+    with tempfile.TemporaryDirectory() as folder, LocalKafka(Path(folder) / "kafka", extra=extra) as broker:
         deployment = Deployment(broker.bootstrap, "speed", Path(folder))
         try:
             bench = Bench(deployment, seconds)

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 CHUNK_BYTES = 512 * 1024
@@ -13,9 +14,10 @@ def _digest(data: bytes | memoryview) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
-def split(data: bytes | memoryview) -> list[bytes]:
+def split(data: bytes | memoryview) -> Iterator[bytes]:
+    """The checksum is taken now, and each chunk is copied only when it is asked for."""
     starts, digest, data = range(0, max(len(data), 1), CHUNK_BYTES), _digest(data), memoryview(data)
-    return [_HEAD.pack(digest, place, len(starts)) + data[at : at + CHUNK_BYTES] for place, at in enumerate(starts)]
+    return (_HEAD.pack(digest, place, len(starts)) + data[at : at + CHUNK_BYTES] for place, at in enumerate(starts))
 
 
 def place_of(record: bytes) -> int:

@@ -63,8 +63,8 @@ class Embedded(Log):
         self.grown = asyncio.Event()
         return offsets
 
-    async def haul(self, partition: TopicPartition, values: Iterable[bytes]) -> list[int]:
-        return [(await self.send([Outgoing(partition.topic, value)]))[0] for value in values]
+    async def haul(self, partition: TopicPartition, value: bytes) -> int:
+        return (await self.send([Outgoing(partition.topic, value)]))[0]
 
     async def committed(
         self, group: str, partitions: Sequence[TopicPartition]

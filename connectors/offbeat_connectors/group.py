@@ -15,7 +15,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord
 from offbeat_connectors.readings import ConnectorError
 
 Polled = dict[TopicPartition, list[ConsumerRecord]]
-WAITED_SECONDS, REFETCH_SECONDS = 0.001, 0.004
+REFETCH_SECONDS = 0.005
 
 
 class Handler(Protocol):
@@ -135,10 +135,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def _poll(self) -> tuple[Polled, set[TopicPartition]]:
         """A batch, and any partitions whose position the broker no longer has, which must be adopted afresh."""
         polled: Polled = {}
-        count, wait = 0, self._handler.patience()
+        count, wait = 0, 0.0
         await asyncio.sleep(self._resting_until - time.monotonic())
-        for first in (True, False):
-            asked = time.monotonic()
+        # The consumer fetches ahead once, so what it hands over at once may be as old as the last batch.
+        for _ in ("fetched ahead", "fresh"):
             try:
                 more = await self.consumer.getmany(timeout_ms=wait * 1000, max_records=self.size - count)
             except errors.NoOffsetForPartitionError:  # fetched before it was paused
@@ -151,14 +151,14 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                     "is not UTF-8, as it must be; "
                     "mend its producer, and move the group's offsets past it"
                 ) from None
-            if first:
+            if not polled:
                 self.fetched_at = time.time_ns() // 1000
             for partition, records in more.items():
                 polled.setdefault(partition, []).extend(records)
                 count += len(records)
-            # The consumer fetches ahead once, so what it hands over at once may be as old as the last batch.
-            if not more or count >= self.size or time.monotonic() - asked > WAITED_SECONDS + count * 5e-6:
-                break
-            wait = REFETCH_SECONDS
-        self._resting_until = time.monotonic() + self.deadline * (0 < count < self.size)
+            if count >= self.size:
+                return polled, set()
+            wait = min(REFETCH_SECONDS, self.deadline) if polled else self._handler.patience()
+        if more:  # or else fresh records may be on their way, and have waited already
+            self._resting_until = time.monotonic() + self.deadline
         return polled, set()

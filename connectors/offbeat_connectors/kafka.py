@@ -90,10 +90,9 @@ class Cluster(Log):
                 offsets[place] = offset
         return offsets
 
-    async def haul(self, partition: TopicPartition, values: Iterable[bytes]) -> list[int]:
-        """One by one, on a connection of their own."""
-        topic, number = partition
-        return [(await self._hauler.send_and_wait(topic, value, partition=number)).offset for value in values]
+    async def haul(self, partition: TopicPartition, value: bytes) -> int:
+        """On a connection of its own."""
+        return int((await self._hauler.send_and_wait(partition.topic, value, partition=partition.partition)).offset)
 
     async def committed(self, group: str, partitions: Sequence[TopicPartition]) -> dict[TopicPartition, Any]:
         while True:

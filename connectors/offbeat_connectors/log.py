@@ -51,8 +51,8 @@ class Log(ABC):
         """Returns the records' offsets once every one is safely stored, and raises if any was refused."""
 
     @abstractmethod
-    async def haul(self, partition: TopicPartition, values: Iterable[bytes]) -> list[int]:
-        """Sends large records so that nothing urgent queues behind them."""
+    async def haul(self, partition: TopicPartition, value: bytes) -> int:
+        """Sends a large record so that nothing urgent queues behind it, and gives its offset."""
 
     @abstractmethod
     async def committed(

@@ -34,7 +34,7 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 def joined(parts: Iterable[Records], layout: np.dtype[Any]) -> Records:
     """Contiguous arrays of one layout, end to end. NumPy would work through their fields one at a time."""
-    return np.frombuffer(bytearray().join(part.view(np.uint8).data for part in parts), layout)
+    return np.concatenate([np.empty(0, np.uint8), *(part.view(np.uint8) for part in parts)]).view(layout)
 
 
 def with_room(array: NDArray[Item], size: int) -> NDArray[Item]:

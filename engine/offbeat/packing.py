@@ -4,24 +4,28 @@ import io
 import json
 from collections.abc import Mapping
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
+from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
 from offbeat.arrays import Records
 from offbeat.errors import StateError
 
 FORMAT = 1
+PIECE_BYTES = 2**18  # np.savez copies 16 MiB at a time under the interpreter's lock, which stalls forecasts
 
 
 def pack(kind: str, header: Mapping[str, Any], arrays: Mapping[str, Records | bytes]) -> bytes:
     everything = {**arrays, "header": json.dumps({**header, "kind": kind, "format": FORMAT}).encode()}
-    named: dict[str, Any] = {
-        name: np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
-        for name, value in everything.items()
-    }
-    buffer = io.BytesIO()
-    np.savez(buffer, **named)
+    with ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, value in everything.items():
+            array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.require(value, requirements="C")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write_array_header_1_0(member, header_data_from_array_1_0(array))
+                raw = array.reshape(-1).view(np.uint8).data
+                for start in range(0, len(raw), PIECE_BYTES):
+                    member.write(raw[start : start + PIECE_BYTES])
     return buffer.getvalue()
 
 

@@ -52,11 +52,11 @@ def main(folder):
     pipeline.learn()
     stored = {
         "journal": pipeline.intake.route(readings, now)[0].encode(10**6)[0],
-        "snapshot": chunks.split(snapshot.dump(pipeline.engine))[0],
+        "snapshot": next(chunks.split(snapshot.dump(pipeline.engine))),
         "evidence": evidence.encode(0, 10**6)[0],
         "command": pack("command", {"command": "pin", "version": "baseline"}, {}),
-        "learner": chunks.split(state.dump(pipeline.learner, offset=0, term=1))[0],
-        "release": chunks.split(state.dump_release(pipeline.learner.release(term=1), with_model=True))[0],
+        "learner": next(chunks.split(state.dump(pipeline.learner, offset=0, term=1))),
+        "release": next(chunks.split(state.dump_release(pipeline.learner.release(term=1), with_model=True))),
     }
     database = Database(folder / FILE_NAME)
     database.ensure([Topic("journal", 1)])

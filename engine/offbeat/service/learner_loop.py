@@ -99,7 +99,7 @@ class LearnerLoop:
     async def release(self, *, stopping: bool) -> None:
         try:
             if self._learner and self._offset > max(self._snapshots.offset, self._caught_up_at - 1):
-                await self._report(self._learner, save=True)
+                await self._report(self._learner, leaving=True)
         finally:
             self._parked, self._learner = self._learner, None
 
@@ -136,7 +136,7 @@ class LearnerLoop:
         else:
             learner.give(model)
 
-    async def _report(self, learner: Learner, *, save: bool = False) -> None:
+    async def _report(self, learner: Learner, *, leaving: bool = False) -> None:
         """Alerts, then the commit, then a snapshot if one is due, then a release if one is due."""
         context, news, now = self._context, list(learner.news), time.monotonic()
         await context.cluster.send(alerts := outgoing(context, (item for item in news if isinstance(item, Episode))))
@@ -148,12 +148,14 @@ class LearnerLoop:
 
         decided = not self._settled or len(alerts) < len(news)
         overdue = self._snapshots.age() >= SNAPSHOT_INTERVALS * context.kafka.snapshot_interval / SECOND
-        save = save or decided or (overdue and self._offset > self._snapshots.offset)
+        save = leaving or decided or (overdue and self._offset > self._snapshots.offset)
         release = decided or (self._offset > self._released and now - self._released_at >= RELEASE_SECONDS)
         if not (save or release or alerts) or not await self._member.commit({self._partition: self._offset + 1}):
             return
         if save:
-            await self._snapshots.save(lambda: state.dump(learner, self._offset, self._term), self._offset)
+            await self._snapshots.save(
+                lambda: state.dump(learner, self._offset, self._term), self._offset, urgent=leaving
+            )
         if release:
             await self._writer.publish(await self._compute(learner.release, self._term))
             self._released, self._released_at, self._settled = self._offset, now, True

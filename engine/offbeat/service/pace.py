@@ -26,4 +26,4 @@ class Pace:
         then, used = self._since = self._since or (wall, cpu)
         if wall - then >= LOAD_SECONDS:
             load, self._since = min((cpu - used) / (wall - then), 1), (wall, cpu)
-            self.deadline = (self.deadline + load**2 * self._limits.deadline / SECOND) / 2
+            self.deadline = (self.deadline + load**3 * self._limits.deadline / SECOND) / 2

@@ -128,7 +128,9 @@ class Reporter:
         """Reports and saves everything."""
         await self._finish(everything=True)
         to_save = [part for part, own in owned.items() if own.can_save]
-        await self._start({part: own for part, own in owned.items() if own.unreported or own.can_save}, to_save)
+        await self._start(
+            {part: own for part, own in owned.items() if own.unreported or own.can_save}, to_save, urgent=True
+        )
         await self._finish(everything=True)
 
     async def commit(
@@ -150,11 +152,12 @@ class Reporter:
         costly = owned.unsaved >= max(REPLAY_SECONDS / sharing, owned.snapshots.size / SAVED_BYTES_PER_SECOND)
         return owned.can_save and (costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND)
 
-    async def _start(self, owned: Mapping[TopicPartition, Owned], to_save: list[TopicPartition]) -> None:
+    async def _start(
+        self, owned: Mapping[TopicPartition, Owned], to_save: list[TopicPartition], *, urgent: bool = False
+    ) -> None:
         if owned:
-            self._reporting = asyncio.create_task(
-                self._deliver(await self._context.compute(self._gather, owned, to_save))
-            )
+            reports = await self._context.compute(self._gather, owned, to_save)
+            self._reporting = asyncio.create_task(self._deliver(reports, urgent=urgent))
 
     async def _finish(self, *, everything: bool) -> None:
         """Raises what went wrong in the background."""
@@ -179,7 +182,7 @@ class Reporter:
             own.unsent, own.unsaved, own.reported_at = [], 0 if frozen else own.unsaved, time.monotonic()
         return reports
 
-    async def _deliver(self, reports: dict[TopicPartition, _Report]) -> None:
+    async def _deliver(self, reports: dict[TopicPartition, _Report], *, urgent: bool) -> None:
         await self._publishing
         owned = {partition: report.owned for partition, report in reports.items()}
         if outgoing := [record for report in reports.values() for record in report.outgoing]:
@@ -194,7 +197,7 @@ class Reporter:
             for own, offset, _, _, frozen in reports.values():
                 own.committed = offset + 1
                 if frozen:  # the commit has just shown that this worker still owns the partition
-                    self._saving.append(asyncio.create_task(own.snapshots.save(frozen, offset)))
+                    self._saving.append(asyncio.create_task(own.snapshots.save(frozen, offset, urgent=urgent)))
             await self._context.compute(self._count, list(reports.values()))
 
     def _count(self, reports: list[_Report]) -> None:

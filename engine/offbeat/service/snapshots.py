@@ -5,6 +5,7 @@ then trimmed back to the snapshot before the new one, so a complete one and ever
 that stalls just then writes its snapshot late, but the latest is chosen by term and offset, not by place in the topic.
 """
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from offbeat.errors import StateError
 from offbeat.packing import unpack
 from offbeat.service.context import Compute, Context
 from offbeat_connectors import chunks
+
+# Between chunks, and over a whole snapshot. Sent in one burst, it would triple the latency of forecasts meanwhile.
+PAUSE_SECONDS, ALL_PAUSES_SECONDS = 0.03, 1.5
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,18 @@ class Snapshots:
         """Whether no other worker has saved since this one last read or saved."""
         return await self._end_now(consumer) == self._end
 
-    async def save(self, dump: Callable[[], bytes], offset: int) -> None:
-        cluster, parts = self._context.cluster, await self._compute(lambda: chunks.split(dump()))
-        positions = await cluster.haul(self._home, parts)
+    async def save(self, dump: Callable[[], bytes], offset: int, *, urgent: bool = True) -> None:
+        cluster, data, positions = self._context.cluster, await self._compute(dump), list[int]()
+        pause = 0 if urgent else min(PAUSE_SECONDS, ALL_PAUSES_SECONDS * chunks.CHUNK_BYTES / len(data))
+        for part in await self._compute(chunks.split, data):
+            await asyncio.sleep(pause if positions else 0)
+            positions.append(await cluster.haul(self._home, part))
         if self._position is not None:
             await cluster.trim(self._home, self._position)
             await cluster.trim(self._source, self.offset + 1)
-        alone = positions[-1] + 1 - len(parts) == self._end
+        alone = positions[-1] + 1 - len(positions) == self._end
         self.offset, self._position, self._end = offset, positions[0], positions[-1] + 1 if alone else -1
-        self._saved_at, self.size = time.monotonic(), sum(map(len, parts))
+        self._saved_at, self.size = time.monotonic(), len(data)
 
     async def _end_now(self, consumer: AIOKafkaConsumer) -> int:
         return int((await consumer.end_offsets([self._home]))[self._home])

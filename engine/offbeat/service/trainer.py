@@ -6,9 +6,12 @@ import signal
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
+import numpy as np
 import torch
 
 from offbeat.learning import jobs
@@ -38,6 +41,9 @@ class Trainer:
             theirs.close()
             if hasattr(os, "setpriority") and self._process.pid:
                 os.setpriority(os.PRIO_PROCESS, self._process.pid, LOWEST_PRIORITY)
+            if sys.platform == "linux" and self._process.pid:  # there, it can also give way the moment another wakes
+                with suppress(OSError):  # some sandboxes refuse
+                    os.sched_setscheduler(self._process.pid, os.SCHED_IDLE, os.sched_param(0))
         return self._waiter.submit(_exchange, self._process, self._pipe, job)
 
     def close(self) -> None:
@@ -48,7 +54,9 @@ class Trainer:
 
 def _exchange(process: BaseProcess, pipe: Connection, job: Job) -> Outcome:
     try:
-        pipe.send(job)
+        # The replay store goes as it lies: to pickle it would hold the interpreter's lock, and stall forecasts.
+        pipe.send(replace(job, log=job.log[:0]))
+        pipe.send_bytes(job.log.view(np.uint8).data)
         if pipe.poll(JOB_SECONDS):
             outcome: Outcome = pipe.recv()
             return outcome
@@ -67,10 +75,11 @@ def _serve(pipe: Connection) -> None:
     while True:
         try:
             job = pipe.recv()
+            log = np.frombuffer(bytearray(pipe.recv_bytes()), job.log.dtype)
         except EOFError:
             return
         try:
-            outcome = jobs.run(job)
+            outcome = jobs.run(replace(job, log=log))
         except Exception as error:
             print(without_text(error), file=sys.stderr)
             outcome = Outcome(failure=f"training raised {type(error).__name__}")
