@@ -122,8 +122,8 @@ def test_every_other_command_is_a_benchmarks_and_its_arguments_are_understood(mo
     class Understood(Exception):
         pass
 
-    def parse_and_stop(parser, parse=argparse.ArgumentParser.parse_args):
-        raise Understood(parse(parser))
+    def parse_and_stop(parser, arguments=None, parse=argparse.ArgumentParser.parse_args):
+        raise Understood(parse(parser, arguments))
 
     texts = {path.name: path.read_text(encoding="utf-8") for path in PAGES}
     others = "".join(block for name in texts.keys() - FOLLOWED for block in blocks(texts[name], "sh"))

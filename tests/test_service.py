@@ -51,8 +51,10 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
     assert offbeat(deployment, "publish", tmp_path / "ward.parquet").returncode == 0
     assert_ends_like_the_backtest(deployment, from_frame(readings, None), ward_model)
     assert {message["model"] for message in deployment.latest().values()} == {ward_model.version}
-    assert worker.metric("readings_total") == len(readings)
-    assert worker.metric("forecast_latency_seconds_count") == worker.metric("forecasts_total") > 0
+    eventually(lambda: worker.metric("readings_total") == len(readings), "the readings to be counted")
+    eventually(
+        lambda: worker.metric("forecast_latency_seconds_count") == worker.metric("forecasts_total") > 0, "timings"
+    )
     assert 0.5 < worker.metric("forecast_relative_mae", variable="HR", horizon="4h") < 1.1
     assert (
         worker.get("/api/forecast", entity=readings["entity"][-1], horizon="90m").json()["model"] == ward_model.version
@@ -69,7 +71,7 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
     mixed = [one for pair in zip(good, [*bad.values(), record(0, float("nan"))], strict=False) for one in pair]
     deployment.send([*mixed, good[-1]], partition=0)
     eventually(lambda: deployment.latest().get(MARKER, {}).get("origin") == "2026-03-01T06:00:00Z", "the last reading")
-    assert worker.metric("readings_total") == len(readings) + len(good)
+    eventually(lambda: worker.metric("readings_total") == len(readings) + len(good), "the good ones to be counted")
     assert worker.metric("skipped_total", reason="missing_value") == 1
     assert [worker.metric("rejected_total", reason=reason) for reason in bad] == [1] * len(bad)
     letters = {
@@ -104,7 +106,9 @@ def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deploym
 
     worker = deployment.start()
     eventually(lambda: deployment.latest()["a"]["variables"]["HR"]["value"] == [2], "the owed forecast")
-    assert worker.metric("readings_total") == 0  # replayed, and not counted again
+    deployment.send([record(2.5, 2)])
+    eventually(lambda: worker.metric("readings_total"), "one more reading")
+    assert worker.metric("readings_total") == 1  # the others were replayed, and not counted again
 
     # A recreated input topic reuses offsets, which must not be taken for repeats.
     assert worker.stop() == 0
