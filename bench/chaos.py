@@ -257,12 +257,25 @@ def deal(count: int, seed: int) -> list[str]:
     return [next(brokers) if fault == "broker" else fault for fault in faults[:count]]
 
 
-def errors(readings: pl.DataFrame, runs: list[list[dict]], since) -> tuple[int, list[float]]:
-    """Relative MAE of each run, on the forecasts that all of them made from an origin after `since`."""
+def awaiting_amends(trace: Trace) -> pl.DataFrame:
+    """Entity, and its clock's `first` and `last` times, while a reading stood that was then corrected or retracted."""
+    sent = [json.loads(data) for _, data in sorted(trace.inputs.items()) if data not in trace.bad]
+    rows = pl.DataFrame(sent, {"entity": pl.String, "variable": pl.String, "time": pl.String, "value": pl.Float64})
+    rows = rows.with_columns(pl.col("time").str.to_datetime("%+", time_unit="us", time_zone="UTC"))
+    rows = rows.with_columns(last=pl.col("time").cum_max().over("entity"))
+    each = rows.group_by("entity", "variable", "time").agg(pl.max("last"), pl.col("value").n_unique())
+    return each.filter(pl.col("value") > 1).select("entity", "last", first="time")
+
+
+def errors(readings: pl.DataFrame, runs: list[list[dict]], since, spans: pl.DataFrame) -> tuple[int, list[float]]:
+    """Relative MAE of each run, on the forecasts that all of them made from an origin after `since` and in no span."""
     keys, series = ["entity", "origin", "variable", "time"], ["entity", "variable"]
     tables = [as_table(run).filter(pl.col("origin") > since).unique(keys, keep="last") for run in runs]
     known = readings.sort("time").select(*series, read=pl.col("time"), actual="value")
-    rows = tables[0].select(keys)
+    inside = (
+        tables[0].select(keys[:2]).unique().join(spans, "entity").filter(pl.col("origin").is_between("first", "last"))
+    )
+    rows = tables[0].select(keys).join(inside, keys[:2], how="anti")
     for number, table in enumerate(tables):
         rows = rows.join(table.select(*keys, pl.col("value").alias(f"run{number}")), on=keys)
     matching = {"right_on": "read", "by": series, "check_sortedness": False}
@@ -313,13 +326,11 @@ def main() -> None:
             )
     failed = any(count for found in result.values() for count in found["faults"].values())
     if options.learning:
-        scored, (disturbed, calm) = errors(readings, [t.forecasts for t in traces], readings["time"][2 * sent // 3])
-        result["relative_mae"] = {
-            "scored": scored,
-            "disturbed": disturbed,
-            "undisturbed": calm,
-            "ratio": disturbed / calm,
-        }
+        # Whether a forecast came before or after a correction is luck, and a few planted values outweigh any model.
+        spans, since = awaiting_amends(traces[0]), readings["time"][2 * sent // 3]
+        for name, left_out in (("relative_mae_with_planted_values", spans.clear()), ("relative_mae", spans)):
+            scored, (disturbed, calm) = errors(readings, [trace.forecasts for trace in traces], since, left_out)
+            result[name] = {"scored": scored, "disturbed": disturbed, "undisturbed": calm, "ratio": disturbed / calm}
         # Both Learners must have trained and stored the same readings, and the faults must have added no score.
         hurt, unhurt = learned.values()
         failed |= not (hurt["runs"] and hurt["stored"] == unhurt["stored"] and 0 < hurt["scores"] <= unhurt["scores"])
