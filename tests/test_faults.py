@@ -165,7 +165,7 @@ def stores(deployment):
 
 
 async def save(snapshots, offset, term=0):
-    await snapshots.save(lambda: pack("learner", {"offset": offset, "term": term}, {}), offset)
+    await snapshots.save(lambda: [pack("learner", {"offset": offset, "term": term}, {})], offset)
 
 
 def gaps(context):

@@ -151,7 +151,7 @@ def test_a_large_batch_is_journalled_in_order_in_several_records():
 
 def test_chunks_survive_interleaving_and_refuse_damage():
     one, other = (np.random.default_rng(seed).bytes(1_200_000) for seed in (1, 2))
-    a, b = list(chunks.split(one)), list(chunks.split(other))
+    a, b = list(chunks.split(one[:9], b"", one[9:600_000], one[600_000:])), list(chunks.split(other))
     joiner, damaged = chunks.Joiner(), b[2][:-1] + b"?"
     found = [joiner.add(offset, chunk) for offset, chunk in enumerate([b[0], a[0], b[1], a[1], b"x", damaged, a[2]])]
     assert found == [None] * 6 + [(1, one)]

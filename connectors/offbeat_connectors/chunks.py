@@ -4,20 +4,33 @@ import hashlib
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate, starmap
 
 CHUNK_BYTES = 512 * 1024
 MAX_OPEN_RUNS = 64  # beyond this, the oldest was cut short by a crash
 _HEAD = struct.Struct(">16sII")  # digest of the whole, this chunk's place, number of chunks
 
 
-def _digest(data: bytes | memoryview) -> bytes:
-    return hashlib.sha256(data).digest()[:16]
+def _digest(*pieces: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()[:16]
 
 
-def split(data: bytes | memoryview) -> Iterator[bytes]:
-    """The checksum is taken now, and each chunk is copied only when it is asked for."""
-    starts, digest, data = range(0, max(len(data), 1), CHUNK_BYTES), _digest(data), memoryview(data)
-    return (_HEAD.pack(digest, place, len(starts)) + data[at : at + CHUNK_BYTES] for place, at in enumerate(starts))
+def split(*pieces: bytes | memoryview) -> Iterator[bytes]:
+    """Of the pieces end to end. The checksum is taken now, and each chunk is copied only when it is asked for."""
+    edges, digest = [0, *accumulate(map(len, pieces))], _digest(*pieces)
+    starts = range(0, max(edges[-1], 1), CHUNK_BYTES)
+
+    def chunk(place: int, start: int) -> bytes:
+        parts = (
+            memoryview(piece)[max(start - edge, 0) : max(start + CHUNK_BYTES - edge, 0)]
+            for piece, edge in zip(pieces, edges, strict=False)
+        )
+        return b"".join([_HEAD.pack(digest, place, len(starts)), *parts])
+
+    return starmap(chunk, enumerate(starts))
 
 
 def place_of(record: bytes) -> int:

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cache
-from operator import attrgetter
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 import polars as pl
 
 from offbeat_connectors.columns import stated_unit, to_decoded
@@ -59,12 +57,15 @@ def _decode_plain(records: Sequence[bytes | None], max_bytes: int) -> pl.DataFra
             parsed.append(_DECODE(data) if data and sound else _NOT_PLAIN)
         except UNDECODABLE:
             parsed.append(_NOT_PLAIN)
+    units = [one.unit for one in parsed]
     columns = [
-        pl.Series(name, list(map(attrgetter(name), parsed)), pl.String)
-        for name in ("entity", "time", "variable", "unit")
+        pl.Series("entity", [one.entity for one in parsed], pl.String),
+        pl.Series("time", [one.time for one in parsed], pl.String),
+        pl.Series("variable", [one.variable for one in parsed], pl.String),
+        pl.Series("value", [one.value for one in parsed], pl.Float64),
+        *([pl.Series("unit", units, pl.String)] if any(units) else []),
     ]
-    columns.append(pl.Series("value", np.fromiter(map(attrgetter("value"), parsed), float, len(parsed))))
-    names, times = _plain_query()
+    names, times = _plain_query(any(units))
     return (
         pl.LazyFrame(columns)
         .with_columns(names)
@@ -74,10 +75,10 @@ def _decode_plain(records: Sequence[bytes | None], max_bytes: int) -> pl.DataFra
 
 
 @cache
-def _plain_query() -> tuple[list[pl.Expr], list[pl.Expr]]:
+def _plain_query(with_units: bool) -> tuple[list[pl.Expr], list[pl.Expr]]:
     entity, time, variable = map(pl.col, ("entity", "time", "variable"))
     sound = time.to_physical().is_between(EARLIEST, LATEST) & (entity != "") & (variable != "")
-    unit = stated_unit(pl.col("unit"))
+    unit = stated_unit(pl.col("unit")) if with_units else pl.lit(None, pl.String).alias("unit")
     rest = [pl.lit(SET, pl.UInt8).alias("action"), unit, pl.lit(False).alias("ambiguous")]
     rest += [pl.lit(None, pl.String).alias("reason"), pl.int_range(pl.len()).alias("place")]
     first = [entity.str.strip_chars(), variable.str.strip_chars(), usual_time(time)]

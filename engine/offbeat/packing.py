@@ -13,20 +13,32 @@ from offbeat.arrays import Records
 from offbeat.errors import StateError
 
 FORMAT = 1
-PIECE_BYTES = 2**18  # np.savez copies 16 MiB at a time under the interpreter's lock, which stalls forecasts
+Pieces = list[bytes | memoryview]  # which make a whole when joined
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self) -> None:
+        self.pieces: Pieces = []
+
+    def write(self, piece: Any) -> int:
+        self.pieces.append(piece)
+        return len(piece)
 
 
 def pack(kind: str, header: Mapping[str, Any], arrays: Mapping[str, Records | bytes]) -> bytes:
+    return b"".join(pack_in_place(kind, header, arrays))
+
+
+def pack_in_place(kind: str, header: Mapping[str, Any], arrays: Mapping[str, Records | bytes]) -> Pieces:
+    """With views of the arrays. np.savez would copy them under the interpreter's lock, which stalls forecasts."""
     everything = {**arrays, "header": json.dumps({**header, "kind": kind, "format": FORMAT}).encode()}
-    with ZipFile(buffer := io.BytesIO(), "w") as archive:
+    with ZipFile(sink := _Sink(), "w") as archive:
         for name, value in everything.items():
             array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.require(value, requirements="C")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 write_array_header_1_0(member, header_data_from_array_1_0(array))
-                raw = array.reshape(-1).view(np.uint8).data
-                for start in range(0, len(raw), PIECE_BYTES):
-                    member.write(raw[start : start + PIECE_BYTES])
-    return buffer.getvalue()
+                member.write(array.reshape(-1).view(np.uint8).data)
+    return sink.pieces
 
 
 def unpack(data: bytes, *kinds: str) -> tuple[dict[str, Any], Mapping[str, Records]]:

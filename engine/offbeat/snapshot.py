@@ -19,7 +19,7 @@ from offbeat.episodes import Episode
 from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
 from offbeat.glossary import Glossary
-from offbeat.packing import pack, unpack
+from offbeat.packing import Pieces, pack_in_place, unpack
 from offbeat.settings import Settings
 from offbeat.store import CHANGE
 from offbeat.units import same_unit
@@ -44,10 +44,10 @@ def _terms(settings: Settings) -> dict[str, Any]:
 
 
 def dump(engine: Engine) -> bytes:
-    return freeze(engine)()
+    return b"".join(freeze(engine)())
 
 
-def freeze(engine: Engine) -> Callable[[], bytes]:
+def freeze(engine: Engine) -> Callable[[], Pieces]:
     """Copies the state, so that it can be packed on another thread while the Engine goes on."""
     slots = engine.entities.used()
     windows = engine.windows(slots)
@@ -80,7 +80,7 @@ def freeze(engine: Engine) -> Callable[[], bytes]:
         "pending_counts": pending_counts,
         "held": np.array(held, ROW),
     }
-    return partial(pack, "snapshot", header, arrays)
+    return partial(pack_in_place, "snapshot", header, arrays)
 
 
 def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) -> Engine:

@@ -8,7 +8,7 @@ import numpy as np
 from offbeat.arrays import Records
 from offbeat.learning.learner import Learner, Progress, Release
 from offbeat.learning.versions import Catalogue
-from offbeat.packing import pack, unpack
+from offbeat.packing import Pieces, pack, pack_in_place, unpack
 from offbeat.settings import Settings
 from offbeat.tuning import Tuning
 
@@ -16,7 +16,11 @@ log = logging.getLogger(__name__)
 
 
 def dump(learner: Learner, offset: int, term: int = 0) -> bytes:
-    """`offset` is that of the last evidence record observed."""
+    return b"".join(dump_in_place(learner, offset, term))
+
+
+def dump_in_place(learner: Learner, offset: int, term: int) -> Pieces:
+    """`offset` is that of the last evidence record observed. The pieces hold until the Learner next changes."""
     forecast = learner.settings.forecast
     header = {"offset": offset, "term": term, "variables": learner.variables.names, "models": list(learner.models)}
     header |= {"horizons": forecast.horizons, "interval": forecast.interval}
@@ -26,7 +30,7 @@ def dump(learner: Learner, offset: int, term: int = 0) -> bytes:
         "log": learner.replay.rows(),
         "sums": learner.tuner.sums,
     }
-    return pack("learner", header, arrays | {f"model_{name}": data for name, data in learner.models.items()})
+    return pack_in_place("learner", header, arrays | {f"model_{name}": data for name, data in learner.models.items()})
 
 
 def load(data: bytes, settings: Settings) -> Learner:

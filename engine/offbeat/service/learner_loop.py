@@ -154,7 +154,7 @@ class LearnerLoop:
             return
         if save:
             await self._snapshots.save(
-                lambda: state.dump(learner, self._offset, self._term), self._offset, urgent=leaving
+                lambda: state.dump_in_place(learner, self._offset, self._term), self._offset, urgent=leaving
             )
         if release:
             await self._writer.publish(await self._compute(learner.release, self._term))

@@ -21,6 +21,7 @@ from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
 from offbeat.episodes import Episode
 from offbeat.forecasts import Forecasts
+from offbeat.packing import Pieces
 from offbeat.service import alerts
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.doorway import origin
@@ -71,7 +72,7 @@ class _Report(NamedTuple):
     offset: int
     outgoing: list[Outgoing]
     applied: int  # how many of `uncounted` it covers
-    frozen: Callable[[], bytes] | None
+    frozen: Callable[[], Pieces] | None
 
 
 class Reporter:

@@ -71,7 +71,7 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
         log.info("page, metrics and API at %s", address)
         await asyncio.to_thread(_warm_up, settings, served.forecaster)
         gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
-        gc.set_threshold(100_000)  # a batch makes tens of thousands of objects, and no cycles
+        gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
         while True:
             try:
                 await _work(backend, kafka, served, Owner.here(settings.http, address), stop)

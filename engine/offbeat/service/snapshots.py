@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from offbeat.errors import StateError
-from offbeat.packing import unpack
+from offbeat.packing import Pieces, unpack
 from offbeat.service.context import Compute, Context
 from offbeat_connectors import chunks
 
@@ -66,10 +66,11 @@ class Snapshots:
         """Whether no other worker has saved since this one last read or saved."""
         return await self._end_now(consumer) == self._end
 
-    async def save(self, dump: Callable[[], bytes], offset: int, *, urgent: bool = True) -> None:
-        cluster, data, positions = self._context.cluster, await self._compute(dump), list[int]()
-        pause = 0 if urgent else min(PAUSE_SECONDS, ALL_PAUSES_SECONDS * chunks.CHUNK_BYTES / len(data))
-        for part in await self._compute(chunks.split, data):
+    async def save(self, dump: Callable[[], Pieces], offset: int, *, urgent: bool = True) -> None:
+        cluster, pieces, positions = self._context.cluster, await self._compute(dump), list[int]()
+        size = sum(map(len, pieces))
+        pause = 0 if urgent else min(PAUSE_SECONDS, ALL_PAUSES_SECONDS * chunks.CHUNK_BYTES / size)
+        for part in await self._compute(chunks.split, *pieces):
             await asyncio.sleep(pause if positions else 0)
             positions.append(await cluster.haul(self._home, part))
         if self._position is not None:
@@ -77,7 +78,7 @@ class Snapshots:
             await cluster.trim(self._source, self.offset + 1)
         alone = positions[-1] + 1 - len(positions) == self._end
         self.offset, self._position, self._end = offset, positions[0], positions[-1] + 1 if alone else -1
-        self._saved_at, self.size = time.monotonic(), len(data)
+        self._saved_at, self.size = time.monotonic(), size
 
     async def _end_now(self, consumer: AIOKafkaConsumer) -> int:
         return int((await consumer.end_offsets([self._home]))[self._home])
