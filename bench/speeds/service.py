@@ -2,6 +2,7 @@
 
 import gc
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ READINGS = 2_000_000
 MIN_INTERVAL = "8s"
 RIVAL_RECORDS = {"bare": 1_000_000, "quix-window": 150_000, "quix-state": 30_000, "quix-deque": 300_000, "diy": 4000}
 TICK_SECONDS = 0.002
+SHARES = {"tenth": 0.1, "nine_tenths": 0.9}
+ROUNDS = 3  # at half load, whose median counts: on a shared host, one bad second can set a 99th percentile
 SETTLE_SECONDS = 3  # of each latency run, left out
 
 
@@ -48,8 +51,8 @@ class Bench:
         self.applied = 0
 
     def command(self, command: str) -> None:
-        kafka = self.deployment.kafka
-        self.deployment.on_cluster(lambda cluster: send_command(cluster, kafka, command, self.model.version))
+        kafka, serving = self.deployment.kafka, self.worker.get("/api/learning").json()["serving"]
+        self.deployment.on_cluster(lambda cluster: send_command(cluster, kafka, command, serving))
 
     def send(self, feed: Feed, count: int, topic: str | None = None) -> None:
         async def send(cluster) -> None:
@@ -152,19 +155,27 @@ def forecasting(bench: Bench) -> dict[str, object]:
     }
     # Peak load is what it serves when offered more than it can, with the broker, sender and reader on the same cores.
     peak = result["peak_per_second"] = bench.latency(1.2 * peak, 10)["served_per_second"]
-    shares = {"tenth": (0.1, bench.seconds / 3), "half": (0.5, bench.seconds), "nine_tenths": (0.9, bench.seconds / 3)}
-    runs = {name: bench.latency(share * peak, seconds) for name, (share, seconds) in shares.items()}
-    worker = bench.worker
+    runs = {name: bench.latency(share * peak, bench.seconds / 3) for name, share in SHARES.items()}
+    idle, training = zip(*(half_load(bench, peak) for _ in range(ROUNDS)), strict=True)
+    p99, p99_training = (statistics.median(run["p99_ms"] for run in own) for own in (idle, training))
+    runs |= {"half": idle, "half_while_training": training}
+    return result | {"p99_ms": p99, "p99_training_ratio": round(p99_training / p99, 2), "latency": runs}
+
+
+def half_load(bench: Bench, peak: float) -> tuple[dict[str, float], dict[str, float]]:
+    """Latency with the trainer paused, and then with it running."""
+    worker, idle = bench.worker, bench.latency(peak / 2, bench.seconds)
+    before = worker.metric("training_runs_total")
     bench.command("unpin")
-    eventually(lambda: worker.metric("training_runs_total"), "the trainer to start", 600)
-    before, trainer = worker.metric("training_runs_total"), worker.trainer()
-    cpu = cpu_seconds(trainer)
-    runs["half_while_training"] = bench.latency(peak / 2, bench.seconds) | {
+    eventually(lambda: worker.metric("training_runs_total") > before, "the trainer to start", 600)
+    before, cpu = worker.metric("training_runs_total"), cpu_seconds(trainer := worker.trainer())
+    training = bench.latency(peak / 2, bench.seconds) | {
         "trainer_cpu_seconds": round(cpu_seconds(trainer) - cpu, 1),
         "training_runs": worker.metric("training_runs_total") - before,
     }
-    p99, training = runs["half"]["p99_ms"], runs["half_while_training"]["p99_ms"]
-    return result | {"p99_ms": p99, "p99_training_ratio": round(training / p99, 2), "latency": runs}
+    bench.command("pin")
+    eventually(lambda: worker.get("/api/learning").json()["pinned"], "the pin")
+    return idle, training
 
 
 def measure(seconds: float) -> dict[str, object]:
