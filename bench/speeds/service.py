@@ -15,6 +15,7 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 
 from deployment import Deployment, LocalKafka, Worker, eventually
 from local_kafka import SHORT_PAUSES, Extra
+from offbeat.forecaster import BASELINE
 from offbeat.service.releases import send_command
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log import Outgoing, Topic
@@ -47,12 +48,17 @@ class Bench:
         tables = f'[forecast]\n{forecast}min_interval = "{min_interval}"\n[learning]\nevery = "1s"\n'
         self.deployment.configure(tables, kafka="", learning=True)
         self.worker = self.deployment.start("-m", self.deployment.folder / "model")
+        eventually(lambda: self.learning()["serving"] != BASELINE, "the model to be released")
         self.command("pin")
         self.applied = 0
 
+    def learning(self) -> dict:
+        return self.worker.get("/api/learning").json()
+
     def command(self, command: str) -> None:
-        kafka, serving = self.deployment.kafka, self.worker.get("/api/learning").json()["serving"]
+        kafka, serving = self.deployment.kafka, self.learning()["serving"]
         self.deployment.on_cluster(lambda cluster: send_command(cluster, kafka, command, serving))
+        eventually(lambda: self.learning()["pinned"] == (command == "pin"), f"the {command}")
 
     def send(self, feed: Feed, count: int, topic: str | None = None) -> None:
         async def send(cluster) -> None:
@@ -174,8 +180,14 @@ def half_load(bench: Bench, peak: float) -> tuple[dict[str, float], dict[str, fl
         "training_runs": worker.metric("training_runs_total") - before,
     }
     bench.command("pin")
-    eventually(lambda: worker.get("/api/learning").json()["pinned"], "the pin")
+    eventually(lambda: resting(trainer), "the last training run to end", 600)
     return idle, training
+
+
+def resting(process: int) -> bool:
+    before = cpu_seconds(process)
+    time.sleep(2)
+    return cpu_seconds(process) == before
 
 
 def measure(seconds: float) -> dict[str, object]:
