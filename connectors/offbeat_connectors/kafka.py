@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -29,6 +30,7 @@ _FORBIDDEN = (
     *(errors.MessageSizeTooLargeError, errors.RecordListTooLargeError, errors.RecordTooLargeError),
     *(errors.InvalidSessionTimeoutError, errors.InconsistentGroupProtocolError, errors.UnsupportedVersionError),
 )
+KEY_SECONDS = 600  # for which keys' hashes are cached, so that the names of closed entities do not pile up
 _CLOSING: set[asyncio.Task[None]] = set()
 
 # At DEBUG aiokafka logs keys and values. Below CRITICAL it repeats itself many times a second during an outage.
@@ -52,6 +54,7 @@ class Cluster(Log):
         # Uncompressed: aiokafka's lz4 took a sixth of the CPU. A topic's compression.type has the broker do it instead.
         safely = self._connection | {"acks": "all", "enable_idempotence": True, "max_batch_size": 512 * 1024}
         self._producer, self._hauler = AIOKafkaProducer(**safely), AIOKafkaProducer(**safely)
+        self._keys_since = time.monotonic()
 
     async def ensure(self, topics: Sequence[Topic]) -> dict[str, int]:
         existing = set(await self._admin.list_topics())
@@ -66,6 +69,9 @@ class Cluster(Log):
         return {topic.name: len(await self._producer.partitions_for(topic.name)) for topic in topics}
 
     async def send(self, records: Iterable[Outgoing]) -> list[int]:
+        if time.monotonic() - self._keys_since >= KEY_SECONDS:
+            _hash.cache_clear()
+            self._keys_since = time.monotonic()
         records, producer, counts = list(records), self._producer, {}
         for topic in {record.topic for record in records}:
             counts[topic] = len(await producer.partitions_for(topic))
