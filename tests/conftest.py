@@ -56,13 +56,20 @@ def shared_data():
     return folder / "data" if (folder / "data").is_dir() else folder
 
 
+def close_and_show_logs(deployment):
+    """pytest prints them if the test failed."""
+    deployment.close()
+    for worker in deployment.workers:
+        print(f"{worker.folder.name}:\n{worker.log[-3000:]}")
+
+
 @pytest.fixture
 def alone(tmp_path):
     """A deployment with no Kafka."""
     from deployment import Deployment
 
     yield (deployment := Deployment(None, "offbeat", tmp_path))
-    deployment.close()
+    close_and_show_logs(deployment)
 
 
 @pytest.fixture(scope="session")
@@ -79,4 +86,4 @@ def deployment(broker, tmp_path):
 
     deployment = Deployment(broker.bootstrap, f"t{uuid.uuid4().hex[:8]}", tmp_path)
     yield deployment
-    deployment.close()
+    close_and_show_logs(deployment)

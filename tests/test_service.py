@@ -91,8 +91,8 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
 
 def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deployment, broker):
     tables = '[forecast]\nlookback = "24h"\nhorizons = ["1h"]\nmin_interval = "1h"\n'
-    deployment.configure(tables, kafka='stop_timeout = "2s"\nsession_timeout = "4s"\n')
-    worker = deployment.start()
+    deployment.configure(tables, kafka='session_timeout = "4s"\n')
+    worker = deployment.start(environment={"OFFBEAT_KAFKA__STOP_TIMEOUT": "2s"})  # too short for the clean stop below
     for count in (1, 2):  # the second reading's forecast is throttled, so it is still owed
         deployment.send([record(count, count)])
         eventually(lambda count=count: worker.metric("readings_total") == count and deployment.latest(), "the reading")
@@ -118,6 +118,13 @@ def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deploym
         deployment.send([record(3 + partition, 3)], partition)
     worker = deployment.start()
     eventually(lambda: worker.metric("readings_total") == 3, "readings from the new topic")
+
+
+def test_a_clean_stop_is_not_called_unclean_because_python_is_slow_to_exit(alone, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import atexit, time\natexit.register(time.sleep, 600)\n")
+    worker = alone.start(environment={"PYTHONPATH": str(tmp_path)})
+    assert worker.stop() == 0
+    assert "could not stop cleanly" not in worker.log
 
 
 def test_cold_start_reaches_a_promoted_model_which_outlives_the_worker(deployment):

@@ -56,7 +56,8 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
     if settings.mqtt:
         Link(mqtt_access(settings.mqtt), [])  # so that a file that cannot be read stops start-up
     # On a thread, and with no clean-up: whatever is stuck could hold up either.
-    deadline = threading.Timer(kafka.stop_timeout / SECOND, _abandon)
+    stopped = threading.Event()
+    deadline = threading.Timer(kafka.stop_timeout / SECOND, _abandon, [stopped])
     deadline.daemon = True
 
     def on_signal() -> None:
@@ -84,6 +85,7 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), RETRY_SECONDS)
                 raise StateError(UNCLEAN)
+    stopped.set()
     log.info("stopped")
 
 
@@ -91,7 +93,9 @@ def _waiting(settings: Settings) -> Waiting:
     return "waiting for Kafka" if settings.kafka else "waiting for its disk"
 
 
-def _abandon() -> None:
+def _abandon(stopped: threading.Event) -> None:
+    if stopped.is_set():  # only the interpreter's own exit is left, which can take a second
+        os._exit(0)
     log.error(UNCLEAN)
     os._exit(1)
 
