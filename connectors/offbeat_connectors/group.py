@@ -12,8 +12,6 @@ from typing import Protocol
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
 
-from offbeat_connectors.readings import ConnectorError
-
 Polled = dict[TopicPartition, list[ConsumerRecord]]
 REFETCH_SECONDS = 0.005
 
@@ -145,12 +143,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 return polled, set()
             except errors.OffsetOutOfRangeError as error:
                 return polled, set(error.args[0])
-            except UnicodeDecodeError:  # aiokafka can read nothing after it in its batch, so it cannot be set aside
-                raise ConnectorError(
-                    f"a record in {', '.join(sorted({part.topic for part in self.active}))} has a header whose name "
-                    "is not UTF-8, as it must be; "
-                    "mend its producer, and move the group's offsets past it"
-                ) from None
             if not polled:
                 self.fetched_at = time.time_ns() // 1000
             for partition, records in more.items():

@@ -17,6 +17,7 @@ from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.partitioner import murmur2
 
 from offbeat_connectors.access import Access, Outage
+from offbeat_connectors.header_names import tolerate_any_header_name
 from offbeat_connectors.log import Log, Outgoing, Topic
 from offbeat_connectors.readings import ConnectorError
 
@@ -35,6 +36,7 @@ _CLOSING: set[asyncio.Task[None]] = set()
 
 # At DEBUG aiokafka logs keys and values. Below CRITICAL it repeats itself many times a second during an outage.
 logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+tolerate_any_header_name()
 
 
 @lru_cache(2**18)

@@ -1,0 +1,69 @@
+"""Lets aiokafka read records whose header names are not UTF-8, as Java's client does.
+
+Brokers accept such names, and C producers can write them. aiokafka raises on one at every fetch, so a single record
+would block its partition for good. It has no option for this, hence the reach into its fetcher, and the upper bound
+on its version. Only the rest of that one fetch is read by the slower, pure Python reader.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from aiokafka import ConsumerRecord
+from aiokafka.consumer import fetcher
+from aiokafka.record.default_records import _DefaultRecordBatchPy
+from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
+
+
+def tolerate_any_header_name() -> None:
+    fetcher.MemoryRecords, fetcher.PartitionRecords = _Fetched, _Unpacker
+
+
+class _Fetched(MemoryRecords):  # type: ignore[misc]
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.data = data
+
+
+class _Unpacker(fetcher.PartitionRecords):  # type: ignore[misc]
+    _records: Any
+
+    def _unpack_records(self) -> Iterator[ConsumerRecord]:
+        try:
+            yield from super()._unpack_records()
+        except UnicodeDecodeError:
+            self._records = _Remainder(self._records.data, self.next_fetch_offset)
+            yield from super()._unpack_records()
+
+
+class _Remainder(_MemoryRecordsPy):  # type: ignore[misc]
+    """The batches from the one that holds `offset`."""
+
+    def __init__(self, data: bytes, offset: int) -> None:
+        super().__init__(data)
+        while _Batch(self._next_slice).next_offset <= offset:
+            self._cache_next()
+
+    def next_batch(self) -> "_Batch":
+        batch = _Batch(self._next_slice)
+        self._cache_next()
+        return batch
+
+
+class _Batch(_DefaultRecordBatchPy):  # type: ignore[misc]
+    _buffer: bytearray
+
+    def __iter__(self) -> "_Batch":
+        self._maybe_uncompress()
+        self._buffer = _Lenient(self._buffer)
+        return self
+
+
+class _Lenient(bytearray):
+    """Header names are the only slices of a batch that are decoded."""
+
+    def __getitem__(self, at: Any) -> Any:
+        found = super().__getitem__(at)
+        return _Lenient(found) if isinstance(at, slice) else found
+
+    def decode(self, encoding: str = "utf-8", errors: str = "replace") -> str:
+        return super().decode(encoding, errors)
