@@ -14,7 +14,7 @@ from offbeat.history import sample
 from offbeat_connectors import files, sheets, spool
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.files import read_queries, read_readings
-from offbeat_connectors.readings import READINGS, ConnectorError
+from offbeat_connectors.readings import READINGS, ConnectorError, Skip
 
 CLEAN = "entity,time,variable,value\n007,2026-03-01T00:00:00Z,HR,84\n007,2026-03-01T01:00:00Z,Temp,37.5\n"
 EXPECTED = [("007", at(0), "HR", 84, None), ("007", at(1), "Temp", 37.5, None)]
@@ -61,6 +61,30 @@ def test_other_formats_agree(read, tmp_path):
     for time in (local, local.dt.replace_time_zone(None)):
         table.with_columns(time, pl.col("variable").cast(pl.Categorical)).write_parquet(tmp_path / "source")
         assert read((tmp_path / "source").read_bytes(), "r[1].parquet", timezone="Asia/Tokyo") == EXPECTED
+
+
+@pytest.mark.parametrize("kind", [pl.Int32, pl.Float64, pl.Decimal(38, 10)])
+def test_parquet_ids_and_codes_stored_as_numbers_are_the_same_names(read, tmp_path, kind):
+    columns = {"entity": [170, None, 170], "origin": at(0), "time": at(0), "variable": [220045, 1, 9], "value": 36.6}
+    table = pl.DataFrame(columns).cast({"entity": kind, "variable": kind, "value": pl.Float32})
+    table.write_parquet(path := tmp_path / "source.parquet")
+    first, nameless, ignored = read(path.read_bytes(), "r.parquet", ignore=("9",))
+    assert (first, nameless[4], ignored[4]) == (("170", at(0), "220045", 36.6, None), "missing_field", Skip.IGNORED)
+    table[0].write_parquet(path)
+    assert read_queries(path, Dialect()).rows() == [("170", at(0), "220045", at(0))]
+
+
+def test_folders_that_spark_or_pandas_partitioned(tmp_path):
+    table = pl.DataFrame({"time": [at(0)], "HR": [84], "__index_level_0__": [5]})
+    for name in ("007", "bed%201", sheets.NULL_FOLDER):
+        (folder := tmp_path / f"entity={name}" / "year=2026").mkdir(parents=True)
+        table.write_parquet(folder / "part-0.snappy.parquet")
+    (tmp_path / "entity=007" / "more.csv").write_text("time,HR\n2026-03-01T00:00Z,85\n")
+    rows = pl.concat(read_readings(tmp_path, Dialect(), strict=False)).select("entity", "variable", "value", "reason")
+    assert set(rows.rows()) == {
+        *(("007", "HR", 84, None), ("007", "HR", 85, None), ("bed 1", "HR", 84, None)),
+        (None, "HR", 84, "missing_field"),
+    }
 
 
 @pytest.mark.parametrize(

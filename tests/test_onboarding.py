@@ -79,6 +79,15 @@ def test_a_long_file(tmp_path, names, suffix):
     assert follow(path)[1].select(readings.columns).equals(readings)
 
 
+@pytest.mark.parametrize("by", [["entity"], ["day", "entity"], ["variable", "entity"]])
+def test_a_folder_partitioned_by_columns(tmp_path, by):
+    readings = ward.readings(beds=2, hours=30)
+    readings.with_columns(day=pl.col("time").dt.date()).write_parquet(tmp_path, partition_by=by)
+    for file in tmp_path.rglob("*.parquet"):  # unlike Spark and pandas, Polars leaves them in
+        pl.read_parquet(file, hive_partitioning=False).drop(by).write_parquet(file)
+    assert follow(tmp_path)[1].select(readings.columns).sort(pl.all()).equals(readings.sort(pl.all()))
+
+
 @pytest.mark.parametrize(
     ("name", "suffix"),
     [("telegraf", "jsonl"), ("senml", "jsonl"), ("fhir", "ndjson"), ("influx", "lp"), ("hl7", "hl7")],

@@ -18,6 +18,7 @@ def from_table(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         ("reason", "unit"), pl.lit(None, pl.String)
     )
     table = table.with_columns(**{name: default for name, default in optional.items() if name not in table.columns})
+    table = table.with_columns(as_names(table["entity"]), as_names(table["variable"]))
     retract, close = (
         pl.col(name).cast(pl.String).str.strip_chars().str.to_lowercase().is_in(["true", "1"]).fill_null(False)
         for name in ("retract", "close")
@@ -29,6 +30,12 @@ def from_table(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     action = pl.when(close).then(CLOSE).when(retract).then(RETRACT).otherwise(SET)
     reason = pl.col("reason").fill_null(first_reason([(close & retract, Fault.BAD_FIELD)]))
     return to_decoded(table.with_columns(action=action, reason=reason, **values), dialect)
+
+
+def as_names(column: pl.Series) -> pl.Series:
+    """pandas keeps whole numbers as floats if one is missing, and databases export them as decimals. 17.0 is "17"."""
+    text = (column.fill_nan(None) if column.dtype.is_float() else column).cast(pl.String)
+    return text.str.replace(r"\.0+$", "") if column.dtype.is_numeric() else text
 
 
 def stated_unit(text: pl.Expr) -> pl.Expr:

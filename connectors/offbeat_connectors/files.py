@@ -19,6 +19,7 @@ from typing import IO, Any
 import polars as pl
 
 from offbeat_connectors import sheets
+from offbeat_connectors.columns import as_names
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.dialect import Dialect, Format
 from offbeat_connectors.formats.rows import Message
@@ -100,7 +101,7 @@ def read_queries(path: Path, dialect: Dialect) -> pl.DataFrame:
         for name in ("origin", "time"):
             times = read_times(table[name], dialect)
             table = table.with_columns(times["time"].alias(name), reason=pl.col("reason").fill_null(times["reason"]))
-        table = table.with_columns(pl.col("entity", "variable").cast(pl.String).str.strip_chars())
+        table = table.with_columns(as_names(table[name]).str.strip_chars() for name in ("entity", "variable"))
     nameless = pl.any_horizontal(pl.col("entity", "variable").fill_null("") == "")
     faults = table.with_columns(reason=pl.when(nameless).then(pl.lit(str(Fault.MISSING_FIELD))).otherwise("reason"))
     if faults["reason"].is_not_null().any():
@@ -112,10 +113,12 @@ def read_queries(path: Path, dialect: Dialect) -> pl.DataFrame:
 
 def read_sheets(path: Path, dialect: Dialect, wanted: Sequence[str] = ()) -> Iterator[Sheet]:
     if path.suffix.lower() in PARQUET:
-        yield from sheets.from_parquet(path)
+        yield from (sheets.with_folders(sheet, path) for sheet in sheets.from_parquet(path))
     elif kind_of(path) in DELIMITED:
         with _text(path, dialect) as lines:
-            yield from sheets.from_text(path, lines, wanted)
+            yield from (sheets.with_folders(sheet, path) for sheet in sheets.from_text(path, lines, wanted))
+    elif kind_of(path) in PARQUET:
+        raise ConnectorError(f"Parquet does its own compression; unpack {path} if need be, and name it .parquet")
     else:
         raise ConnectorError(
             f"cannot tell the format of {path}; name it .csv, .tsv, .jsonl or .parquet, before any .gz or the like"

@@ -3,8 +3,9 @@
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
+from urllib.parse import unquote
 
 import polars as pl
 
@@ -14,16 +15,31 @@ from offbeat_connectors.readings import ConnectorError, Fault
 HEADER_SEARCH_LINES = 20
 SHEET_CELLS = 1_000_000
 ROW, REASON = "row", "reason"
+NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
 class Sheet:
     names: list[str]  # which may repeat, or be empty
     cells: pl.DataFrame  # one column per name, then ROW (counted from 1) and REASON
+    from_folders: int = 0  # how many of the last names are not in the file itself
+
+
+def with_folders(sheet: Sheet, path: Path) -> Sheet:
+    """Spark and pandas take a column that they partition by out of the files, and name folders such as station=007."""
+    pairs = (folder.name.split("=", 1) for folder in takewhile(lambda folder: "=" in folder.name, path.parents))
+    own = set(map(folded, sheet.names))
+    extra = {unquote(name): unquote(text) for name, text in pairs if folded(unquote(name)) not in own}
+    columns = [
+        pl.lit(None if text == NULL_FOLDER else text, pl.String).alias(str(place))
+        for place, text in enumerate(extra.values(), len(sheet.names))
+    ]
+    return Sheet([*sheet.names, *extra], sheet.cells.select(pl.exclude(ROW, REASON), *columns, ROW, REASON), len(extra))
 
 
 def from_parquet(path: Path) -> Iterator[Sheet]:
     source = pl.scan_parquet(path, glob=False).cast({pl.Categorical: pl.String, pl.Enum: pl.String})
+    source = source.with_columns(pl.col(pl.Float32).cast(pl.String).cast(pl.Float64))  # 36.6, not 36.599998
     names = source.collect_schema().names()
     source, length = (
         source.rename({name: str(place) for place, name in enumerate(names)}),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from offbeat_connectors.columns import from_table
+from offbeat_connectors.columns import as_names, from_table
 from offbeat_connectors.dialect import STAMP, Dialect, folded
 from offbeat_connectors.formats.rows import Message, outside
 from offbeat_connectors.formats.weewx import units_of
@@ -13,6 +13,7 @@ from offbeat_connectors.readings import ABSENT_TEXTS, ConnectorError, Skip
 from offbeat_connectors.sheets import REASON, ROW, Sheet
 from offbeat_connectors.times import could_be_hours
 
+_PANDAS_INDEX = "Unnamed: ", "__index_level_"  # in CSV, and in Parquet
 _THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}({}\d{{3}})+({}\d*)?$"
 
 
@@ -61,8 +62,9 @@ class Table:
             )
         if dialect.prefix:
             raise ConnectorError(f"input.prefix does not apply to {path}, which is a table")
-        ignored = [name for name in table["variable"].cast(pl.String).drop_nulls().unique() if dialect.ignores(name)]
-        skip = pl.when(pl.col("variable").cast(pl.String).is_in(ignored)).then(pl.lit(str(Skip.IGNORED)))
+        table = table.with_columns(as_names(table["variable"]))
+        ignored = [name for name in table["variable"].drop_nulls().unique() if dialect.ignores(name)]
+        skip = pl.when(pl.col("variable").is_in(ignored)).then(pl.lit(str(Skip.IGNORED)))
         return from_table(table.with_columns(pl.col("reason").fill_null(skip)), dialect).with_columns(table["row"])
 
     def _long(self, sheet: Sheet, keys: dict[str, pl.Expr | None]) -> pl.DataFrame:
@@ -82,8 +84,9 @@ class Table:
         notes = {"unit": pl.lit(None) if unit is None else unit, "system": pl.lit(None) if system is None else system}
         head = sheet.cells.select(**keys, **{name: note.cast(pl.String) for name, note in notes.items()})
         taken = {"", *map(folded, (*self.wanted[:-2], dialect.unit))}
-        for name, column in zip(map(str.strip, sheet.names), sheet.cells, strict=False):
-            if folded(name) in taken or name.startswith("Unnamed: ") or dialect.ignores(name):  # pandas' index
+        names = sheet.names[: len(sheet.names) - sheet.from_folders]
+        for name, column in zip(map(str.strip, names), sheet.cells, strict=False):
+            if folded(name) in taken or name.startswith(_PANDAS_INDEX) or dialect.ignores(name):
                 continue
             find_column(self._path, sheet, name)
             # A bad row shows in one of its cells.
