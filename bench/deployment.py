@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "deploy"))
 from local_kafka import LocalKafka, free_port
 
 __all__ = ["Deployment", "LocalKafka", "Worker", "as_table", "eventually"]
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 600  # a trainer gets only idle time, so it may have to wait for whatever else is running
 HTTP = httpx.Client(timeout=60, trust_env=False, headers={"Connection": "close"})
 
 

@@ -78,7 +78,7 @@ def test_two_workers_and_the_feed_fill_every_dashboard_and_add_up(deployment, pr
         stderr=subprocess.DEVNULL,
     )
     feed = subprocess.Popen(
-        [sys.executable, "-m", "offbeat", *arguments, "--speed", "5000", "--seconds", "300"],
+        [sys.executable, "-m", "offbeat", *arguments, "--speed", "5000", "--seconds", "1800"],
         env=os.environ | environment,
     )
 
@@ -102,7 +102,7 @@ def test_two_workers_and_the_feed_fill_every_dashboard_and_add_up(deployment, pr
         deployment.send([b"{", record(0, None)])
         for panel in (panel for dashboard in DASHBOARDS for panel in dashboard["panels"]):
             for target in panel["targets"]:
-                eventually(lambda target=target: query(target["expr"]), f"{panel['title']}: {target['expr']}", 60)
+                eventually(lambda target=target: query(target["expr"]), f"{panel['title']}: {target['expr']}")
         rules = (ROOT / "deploy/prometheus/alerts.yml").read_text()
         assert [name for name in set(re.findall(r"offbeat_\w+", rules)) if not query(name)] == []
         for worker in workers:

@@ -28,7 +28,7 @@ PAINTED = """canvas => {
   const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
   return data.filter((_, at) => at % 4 === 0 && data[at + 3] > 200 && data[at + 2] > data[at] + 100).length;
 }"""
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=120_000)
 
 
 @pytest.fixture(scope="module")
