@@ -30,7 +30,7 @@ class Rows:
     """One per query."""
 
     def __init__(self, history: History, windows: Windows, queries: Queries) -> None:
-        series = describe(windows, history.variables, history.forecast)
+        series = describe(windows, history.variables, history.forecast.timescale)
         found, angle = series.find(queries.window, queries.variable), 2 * np.pi * (queries.time % DAY) / DAY
         own = [np.append(series.features[name], np.nan)[found] for name in OWN]
         lead = queries.time - series.newest[queries.window]

@@ -14,7 +14,7 @@ def described(rows, fence=None, **tables):
     pipeline = Pipeline(make_settings(**tables))
     pipeline.feed(frame(rows), micros(100))
     engine = pipeline.engine
-    return describe(engine.windows(engine.entities.used()), engine.variables, pipeline.settings.forecast, fence)
+    return describe(engine.windows(engine.entities.used()), engine.variables, 4 * HOUR, fence)
 
 
 def test_features_of_a_known_series():

@@ -128,7 +128,7 @@ class Sampler:
         start = offsets(np.bincount(history["window"], minlength=len(entities)))
         windows = Windows(np.full(len(entities), self.protocol.origin), start, cells)
         *queries, place = (asked[name].to_numpy().astype(np.int64) for name in ("window", "variable", "time", "place"))
-        return describe(windows, self._variables, self._settings.forecast, fence), Queries(*queries), place
+        return describe(windows, self._variables, self._settings.forecast.longest, fence), Queries(*queries), place
 
     def _samples(self, batch: Batch, stays: Stays, place: Ints, zero: np.ndarray, scale: np.ndarray) -> Samples:
         centre, unit = (column[batch.query_variable.numpy()] for column in (self._centre, self._scale))

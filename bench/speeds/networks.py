@@ -49,7 +49,7 @@ def physionet_windows(folder: Path) -> tuple[Shape, Batcher]:
     def batch(chosen: range) -> Batch:
         life = np.array(chosen)
         windows = history.windows(life, history.cells["time"][history.start[life + 1] - 1])
-        series = describe(windows, history.variables, forecast)
+        series = describe(windows, history.variables, forecast.timescale)
         return encoder.encode(series, series.at_horizons(windows.origin, forecast.horizons)).batch
 
     return encoder.shape, batch

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 
 from offbeat.arrays import Flags, Floats, Ints, Records
+from offbeat.caution import EXPERIENCE
 from offbeat.durations import DAY
-from offbeat.features import DIFFERENCES, FEATURES, Queries, Series
+from offbeat.features import DIFFERENCES, FEATURES, Queries, Series, describe
+from offbeat.grid import Windows
+from offbeat.regrouping import fences
 from offbeat.variables import Variables, number_names
 from offbeat_models import Batch, Shape, vector
 from offbeat_models.compiled import compiled, fused
@@ -18,6 +21,8 @@ from offbeat_models.vector import F
 _IN_UNITS = len(DIFFERENCES) + 2
 _LEANS = tuple(DIFFERENCES.index(name) for name in DIFFERENCES if name not in ("mean", "lowest", "highest"))
 SHAPE = Shape(variables=0, features=_IN_UNITS + 12, leans=len(_LEANS) + 1, query_features=9)
+FENCE_WIDTHS = 3  # beyond the bulk of a variable's values, in widths of that bulk
+NO_FENCE = (-1e30, 1e30)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,14 @@ class Scaler:
     fence: tuple[float, float]  # far outside everything seen in training
     trace: float  # for an amount, half a small real one: less than this is forecast as none
     unit: str | None = None
+    # A stored model may lack these two.
+    familiar: tuple[float, float] | None = None  # the levels of which it has seen enough
+    cadence: tuple[float, float] | None = None  # the shortest and longest usual gap that it has seen, in microseconds
+
+    def known(self) -> tuple[float, float, float, float]:
+        """`familiar`, by default four mean distances either side of the centre, and then `cadence`."""
+        familiar = self.familiar or (self.centre - 4 * self.scale, self.centre + 4 * self.scale)
+        return *familiar, *(self.cadence or (0, np.inf))
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ class Encoder:
     horizon: int  # the longest one trained for
     scalers: tuple[Scaler, ...]
     experience: float  # how much data the model has learned from, in origins
+    timescale: int | None = None  # of its features, where that is not `horizon`
 
     @property
     def shape(self) -> Shape:
@@ -61,9 +75,12 @@ class Encoder:
 
     @cached_property
     def _table(self) -> Floats:
-        """Centre, scale, step, fence and trace per variable. The extra last row, number -1, serves unknown ones."""
-        rows = [(scaler.centre, scaler.scale, scaler.step, *scaler.fence, scaler.trace) for scaler in self.scalers]
-        return np.array([*rows, (0, 1, 1, -np.inf, np.inf, 0)])
+        """Centre, scale, step, fence, trace and `known` per variable. The last row, -1, serves unknown ones."""
+        rows = [(own.centre, own.scale, own.step, *own.fence, own.trace, *own.known()) for own in self.scalers]
+        return np.array([*rows, (0, 1, 1, -np.inf, np.inf, 0, -np.inf, np.inf, 0, np.inf)])
+
+    def describe(self, windows: Windows, variables: Variables) -> Series:
+        return describe(windows, variables, self.timescale or self.horizon, fences(variables, self.fence(variables)))
 
     def numbers(self, variables: Variables) -> Ints:
         """The model's number for each of `variables`, or -1."""
@@ -78,6 +95,10 @@ class Encoder:
     def traces(self, variables: Variables) -> Floats:
         return self._table[:, 5].take(self.numbers(variables))
 
+    def known(self, variables: Variables) -> Records:
+        """The EXPERIENCE of each variable."""
+        return self._table[:, [2, 6, 7, 8, 9]].take(self.numbers(variables), axis=0).view(EXPERIENCE)[:, 0]
+
     def encode(
         self, series: Series, queries: Queries, shown: Flags | None = None, nudge: Floats | None = None
     ) -> Encoded:
@@ -91,9 +112,8 @@ class Encoder:
             scalers[:, 0] += scalers[:, 1] * nudge[chosen]
         kinds, newest = (variables.is_amount(variable), variables.turn[variable]), series.newest[window]
         table = features.view(np.float64).reshape(len(chosen), FEATURES.itemsize // 8)
-        zero, inputs, anchor, step, leans = _series(
-            features, table, scalers, *kinds, newest, self.lookback, self.horizon
-        )
+        spans = self.lookback, self.timescale or self.horizon
+        zero, inputs, anchor, step, leans = _series(features, table, scalers, *kinds, newest, *spans)
         cells = series.start, series.time, series.value, series.row
         span, start, time, value, row = _cells(*cells, chosen, window, series.newest, zero, scalers, self.lookback)
 
@@ -103,7 +123,7 @@ class Encoder:
         zeros = np.full(len(series.window) + 1, np.nan)
         zeros[chosen] = zero
         anchored = zeros[series.find(asked.window, asked.variable)]
-        questions = _questions(asked.time, series.newest[asked.window], self.lookback, self.horizon)
+        questions = _questions(asked.time, series.newest[asked.window], *spans, self.horizon)
         arrays = (span, window, numbers[variable], start, inputs, anchor, step, leans, time, value, row)
         batch = Batch(*map(torch.from_numpy, (*arrays, asked.window, asked_variable, *questions)))  # type: ignore[arg-type]
         centre, scale = self._table[:, 0].take(asked_variable), self._table[:, 1].take(asked_variable)
@@ -133,7 +153,7 @@ def _series(
     turn: Floats,
     newest: Ints,
     lookback: int,
-    horizon: int,
+    timescale: int,
 ) -> tuple[Floats, vector.Floats, vector.Floats, vector.Floats, vector.Floats]:
     """Each one's zero, inputs, anchor, step and leans. `table` is `features` as plain numbers."""
     count = len(features)
@@ -144,7 +164,7 @@ def _series(
         own, centre, scale, step = features[s], scalers[s, 0], scalers[s, 1], scalers[s, 2]
         low, high = scalers[s, 3], scalers[s, 4]
         # An amount is never carried forward: its forecast starts from none, and what it has been fades with age.
-        fading = np.exp(-own.age / horizon) if amount[s] else 1.0
+        fading = np.exp(-own.age / timescale) if amount[s] else 1.0
         # Inputs stop at the fence, but `zero` absorbs the excess: a forecast still starts from the true last value.
         level = 0.0 if turn[s] else (min(max(fading * own.last, low), high) - centre) / scale
         zero[s], start = (centre, -centre / scale) if amount[s] else (own.last - level * scale, level)
@@ -166,9 +186,9 @@ def _series(
             bearing = 2 * np.pi * own.last / turn[s]
             inputs[s, at], inputs[s, at + 1] = np.sin(bearing), np.cos(bearing)
         age, gap = min(own.age, lookback), min(own.gap, lookback)
-        inputs[s, at + 2], inputs[s, at + 3] = age / lookback, vector.exp(F(-4 * age / horizon))
-        inputs[s, at + 4] = vector.log(F(1 + 4 * age / horizon)) / 2
-        inputs[s, at + 5] = vector.log(F(1 + 4 * gap / horizon)) / 2
+        inputs[s, at + 2], inputs[s, at + 3] = age / lookback, vector.exp(F(-4 * age / timescale))
+        inputs[s, at + 4] = vector.log(F(1 + 4 * age / timescale)) / 2
+        inputs[s, at + 5] = vector.log(F(1 + 4 * gap / timescale)) / 2
         inputs[s, at + 6], inputs[s, at + 7] = min(own.extent / lookback, 1.0), vector.log(F(own.count)) / 3
         inputs[s, at + 8], inputs[s, at + 9] = own.count == 1, own.moving
         inputs[s, at + 10], inputs[s, at + 11] = _time_of_day(newest[s])
@@ -212,7 +232,7 @@ def _cells(
 
 
 @compiled
-def _questions(time: Ints, newest: Ints, lookback: int, horizon: int) -> tuple[vector.Floats, vector.Floats]:
+def _questions(time: Ints, newest: Ints, lookback: int, timescale: int, horizon: int) -> tuple[vector.Floats, vector.Floats]:
     """The last four inputs say how far each daily harmonic moves over the lead: a daily cycle is linear in them."""
     position, inputs = np.empty(len(time), np.float32), np.empty((len(time), 9), np.float32)
     for q in range(len(time)):
@@ -222,7 +242,7 @@ def _questions(time: Ints, newest: Ints, lookback: int, horizon: int) -> tuple[v
             _time_of_day(time[q]),
             _time_of_day(time[q] - lead),
         )
-        position[q], inputs[q, 0], inputs[q, 1] = 1 + lead / lookback, 2 * ahead - 1, vector.log(F(ahead + 0.03)) + 1
+        position[q], inputs[q, 0], inputs[q, 1] = 1 + lead / lookback, 2 * ahead - 1, vector.log(F(lead / timescale + 0.03)) + 1
         inputs[q, 2], inputs[q, 3], inputs[q, 4] = sine, cosine, ahead
         inputs[q, 5], inputs[q, 6] = sine - old_sine, cosine - old_cosine
         inputs[q, 7], inputs[q, 8] = 2 * (sine * cosine - old_sine * old_cosine), 2 * (old_sine**2 - sine**2)

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
-from offbeat.counters import rises
 from offbeat.grid import Windows
-from offbeat.settings import ForecastSettings
+from offbeat.regrouping import DOUBTED, regroup
 from offbeat.variables import COUNTER, Variables
 from offbeat_models.compiled import compiled
 
-BELIEVED_RUN = 3  # readings in a row outside the fence; fewer are spikes, unless they are all there is
-# With no other fence, a reading is a spike if it lies this many times the size of the others away from them.
-WILD_AMONG_FEW, WILD = 200.0, 20.0
-# Their time constants are a quarter, one and three longest horizons.
+STEADY_RUN = 8  # readings that show a level to be holding
+STEADY_SCATTER = 1.3  # their deviation over their mean move: 0.9 for noise, 1.5 for a random walk, 2.3 for a ramp
+# Their time constants are a quarter, one and three timescales.
 DECAYED = ("decayed_short", "decayed_medium", "decayed_long")
-# Differences from the last value. `slope` is per longest horizon.
+# Differences from the last value. `slope` is per timescale.
 DIFFERENCES = ("previous", "mean", "median", *DECAYED, "slope", "lowest", "highest")
 # Values are in the variable's unit, and times in microseconds. `age` is before the window's newest reading.
 _NAMES = (*DIFFERENCES, "spread", "roughness", "last", "age", "gap", "extent", "count", "positive", "moving")
-FEATURES = np.dtype([(name, np.float64) for name in _NAMES])
+# `confirmed` is the median of the last three readings, less the last. Where the last STEADY_RUN only scatter about one
+# level, `steady` is 1, `level` is their mean less the last, and `scatter` is their standard deviation.
+FEATURES = np.dtype([(name, np.float64) for name in (*_NAMES, "confirmed", "steady", "level", "scatter")])
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Series:
     value: Floats  # (C,)
     row: Ints  # (C,) the cell's row in its window's grid
     features: Records  # (S,) FEATURES
+    doubted: Records  # DOUBTED: the cells that were left out as wild, by series and time
 
     def find(self, window: Ints, variable: Ints) -> Ints:
         """The series of each (window, variable), or -1."""
@@ -65,21 +66,19 @@ class Series:
         return Queries(self.window.repeat(len(horizons)), self.variable.repeat(len(horizons)), time.ravel())
 
 
-def describe(windows: Windows, variables: Variables, forecast: ForecastSettings, fence: Floats | None = None) -> Series:
-    """`fence` is (variables, 2): the bounds outside which a reading may be left out as a spike.
-
-    Where they are NaN, each series is fenced by its own other readings.
-    """
+def describe(windows: Windows, variables: Variables, timescale: int, fence: Floats | None = None) -> Series:
+    """`fence` is as `regrouping.fences` gives it. Without one, every reading is believed."""
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
-    window, variable, start, time, value, row = _regroup(
-        windows.start, windows.cells, fence, variables.turn, variables.kind == COUNTER, variables.max_rate
+    kinds = variables.turn, variables.kind == COUNTER, variables.max_rate
+    window, variable, start, time, value, row, doubted = regroup(
+        windows.start, windows.cells, fence, *kinds, np.empty(len(windows.cells), DOUBTED)
     )
     newest, features = np.full(len(windows), NEVER), np.empty(len(window), FEATURES)
     np.maximum.at(newest, window, time[start[1:] - 1])
     newest = np.where(newest == NEVER, windows.origin, newest)
-    _summarise(start, time, value, newest[window], forecast.longest, features)
-    return Series(variables, newest, window, variable, start, time, value, row, features)
+    _summarise(start, time, value, newest[window], timescale, features)
+    return Series(variables, newest, window, variable, start, time, value, row, features, doubted)
 
 
 @compiled
@@ -138,6 +137,22 @@ def _summarise(start: Ints, time: Ints, value: Floats, newest: Ints, horizon: in
         own.decayed_long = long / long_weight
         # Through the last value, weighted to recent readings, and shrunk to 0 where they are few or close together.
         own.slope = -trend * horizon / (leverage + (horizon / 4) ** 2)
+        _summarise_run(values, own)
+
+
+@compiled
+def _summarise_run(values: Floats, own: Records) -> None:
+    count, last = len(values), values[-1]
+    second, third = values[max(count - 2, 0)] - last, values[count - 3] - last if count > 2 else 0.0
+    own["confirmed"] = min(max(0.0, min(second, third)), max(second, third))
+    own["steady"] = own["level"] = own["scatter"] = total = squares = moves = 0.0
+    if count >= STEADY_RUN:
+        for i in range(count - STEADY_RUN, count - 1):
+            total, squares = total + (values[i] - last), squares + (values[i] - last) ** 2
+            moves += abs(values[i + 1] - values[i])
+        scatter = np.sqrt(max(squares / STEADY_RUN - (total / STEADY_RUN) ** 2, 0.0))
+        if scatter <= STEADY_SCATTER * moves / (STEADY_RUN - 1):
+            own["steady"], own["level"], own["scatter"] = 1.0, total / STEADY_RUN, scatter
 
 
 @compiled
@@ -160,69 +175,3 @@ def _median(items: Floats, spare: Floats, count: int) -> float:
             for i in range(np.int64(above)):
                 after = min(after, spare[i])
             return float((pivot + after) / 2 if even and rank + 1 == up_to else pivot)
-
-
-@compiled
-def _own_fence(value: Floats, begin: int, end: int) -> tuple[float, float]:
-    """From all but the value furthest from zero. There is none where the others are all zero, as at dawn."""
-    largest = second = 0.0
-    for i in range(begin, end):
-        largest, second = max(largest, abs(value[i])), max(second, min(largest, abs(value[i])))
-    reach = second * (WILD if end - begin > BELIEVED_RUN else WILD_AMONG_FEW) if second else np.inf
-    return -reach, reach
-
-
-@compiled
-def _regroup(
-    edges: Ints, cells: Records, fence: Floats, turn: Floats, is_counter: Flags, max_rate: Floats
-) -> tuple[Ints, Ints, Ints, Ints, Floats, Ints]:
-    size = len(cells)
-    window, variable, start = np.empty(size, np.int64), np.empty(size, np.int64), np.zeros(size + 1, np.int64)
-    time, value, row = np.empty(size, np.int64), np.empty(size), np.empty(size, np.int64)
-    count, cursor = np.zeros(len(turn), np.int64), np.zeros(len(turn), np.int64)
-    series = kept = 0
-    for w in range(len(edges) - 1):
-        own = cells[edges[w] : edges[w + 1]]
-        for i in range(len(own)):
-            count[np.uint64(own[i].variable)] += 1
-        position = kept
-        for v in range(len(turn)):
-            cursor[v] = position
-            position += count[v]
-        grid_row, row_time = -1, NEVER
-        for i in range(len(own)):
-            grid_row, row_time = grid_row + (own[i].time != row_time), own[i].time
-            to = np.uint64(cursor[np.uint64(own[i].variable)])
-            time[to], value[to], row[to] = row_time, own[i].value, grid_row
-            cursor[np.uint64(own[i].variable)] += 1
-        for v in range(len(turn)):
-            begin, end, low, high, count[v] = cursor[v] - count[v], cursor[v], fence[v, 0], fence[v, 1], 0
-            if is_counter[v] and begin < end:
-                risen = rises(time[begin:end], value[begin:end], max_rate[v])
-                for i in range(begin, end):  # assigning to a slice takes Numba three seconds to compile
-                    value[i] = risen[i - begin]
-                begin += 1
-            if begin == end:
-                continue
-            if np.isnan(low):
-                low, high = _own_fence(value, begin, end)
-            i = begin
-            while kept == i < end and low <= value[np.uint64(i)] <= high:  # already in place
-                kept = i = i + 1
-            while i < end:
-                run = i
-                while run < end and not low <= value[run] <= high:
-                    run += 1
-                if 0 < run - i < min(BELIEVED_RUN, end - begin):
-                    i = run
-                    continue
-                for j in range(i, max(run, i + 1)):
-                    time[kept], value[kept], row[kept] = time[j], value[j], row[j]
-                    kept += 1
-                i = max(run, i + 1)
-            if turn[v]:
-                for i in range(start[series], kept - 1):
-                    value[i] -= turn[v] * np.floor((value[i] - value[kept - 1]) / turn[v] + 0.5)
-            window[series], variable[series], start[series + 1] = w, v, kept
-            series += 1
-    return window[:series], variable[:series], start[: series + 1], time[:kept], value[:kept], row[:kept]

@@ -9,19 +9,19 @@ import numpy as np
 
 from offbeat.arrays import Flags, Floats, Ints, Records
 from offbeat.baseline import NORMAL_SCORES, baselines
+from offbeat.caution import EXPERIENCE, MEDIAN, hedge
 from offbeat.errors import UsageError
 from offbeat.features import Queries, Series, describe
-from offbeat.glossary import MAX_MAGNITUDE
 from offbeat.grid import Windows
+from offbeat.regrouping import fences
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
 from offbeat.tuning import EXPERTS, Tuning
-from offbeat.variables import LEVEL, STATIC, Variables, confined
+from offbeat.variables import STATIC, Variables, confined
 from offbeat_models import QUANTILES, Worker, vector
 from offbeat_models.compiled import compiled
 
 BASELINE = "baseline"
-MEDIAN = QUANTILES.index(0.5)
 RIVAL_REACH = 1.0  # how far a rival may pull, in widths of the model's whole range of quantiles
 DEAD_ZONE = 0.04  # in widths of the interval
 _LEVELS = np.array(QUANTILES)
@@ -80,15 +80,22 @@ class Forecaster:
         return tuned
 
     def describe(self, windows: Windows, variables: Variables) -> Series:
-        fence = self.model.encoder.fence(variables) if self.model else np.full((len(variables), 2), [-np.inf, np.inf])
-        # A declared range has had its say, and real amounts differ a thousandfold.
-        fence[(fence[:, 1] >= MAX_MAGNITUDE) & np.isinf(variables.high) & (variables.kind == LEVEL)] = np.nan
-        return describe(windows, variables, self.forecast, fence)
+        if self.model:
+            return self.model.encoder.describe(windows, variables)
+        return describe(windows, variables, self.forecast.timescale, fences(variables))
 
     def answer(self, series: Series, queries: Queries) -> Answers:
         variables, variable = series.variables, queries.variable
-        quantiles, rivals = baselines(series, queries, self.forecast.longest)
+        found, lead = series.find(queries.window, variable), queries.time - series.newest[queries.window]
+        quantiles, rivals = baselines(series.features, found, variables, variable, lead, self.forecast.timescale)
+        plain = quantiles.copy() if self.model else quantiles
         modelled = self._consult_model(series, queries, quantiles)
+        # Of the model's own interval: caution about a forecast is no reason to drop it.
+        dead_zone = np.where(modelled, DEAD_ZONE * (quantiles @ (self._ends[:, 1] - self._ends[:, 0])), 0)
+        encoder = self.model.encoder if self.model else None
+        kinds = variables.is_amount(np.arange(len(variables))), variables.turn
+        known = (encoder.known(variables), 2 * encoder.horizon) if encoder else (np.empty(0, EXPERIENCE), 1)
+        hedge(quantiles, plain, series.features, found, lead, modelled, variable, *kinds, *known)
         if (static := variables.kind[variable] == STATIC).any():
             held = static & np.isfinite(rivals[:, 0])
             quantiles[held] = rivals[held] = rivals[held, :1]
@@ -101,11 +108,13 @@ class Forecaster:
             quantiles[amount] *= quantiles[amount] > trace[:, None]
             mean[amount] = variables.confine(variable[amount], quantiles[amount] @ _SHARES)
 
-        lead = queries.time - series.newest[queries.window]
         tuned = self._tuning.adjust(variables, variable, modelled, lead, chance)
         workings, limits = np.empty(len(variable), WORKINGS), (variables.low, variables.high, variables.turn)
         workings["chance"], workings["modelled"] = chance, modelled
-        value, lower, upper = _blend(quantiles, rivals, tuned, self._ends, variable, *limits, workings)
+        # Whatever has been learned, a level that keeps being read is inside the interval, up to the shortest horizon.
+        holding = np.where(amount | static, 0, (2 - lead / self.forecast.horizons[0]).clip(0, 1))
+        steady = series.features, found, holding
+        value, lower, upper = _blend(quantiles, rivals, tuned, dead_zone, self._ends, variable, *limits, *steady, workings)
         return Answers(value, lower, upper, mean, tuned["chance"].copy(), workings, quantiles)
 
     def _consult_model(self, series: Series, queries: Queries, quantiles: Floats) -> Flags:
@@ -138,19 +147,24 @@ def _blend(
     quantiles: Floats,
     rivals: Floats,
     tuned: Records,
+    dead_zone: Floats,
     ends: Floats,
     variable: Ints,
     low: Floats,
     high: Floats,
     turn: Floats,
+    features: Records,
+    found: Ints,
+    holding: Floats,
     workings: Records,
 ) -> Floats:
     """Value, lower and upper. Fills in the rest of `workings`, and moves and stretches `quantiles` to match."""
     answers = np.empty((3, len(variable)))
     for q in range(len(variable)):
         working, tuning, median, v = workings[q], tuned[q], quantiles[q, MEDIAN], variable[q]
-        # A rival may be following a bad reading that the model has seen through.
-        reach = RIVAL_REACH * (quantiles[q, -1] - quantiles[q, 0]) if working.modelled else np.inf
+        steady = found[q] >= 0 and features[found[q]].steady > 0
+        # A rival may be following a bad reading that the model has seen through, or a level that has been left.
+        reach = RIVAL_REACH * (quantiles[q, -1] - quantiles[q, 0]) if working.modelled or steady else np.inf
         seen, shift, below, above = not np.isnan(rivals[q, 0]), 0.0, 0.0, 0.0
         for k in range(EXPERTS - 1 if seen else 0):
             shift += tuning.weights[k + 1] * min(max(rivals[q, k] - median, -reach), reach)
@@ -161,11 +175,18 @@ def _blend(
         # A change that is tiny beside the interval is noise, which a variable that mostly repeats would pay for. It
         # fades out smoothly, since a threshold would turn rounding errors into visible differences.
         change = median + shift - rivals[q, 0] if seen else 0.0
-        dead = DEAD_ZONE * (below + above) if working.modelled else 0.0
+        dead = dead_zone[q]
         value = median + shift - change * dead**4 / (change**4 + dead**4 + 1e-300)
         lower, upper = value - tuning.stretch * below, value + tuning.stretch * above
+        down = up = tuning.stretch
+        if steady and holding[q]:
+            run = features[found[q]]
+            level = run.last + run.level
+            least, most = min(level - run.scatter, lower), max(level + run.scatter, upper)
+            lower, upper = least + (1 - holding[q]) * (lower - least), most + (1 - holding[q]) * (upper - most)
+            down, up = (value - lower) / below if below else down, (upper - value) / above if above else up
         for k in range(len(QUANTILES)):
-            quantiles[q, k] = value + tuning.stretch * (quantiles[q, k] - median)
+            quantiles[q, k] = value + (down if k < MEDIAN else up) * (quantiles[q, k] - median)
         answers[0, q] = value = confined(value, low[v], high[v], turn[v])
         answers[1, q], answers[2, q] = (
             confined(lower, low[v], high[v], turn[v]),

@@ -8,6 +8,7 @@ import polars as pl
 
 from offbeat.arrays import Floats, Ints, Records, offsets, owners, ranges
 from offbeat.counters import rises
+from offbeat.fairness import fair_weights
 from offbeat.features import Queries
 from offbeat.grid import CELL, Windows
 from offbeat.settings import ForecastSettings, Settings
@@ -78,13 +79,15 @@ class Examples:
 class History:
     """A close ends one life of an entity: no window or target reaches across it."""
 
-    def __init__(self, log: Records, variables: Variables, forecast: ForecastSettings) -> None:
-        self.variables, self.forecast = variables, forecast
+    def __init__(self, log: Records, variables: Variables, forecast: ForecastSettings, *, fair: bool = False) -> None:
+        """If `fair`, as for what a stream has sent, no entity counts for more by sending more than all the others."""
+        self.variables, self.forecast, self._fair = variables, forecast, fair
         log = settle(log, variables, forecast.lookback)
         closes = log["action"] == CLOSE
         life = np.cumsum(closes | (log["entity"] != np.roll(log["entity"], 1)))[~closes]
         life, log = np.cumsum(np.diff(life, prepend=life[:1]) != 0), log.compress(~closes)
         self.start = offsets(np.bincount(life))
+        self.entity: Ints = np.unique(log["entity"][self.start[:-1]], return_inverse=True)[1]  # per life, from 0
         self.cells: Records = np.empty(len(log), CELL)
         for column in ("time", "value", "variable"):
             self.cells[column] = log[column]
@@ -110,12 +113,12 @@ class History:
         return cls(log.compress((log["variable"] >= 0) | (log["action"] == CLOSE)), variables, settings.forecast)
 
     def origins(self, since: int = 0) -> float:
-        """How much there is to learn from, from a cycle on: one origin per entity and quarter of a horizon."""
-        return float(self._duration[self.row_cycle >= since].sum(dtype=float)) / (self.forecast.longest / 4)
+        """How much there is to learn from, from a cycle on: one origin per entity and quarter of a timescale."""
+        return float(self._spread((self.row_cycle >= since).astype(float)).sum()) / (self.forecast.timescale / 4)
 
     def chances(self, weights: Floats | float = 1.0) -> Floats:
         """For `draw`: origins spread evenly over time, or in proportion to `weights` (one per `row_cycle`)."""
-        totals: Floats = np.cumsum(self._duration * weights)
+        totals: Floats = np.cumsum(self._spread(weights))
         return totals / float(totals[-1])
 
     def draw(self, rng: np.random.Generator, count: int, chances: Floats, since: int = 0) -> Examples:
@@ -142,6 +145,14 @@ class History:
         ).T
         shown, start = _with_statics(self.cells, self._statics, born, first, end, len(self.variables))
         return Windows(origin, start, self.cells.take(shown))
+
+    def _spread(self, weights: Floats | float) -> Floats:
+        spread: Floats = self._duration * weights
+        if self._fair:
+            lives, shares = np.bincount(self._row_life, spread, len(self.entity)), np.ones(len(self.entity))
+            shares[lives > 0] = fair_weights(self.entity[lives > 0], lives[lives > 0])
+            spread *= shares[self._row_life]
+        return spread
 
     def _quantities(self, life: Ints) -> Floats:
         """What is forecast of each cell: its value, or a counter's rise."""

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -18,6 +18,11 @@ from offbeat_connectors.files import replacing
 from offbeat_models import Model, ModelError, storage
 
 FILE_NAME = "model.safetensors"
+
+
+def _stated(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Leaves out what a stored model may lack, so that one keeps its bytes, and so its version."""
+    return {name: own for name, own in fields if own is not None or name not in ("familiar", "cadence", "timescale")}
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class TrainedModel:
         return hashlib.sha256(data).hexdigest()[:8]
 
     def to_bytes(self) -> bytes:
-        return storage.dump(self.network, asdict(self.encoder))
+        return storage.dump(self.network, asdict(self.encoder, dict_factory=_stated))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:

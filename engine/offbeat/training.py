@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from offbeat.arrays import Floats
-from offbeat.encoding import SHAPE, Encoder, Scaler
+from offbeat.encoding import NO_FENCE, SHAPE, Encoder, Scaler
 from offbeat.errors import UsageError
-from offbeat.features import describe
+from offbeat.grid import Windows
 from offbeat.history import Examples, History
 from offbeat.settings import Settings
-from offbeat.survey import NO_FENCE, Survey
+from offbeat.survey import Survey
 from offbeat.trained import TrainedModel
-from offbeat_models import Model, build
+from offbeat_models import Model, ModelError, build
 from offbeat_models.registry import find, shared_weights, widened
 from offbeat_models.training import Lesson, Schedule, fit
 from offbeat_models.worker import choose_device
@@ -32,6 +32,8 @@ UNSEEN_WEIGHT = 0.1  # of targets whose variable has no reading in the window; t
 AMPLE_ORIGINS = 40_000  # beyond this, those two shrink: the data then has missing variables enough of its own
 SCARCE_ORIGINS = 4000  # at or below this, inputs are disturbed at full strength
 FEATURE_NOISE = 0.4
+YOUNG_SHARE = 0.03  # of windows, cut short as if their entity had only just begun
+FAR_FADING = 1.5
 MIN_STEPS = 100
 CELL_BUDGET = 400_000_000  # over a whole run, so that dense windows do not make training endless
 
@@ -49,10 +51,13 @@ AVERAGING = 0.8  # the share of the running average that each run leaves in plac
 
 
 def check_model(settings: Settings) -> None:
-    """Raises ModelError now for what would otherwise stop a training run, perhaps hours later."""
+    """Raises UsageError now for what would otherwise stop a training run, perhaps hours later."""
     options = settings.model.architecture(settings.forecast.lookback)
-    build(settings.model.name, replace(SHAPE, variables=1), **options)
-    choose_device(settings.model.device)
+    try:
+        build(settings.model.name, replace(SHAPE, variables=1), **options)
+        choose_device(settings.model.device)
+    except ModelError as error:
+        raise UsageError(str(error)) from None
 
 
 def train(
@@ -65,6 +70,9 @@ def train(
 
     The architecture is that of `like`, or else the one in the settings.
     """
+    if like is None:
+        check_model(settings)
+    forecast = settings.forecast
     rng, origins = np.random.default_rng(settings.seed), history.origins()
     survey = Survey(history, rng, cells=4_000_000) if origins else None
     if survey is None or not survey.readings:
@@ -79,8 +87,10 @@ def train(
         if 2 * place < settings.model.max_variables or survey.readings[name] >= NEW_VARIABLE_READINGS
     ]
     scalers = tuple(map(survey.scaler, sorted(chosen)))
-    encoder = Encoder(settings.forecast.lookback, settings.forecast.longest, scalers, origins)
-    steps = max(int(settings.training.epochs * origins / BATCH), MIN_STEPS)
+    encoder = Encoder(forecast.lookback, forecast.longest, scalers, origins, forecast.timescale)
+    # Horizons past the timescale are more to learn.
+    epochs = settings.training.epochs * (forecast.longest / forecast.timescale) ** 0.25
+    steps = max(int(epochs * origins / BATCH), MIN_STEPS)
     steps = min(steps, settings.training.max_steps, int(CELL_BUDGET / BATCH / survey.window_cells) + 1)
 
     def lessons() -> Iterator[Lesson]:
@@ -135,8 +145,7 @@ def averaged(average: TrainedModel, student: TrainedModel) -> TrainedModel:
 
 
 def _architecture(settings: Settings, survey: Survey, encoder: Encoder) -> tuple[str, dict[str, Any]]:
-    variables = survey.history.variables
-    sample = describe(survey.sample, variables, settings.forecast, encoder.fence(variables))
+    sample = encoder.describe(survey.sample, survey.history.variables)
     chosen = find(settings.model.name).options_for(
         encoder.encode(sample, sample.at_horizons(sample.newest, (0,))).batch
     )
@@ -148,16 +157,22 @@ def _weight_decay(rate: float, memory_origins: float) -> float:
 
 
 def _towards(old: Scaler, new: Scaler, share: float) -> Scaler:
-    """The weights can follow only small moves. A fence just widens, since the network does not depend on it."""
+    """The weights can follow only small moves. What it has met just widens, since the network does not depend on it."""
     fences = [fence for fence in (old.fence, new.fence) if fence != NO_FENCE] or [NO_FENCE]
     return replace(
         new,
         centre=old.centre + share * (new.centre - old.centre),
         scale=old.scale * (new.scale / old.scale) ** share,
         step=old.step * (new.step / old.step) ** share,
-        fence=(min(low for low, _ in fences), max(high for _, high in fences)),
+        fence=_hull(fences),
+        familiar=_hull([old.known()[:2], new.known()[:2]]),
+        cadence=_hull(cadences) if (cadences := [own.cadence for own in (old, new) if own.cadence]) else None,
         trace=old.trace + share * (new.trace - old.trace),
     )
+
+
+def _hull(ranges: list[tuple[float, float]]) -> tuple[float, float]:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
 def _lessons(survey: Survey, encoder: Encoder, chances: Floats, rng: np.random.Generator) -> Iterator[Lesson]:
@@ -165,7 +180,7 @@ def _lessons(survey: Survey, encoder: Encoder, chances: Floats, rng: np.random.G
     history, emphasis = survey.history, survey.emphasis()
 
     def make() -> Lesson:
-        return _lesson(history.draw(rng, BATCH, chances), history, encoder, emphasis, rng)
+        return _lesson(history.draw(rng, BATCH, chances), survey, encoder, emphasis, rng)
 
     with ThreadPoolExecutor(1, "lessons") as maker:
         coming = maker.submit(make)
@@ -174,12 +189,17 @@ def _lessons(survey: Survey, encoder: Encoder, chances: Floats, rng: np.random.G
             yield ready
 
 
-def _lesson(
-    examples: Examples, history: History, encoder: Encoder, emphasis: Floats, rng: np.random.Generator
-) -> Lesson:
-    variables = history.variables
+def _young(windows: Windows, lookback: int, rng: np.random.Generator) -> Windows:
+    """Some keep only their newest readings: from the last row alone to half a look-back."""
+    reach = np.where(rng.random(len(windows)) < YOUNG_SHARE, lookback / 2 * rng.random(len(windows)) ** 3, np.inf)
+    time, window = windows.cells["time"], windows.cell_window()
+    return windows.keep(time[windows.start[1:][window] - 1] - time <= reach[window])
+
+
+def _lesson(examples: Examples, survey: Survey, encoder: Encoder, emphasis: Floats, rng: np.random.Generator) -> Lesson:
+    history, variables = survey.history, survey.history.variables
     fence = encoder.fence(variables)
-    series = describe(examples.windows, variables, history.forecast, fence)
+    series = encoder.describe(_young(examples.windows, encoder.lookback, rng), variables)
     need = min(AMPLE_ORIGINS / encoder.experience, 1) ** 0.5
     shown = rng.random(len(series.window)) >= HIDDEN_SHARE * need
     found = series.find(examples.queries.window, examples.queries.variable)
@@ -196,4 +216,9 @@ def _lesson(
     weight = emphasis[variable] * np.where(
         seen, encoded.scale / encoder.steps(variables)[variable], UNSEEN_WEIGHT * need
     )
+    window = queries.window[encoded.known]
+    weight *= survey.weights(history.entity[examples.life[window]], variable)
+    # Far targets are many and their errors large. At full weight they would drown the near ones.
+    lead = queries.time[encoded.known] - examples.windows.origin[window]
+    weight *= np.minimum(history.forecast.timescale / lead, 1) ** FAR_FADING
     return Lesson(encoded.batch, torch.tensor(target).float(), torch.tensor(weight / len(examples.windows)).float())

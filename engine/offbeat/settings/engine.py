@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from offbeat.durations import SECOND
+from offbeat.durations import HOUR, SECOND
 from offbeat.settings.base import Duration, PositiveDuration, Table
 
 
@@ -31,6 +31,15 @@ class ForecastSettings(Table):
     @property
     def longest(self) -> int:
         return self.horizons[-1]
+
+    @property
+    def timescale(self) -> int:
+        """What features and the pace of learning are measured in.
+
+        It is the longest horizon, unless that would blur the shortest or the hours of a day.
+        """
+        shortest = self.horizons[0]
+        return min(self.longest, 8 * shortest, max(shortest, 6 * HOUR))
 
     @property
     def idle_limit(self) -> int:
@@ -98,6 +107,7 @@ class AlertSettings(Table):
     within: PositiveDuration
     probability: float = Field(default=0.5, ge=0.02, le=0.98)
     clear: float | None = Field(default=None, ge=0.01)
+    readings: int = Field(default=1, ge=1, le=1000)
 
     @model_validator(mode="after")
     def _one_threshold(self) -> Self:
@@ -110,6 +120,11 @@ class AlertSettings(Table):
     @property
     def threshold(self) -> float:
         return self.below if self.below is not None else self.above or 0.0
+
+    @property
+    def side(self) -> int:
+        """The sign of a reading's distance from the threshold, where it is past it."""
+        return 1 if self.below is None else -1
 
     @property
     def clears_at(self) -> float:
