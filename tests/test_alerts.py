@@ -7,7 +7,7 @@ import pytest
 
 from helpers import checked, frame, make_settings, messages, micros, record
 from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
-from offbeat.alarms import Alarms, chances
+from offbeat.rules import chances
 from offbeat.baseline import NORMAL_SCORES
 from offbeat.demo import ward
 from offbeat.durations import HOUR

@@ -62,7 +62,7 @@ def test_everything_stored_by_any_release_opens_whole(folder):
             joined(folder / "snapshot"), settings, release.forecaster(settings, Forecaster(settings))
         )
         assert numbers(engine) == pytest.approx(expected["released"], rel=1e-4)
-    assert len(engine.scorer.waiting(engine.entities.used())[0]) == expected["pending"] > 0
+    assert len(engine.scorer.pending.of(engine.entities.used())[0]) == expected["pending"] > 0
     assert engine.apply([replace(batch, offset=1)]).repeated == expected["readings"]
 
     evidence, fresh = Evidence.from_packed(*unpack((folder / "evidence").read_bytes(), "evidence")), Learner(settings)
@@ -171,7 +171,7 @@ def test_changed_settings_keep_what_is_valid_and_say_what_was_rebuilt(running, c
         engine = snapshot.load(snapshot.dump(running.engine), settings)
     assert len(window(engine)) == kept
     assert window(engine).items() <= window(running.engine).items()
-    assert {engine.variables.names[n] for n in engine.scorer.waiting(engine.entities.used())[0]["variable"]} == awaited
+    assert {engine.variables.names[n] for n in engine.scorer.pending.of(engine.entities.used())[0]["variable"]} == awaited
     assert notice in caplog.text
     assert bool(caplog.text) == bool(notice)
 

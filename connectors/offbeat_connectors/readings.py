@@ -43,6 +43,7 @@ class Skip(StrEnum):
     """Why a row is left out through no fault of its sender. These are counted, and not dead-lettered."""
 
     MISSING = "missing_value"
+    NO_SIGNAL = "no_signal"
     IGNORED = "ignored_variable"
     NO_READING = "not_a_reading"
     TEST = "test_reading"
@@ -62,6 +63,7 @@ ADVICE: dict[str, str] = {
     Fault.FRAMED: "starts with a schema registry's framing, which Offbeat does not read; send it as plain JSON",
     Fault.TWO_CHANNELS: 'has one code on two channels; choose with aliases such as "150037@1.1.1.1"',
     Skip.MISSING: "has no value, or one of its variable's missing codes",
+    Skip.NO_SIGNAL: "has one of its variable's no_signal values, so its probe has probably come off",
     Skip.IGNORED: "names a variable that input.only_declared or input.ignore leaves out",
     Skip.NO_READING: "holds text, a code, a waveform or a result still to come",
     Skip.TEST: "is marked as test, demo or calibration data; input.keep_test_data would keep it",

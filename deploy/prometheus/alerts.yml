@@ -39,6 +39,12 @@ groups:
         expr: sum by (topic) (increase(offbeat_gap_records_total[30m])) > 0
         labels: { severity: critical }
         annotations: { summary: "Records in {{ $labels.topic }} were deleted before they were read." }
+      - alert: OffbeatRuleCannotFire
+        # One worker may have no entity with the variable, so it takes all of them.
+        expr: min by (rule) (offbeat_alert_rule_unable) == 1
+        for: 30m
+        labels: { severity: warning }
+        annotations: { summary: "The alert rule {{ $labels.rule }} cannot fire. The page and the log say why." }
       - alert: OffbeatTrainerFailing
         expr: sum(increase(offbeat_training_failures_total[6h])) > 1.5
         labels: { severity: warning }

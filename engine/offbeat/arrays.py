@@ -10,6 +10,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Records = NDArray[Any]  # a structured array
+Record = Any  # one of its items, as compiled code is given it
 
 # Microseconds: before every real time, and far enough from the int64 limit to subtract from.
 NEVER = -(2**62)

@@ -9,15 +9,20 @@ import numpy as np
 import polars as pl
 
 from offbeat.arrays import NEVER
-from offbeat.episodes import Episode
+from offbeat.episodes import ENDED, Episode
 from offbeat.learning.versions import Event
 from offbeat.pipeline import Pipeline
 from offbeat.report.chronicle import Chronicle
+from offbeat.rules import unable_to_fire
+from offbeat.scoreboard import Tally, coverage, relative_mae
+from offbeat.scoring import stride
 from offbeat.ticks import tick_period
-from offbeat_connectors.readings import READINGS
+from offbeat_connectors.readings import READINGS, TIME
 from offbeat_connectors.spool import Spool
 
 OnProgress = Callable[[int, int], None]
+_TEXT = pl.String()
+ALERT_TABLE = pl.Schema({"id": _TEXT, "rule": _TEXT, "entity": _TEXT, "start": TIME, "end": TIME, "cause": _TEXT})
 
 
 def _period(column: str, length: int) -> pl.Expr:
@@ -39,7 +44,7 @@ def replay(
     takes effect only between periods, so no forecast has learned from anything after its origin.
     """
     forecast, done, now = pipeline.settings.forecast, 0, None
-    length = min(tick_period(pipeline.settings), forecast.horizons[0] if queries is None else forecast.longest)
+    length = stride(forecast) if queries is None else min(tick_period(pipeline.settings), forecast.longest)
     blocks = (
         readings.in_time_order(length) if isinstance(readings, Spool) else [readings.sort("time", maintain_order=True)]
     )
@@ -47,12 +52,13 @@ def replay(
         if period != now:
             pipeline.learn()
         applied = pipeline.apply(rows, now := period)
-        if queries is None:
+        if queries is None or pipeline.settings.alerts:
             for forecasts in pipeline.forecasts(now, throttle=False):
                 if chronicle:
                     chronicle.note_forecasts(forecasts)
-                yield forecasts.table()
-        elif asked is not None:
+                if queries is None:
+                    yield forecasts.table()
+        if asked is not None:
             names = pl.Series(list(map(pipeline.intake.glossary.variable, asked["variable"])), dtype=pl.String)
             yield pipeline.engine.answer(asked.with_columns(variable=names)).with_columns(asked["variable"])
         done += len(rows)
@@ -109,18 +115,14 @@ def _steps(ordered: pl.DataFrame) -> dict[tuple[int, int], slice]:
 
 
 def summarise(pipeline: Pipeline) -> dict[str, Any]:
+    board, told = pipeline.scoreboard, episodes(pipeline)
+    unusual = {(variable, horizon): tally for variable, horizon, tally in board.tallies(unusual=True)}
     scores = [
-        {
-            "variable": variable,
-            "horizon": horizon,
-            "count": int(tally.count),
-            "mae": tally.mae,
-            "relative_mae": tally.relative_mae,
-            "coverage": tally.coverage,
-            "brier_skill": tally.brier_skill,
-        }
-        for variable, horizon, tally in pipeline.scoreboard.tallies()
+        {"variable": variable, "horizon": horizon, **_figures(tally), "brier_skill": tally.brier_skill}
+        | {"unusual": _figures(unusual[variable, horizon]) if (variable, horizon) in unusual else None}
+        for variable, horizon, tally in board.tallies()
     ]
+    tails = board.headline(unusual=True)
     return {
         "model": pipeline.engine.forecaster.name,
         "accepted": pipeline.accepted,
@@ -128,8 +130,27 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
         "skipped": dict(sorted(pipeline.skipped.items())),
         "ambiguous_times": pipeline.ambiguous,
         "thinned": pipeline.thinned,
-        "relative_mae": pipeline.scoreboard.relative_mae(),
+        "doubted": pipeline.engine.doubted,
+        "relative_mae": board.relative_mae(),
+        "headline_variables": sorted(board.headline()),
+        "unusual": {"relative_mae": relative_mae(tails), "coverage": coverage(tails)},
         "decisions": Counter(item.action for item in pipeline.news if isinstance(item, Event)),
-        "episodes": Counter(item.kind for item in pipeline.news if isinstance(item, Episode) and item.end is None),
+        "episodes": Counter(one.kind for one in told),
+        "rules_unable_to_fire": unable_to_fire(pipeline.settings, pipeline.engine.variables_read),
         "scores": scores,
     }
+
+
+def episodes(pipeline: Pipeline) -> list[Episode]:
+    """Each as it was last heard of. An entity that fell silent and never came back has ended, which is no episode."""
+    latest = {item.id: item for item in pipeline.news if isinstance(item, Episode)}.values()
+    return [one for one in latest if one.variable or (one.end is not None and one.cause != ENDED)]
+
+
+def alert_table(pipeline: Pipeline) -> pl.DataFrame:
+    alerts = [[getattr(one, name) for name in ALERT_TABLE] for one in episodes(pipeline) if one.rule]
+    return pl.DataFrame(alerts, ALERT_TABLE, orient="row").sort("start", "rule", "entity")
+
+
+def _figures(tally: Tally) -> dict[str, float | None]:
+    return {"count": int(tally.count), "mae": tally.mae, "relative_mae": tally.relative_mae, "coverage": tally.coverage}

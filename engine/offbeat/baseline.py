@@ -4,7 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from offbeat.arrays import Flags, Floats, Ints, Records
+from offbeat.arrays import Flags, Floats, Ints, Record, Records
 from offbeat.durations import HOUR
 from offbeat.variables import Variables
 from offbeat_models import QUANTILES
@@ -32,7 +32,7 @@ def baselines(
 
 
 @compiled
-def _deviation(own: Records, least_size: float, ahead: float) -> float:
+def _deviation(own: Record, least_size: float, ahead: float) -> float:
     """`ahead` is the time from the series' last reading."""
     count, extent = own["count"], max(own["extent"], 1.0)
     move, steps = 1.25 * own["roughness"], max(ahead * (count - 1) / extent, 1.0)

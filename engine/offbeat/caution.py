@@ -5,7 +5,7 @@ This works on the quantiles alone, so it holds for any model, plug-ins and store
 
 import numpy as np
 
-from offbeat.arrays import Flags, Floats, Ints, Records
+from offbeat.arrays import Flags, Floats, Ints, Record, Records
 from offbeat.features import Series
 from offbeat.variables import STATIC
 from offbeat_models import QUANTILES
@@ -18,16 +18,19 @@ AGEING = 1 / 3  # intervals grow with this power of the time: slower than a rand
 
 # Each pair is where an effect begins, and where it is whole. A step is persistence's mean error in training.
 STRANGE = (-1.0, 0.5)  # steps beyond the familiar levels
-BEYOND, SUDDEN = (2.0, 4.0), (4.0, 8.0)  # steps beyond the familiar levels, and from the rest of the window
-REMOTE = (0.75, 1.5)  # widths of the familiar levels, beyond them
-AGREEING = (2.0, 5.0)  # the distance beyond them, over that between the last readings
+BEYOND, SUDDEN = (2.0, 4.0), (4.0, 8.0)  # steps beyond the levels seen, and from the rest of the window
+REMOTE = (0.75, 1.5)  # widths of the familiar levels, beyond those seen
+AGREEING = (2.0, 5.0)  # the distance beyond those seen, over that between the last readings
 OTHER_CADENCE = (1.0, 3.0)  # doublings or halvings of the gap, beyond those seen in training
 CADENCE_LEAN = 0.6  # short of 1, since the model still knows the time of day
 WIDENING = 0.2
 # Shares that are added to each half of the interval: of the change forecast, and of the distance beyond the familiar.
 CHANGE_DOUBT, LEVEL_DOUBT = 0.25, 0.3
 MARGIN = 0.3  # of its half-width, by which the interval passes a strange level and the window's median
-EXPERIENCE = np.dtype([(name, np.float64) for name in ("step", "low", "high", "shortest_gap", "longest_gap")])
+# What a model has met of one variable: see its Scaler.
+EXPERIENCE = np.dtype(
+    [(name, np.float64) for name in ("step", "low", "high", "lowest", "highest", "shortest_gap", "longest_gap")]
+)
 
 
 def stale(series: Series, silence: Ints, longest: int) -> Flags:
@@ -44,14 +47,17 @@ def _ramp(value: float, ends: tuple[float, float]) -> float:
 
 
 @compiled
-def _belief(own: Records, known: Records, outside: float) -> float:
+def _belief(own: Record, known: Record) -> float:
     """From 0 to 1: how clearly the readings have settled at a level of which the model knows nothing."""
     step, width = known["step"], max(known["high"] - known["low"], 4 * known["step"])
+    outside = max(known["lowest"] - own["last"], own["last"] - known["highest"])
     departure = max(abs(own["mean"]), abs(own["median"])) / step
     sudden = min(_ramp(outside / step, BEYOND), _ramp(departure, SUDDEN)) * own["steady"]
     # What rests at zero, like rain that nobody declared, is remote in every shower, and goes back.
     remote = _ramp(outside / width, REMOTE) if own["steady"] or known["low"] != 0 else 0.0
-    wobble = own["scatter"] if own["steady"] else max(abs(own["previous"]), abs(own["confirmed"]))
+    wobble = (
+        max(own["scatter"], abs(own["level"])) if own["steady"] else max(abs(own["previous"]), abs(own["confirmed"]))
+    )
     return float(max(sudden, remote) * (_ramp(outside / wobble, AGREEING) if wobble else min(own["count"] - 1, 1.0)))
 
 
@@ -91,7 +97,7 @@ def hedge(
                 near = min(known.step, (known.high - known.low) / 4)
                 strange = _ramp(outside / near, STRANGE) if near > 0 else _ramp(outside / known.step, (0.0, 1.0))
             if outside > 0 and not amount[v]:
-                lean = _belief(own, known, outside) / (1 + overdue + 4 * own.age / reach)
+                lean = _belief(own, known) / (1 + overdue + 4 * own.age / reach)
         if ageing == 1 and not (strange or other_cadence):
             continue
         centre, ageing = median + max(lean, CADENCE_LEAN * other_cadence) * (own.last - median), ageing**AGEING

@@ -1,12 +1,11 @@
-"""Decides which readings an entity's clock accepts, so that no single wrong timestamp can empty or block a window.
+"""Decides what each reading may do to its entity's clock. The present is never displaced by the past.
 
-A reading within a look-back of the clock is accepted. One further off is held:
+- A reading that is older than the look-back is history: it goes to training, and the window never hears of it.
+- One that jumps further ahead than the time gone by explains is held, until a second time bears it out.
+- An entity starts again only if its own clock was wrong.
 
-- ahead, until a second time confirms the jump (or at once, if as much wall time has really passed);
-- behind, until enough consistent times outvote the clock, which resets the entity.
-
-Held readings are rejected as soon as the feed carries on from its clock. Ordinary readings take a compiled loop;
-from an entity's first unusual one, the rest of its batch is judged in Python by the full rules.
+Ordinary readings and history take a compiled loop. From an entity's first unusual row, the rest of its batch is judged
+in Python, by the same compiled rules.
 """
 
 from dataclasses import dataclass, field
@@ -14,16 +13,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Flags, Ints, Records, joined
+from offbeat.arrays import NEVER, Flags, Ints, Record, Records, joined
+from offbeat.durations import SECOND
 from offbeat.entities import Entities
 from offbeat.store import CHANGE
-from offbeat.variables import STATIC, Variables
+from offbeat.ticks import TICKS_PER_LOOKBACK
+from offbeat.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, RETRACT, SET
 from offbeat_models.compiled import compiled
 
-RESET_RUN = 8  # distinct older times that outvote any clock; a younger clock needs one more than its own
+ESTABLISHED = 3  # advances of a clock, before which it may itself be the wrong time
+HABITUAL = 8  # advances, after which its gaps are known
+RESET_RUN = 8  # older times, in step with the wall clock, that show a device's clock to have been set back
+SILENT_GAPS = 4  # of the longest recent ones, after which a feed has stopped
+SKEW = 300 * SECOND  # two clocks this close agree
+FADING = 0.9  # of the longest recent gap, at each new one
 MAX_HELD = 100_000  # readings, over all entities
 FOREVER = -NEVER
+# What a reading or a retraction is to its entity.
+PRESENT, HISTORY, AHEAD, BARRED = range(4)
 
 
 class Row(NamedTuple):
@@ -48,6 +56,10 @@ class Verdict:
     accepted: int = 0
     rejected: list[tuple[Row, str]] = field(default_factory=list)
     resets: int = 0
+    # Where a retraction was dated at the clock, only the window can say whether the clock still stands. Write the
+    # changes, call `rewind` for each of these, and then judge the `postponed` rows, which came after it.
+    shaken: list[int] = field(default_factory=list)
+    postponed: Records = field(default_factory=lambda: np.empty(0, ROW))
 
 
 class Clocks:
@@ -57,23 +69,51 @@ class Clocks:
         self._variables = variables
         self.held: dict[int, list[Row]] = {}
         self.held_count = 0
+        # Copies of each entity's latest run of older rows, from which its window starts if they are the present.
+        self.older: Records = np.empty(0, ROW)
         self._verdict = Verdict()
-        self._changes: list[tuple[int | float, ...]] = []
+        self._changes: list[Records] = []
 
     def judge(self, rows: Records) -> Verdict:
-        unusual = np.zeros(len(self._entities.table), bool)
+        table, kind = self._entities.table, self._variables.kind
+        unusual = np.zeros(len(table), bool)
         unusual[list(self.held)] = True
-        changes, left = _accept_ordinary(
-            rows, self._entities.table, unusual, self._lookback, np.empty(len(rows), CHANGE)
-        )
-        for row in rows.compress(left).tolist():
-            self._judge(Row(*row))
+        changes, left, past = _accept_ordinary(rows, table, unusual, kind, self._lookback, np.empty(len(rows), CHANGE))
+        shaken, postponed = set[int](), []
+        for place, row in zip(np.flatnonzero(left).tolist(), map(Row._make, rows.compress(left).tolist()), strict=True):
+            if row.slot in shaken:
+                postponed.append(place)
+            elif row.action == CLOSE:
+                self._judge_close(row)
+            elif self._standing(row) == HISTORY:
+                past[place] = True
+                self._enter(row, past=True)
+                if _outvotes(table[row.slot], row.time, row.action, row.arrival, self._lookback):
+                    self._start_again(row.slot, rows[: place + 1].compress(past[: place + 1]))
+            elif self._judge(row):
+                shaken.add(row.slot)
+        if past.any() or len(self.older):
+            self.older = self._in_runs(rows.compress(past))[-MAX_HELD:]
+        self._verdict.shaken, self._verdict.postponed = sorted(shaken), rows.take(postponed)
         return self._conclude(changes)
+
+    def rewind(self, slot: int, newest: int) -> bool:
+        """Given the time of the newest reading that the entity has left. Says whether its clock had to give way."""
+        entity = self._entities.table[slot]
+        if newest == entity["clock"]:
+            return False
+        if newest == NEVER:  # the clock stays, so that an empty forecast follows, but any time will replace it
+            entity["support"] = 0
+        else:
+            entity["clock"], entity["support"] = newest, max(entity["support"] - 1, 1)
+            entity["arrived"] = entity["arrived_before"]
+        return True
 
     def forget(self, slots: Ints) -> Verdict:
         for slot in slots.tolist():
             self._reject_held(slot)
             self._close(slot, FOREVER)
+        self.older = self._in_runs(self.older[:0])
         return self._conclude(np.empty(0, CHANGE))
 
     def hold(self, row: Row) -> None:
@@ -81,86 +121,99 @@ class Clocks:
         self.held_count += 1
 
     def variables_in_use(self) -> list[int]:
-        return [row.variable for rows in self.held.values() for row in rows]
+        return [*(row.variable for rows in self.held.values() for row in rows), *self.older["variable"].tolist()]
 
     def renumber(self, numbers: Ints) -> None:
         for rows in self.held.values():
             rows[:] = [row._replace(variable=int(numbers[row.variable])) for row in rows]
+        self.older = renumbered(self.older, numbers)
+
+    def renumber_sources(self, numbers: Ints) -> None:
+        """`numbers` ends with -1, for rows that have no source."""
+        for rows in self.held.values():
+            rows[:] = [row._replace(source=int(numbers[row.source])) for row in rows]
+        self.older["source"] = numbers[self.older["source"]]
 
     def _conclude(self, ordinary: Records) -> Verdict:
         verdict, self._verdict = self._verdict, Verdict()
-        verdict.changes = joined([ordinary, np.array(self._changes, CHANGE)], CHANGE) if self._changes else ordinary
+        verdict.changes = joined([ordinary, *self._changes], CHANGE) if self._changes else ordinary
         verdict.accepted += len(ordinary)
         self._changes = []
         return verdict
 
-    def _judge(self, row: Row) -> None:
-        entity = self._entities.table[row.slot]
-        clock = int(entity["clock"])
-        jump = 0 if clock == NEVER else row.time - clock
-        if row.action == CLOSE:
-            # A close dated implausibly late must not bar the readings that follow it.
-            time = clock if jump > self._lookback else row.time
-            self._reject_held(row.slot)
-            self._close(row.slot, time)
-            entity["closed"], entity["idle"] = max(entity["closed"], time), 0
-            self._verdict.accepted += 1
-        elif row.time <= entity["closed"]:
+    def _standing(self, row: Row) -> int:
+        static = self._variables.kind[row.variable] == STATIC
+        return _standing(self._entities.table[row.slot], row.time, row.action, row.arrival, static, self._lookback)
+
+    def _judge(self, row: Row) -> bool:
+        """Says whether it was a retraction dated at the clock."""
+        standing, clock = self._standing(row), int(self._entities.table["clock"][row.slot])
+        held = self.held.get(row.slot, [row])[0].time
+        if standing == BARRED:
             self._verdict.rejected.append((row, "closed"))
+        elif standing == HISTORY:
+            self._enter(row, past=True)
         elif row.action == RETRACT:
-            for held in self._take_held(row.slot):
-                if (held.time, held.variable) == (row.time, row.variable):
+            for waiting in self._take_held(row.slot):
+                if (waiting.time, waiting.variable) == (row.time, row.variable):
                     self._verdict.accepted += 1
                 else:
-                    self.hold(held)
-            self._accept(row)
-        elif jump > max(self._lookback, row.arrival - int(entity["arrived"]) + self._lookback // 2):
-            self._suspect_ahead(row, clock)
-        elif jump <= -self._lookback and self._variables.kind[row.variable] != STATIC:
-            self._suspect_behind(row, clock)
-        else:
-            if jump > self._lookback and self.held.get(row.slot, [row])[0].time > clock:
-                self._confirm_up_to(row)
-            elif jump >= 0:
-                self._reject_held(row.slot)
-            self._accept(row)
-
-    def _suspect_ahead(self, row: Row, clock: int) -> None:
-        earlier = self.held.get(row.slot, [row])[0]
-        if earlier.time < clock or earlier.time - row.time > self._lookback:
+                    self.hold(waiting)
+            self._enter(row)
+            return row.time == clock
+        elif standing == AHEAD and held == row.time:
+            self._hold_if_room(row)
+        elif row.slot in self.held and row.time > clock:
+            # It bears the held time out if it is nearer to that than to the clock.
+            if clock < held <= row.time + min(self._lookback, row.time - clock):
+                for waiting in self._take_held(row.slot):
+                    self._enter(waiting)
             self._reject_held(row.slot)
-        elif earlier.time != row.time:
-            for held in self._take_held(row.slot):
-                self._accept(held)
             self._judge(row)
-            return
-        self._hold_if_room(row, clock)
+        else:
+            self._enter(row)
+        return False
 
-    def _confirm_up_to(self, row: Row) -> None:
-        if self.held.get(row.slot, [row])[0].time - row.time > self._lookback:
+    def _judge_close(self, row: Row) -> None:
+        """A close that is dated implausibly late must not bar the readings that follow it."""
+        entity, time = self._entities.table[row.slot], row.time
+        clock, closed = int(entity["clock"]), NEVER if entity["unfounded"] else int(entity["closed"])
+        if clock != NEVER and _unexplained(entity, time, row.arrival, self._lookback):
+            time = clock
+        elif (
+            clock == NEVER != closed
+            and time - closed > self._lookback
+            and not _current(time, row.arrival, self._lookback)
+        ):
+            time = closed
+        if time > clock - self._lookback:
             self._reject_held(row.slot)
-        for held in self._take_held(row.slot):
-            self._accept(held)
+            entity["idle"] = 0
+        self._close(row.slot, time)
+        entity["closed"], entity["unfounded"] = max(closed, time), clock == NEVER == closed
+        self._verdict.accepted += 1
 
-    def _suspect_behind(self, row: Row, clock: int) -> None:
-        previous = self.held.get(row.slot, [row])[-1]
-        if abs(previous.time - row.time) > self._lookback:
-            self._reject_held(row.slot)
-        self._hold_if_room(row, clock)
-        needed = min(self._entities.table[row.slot]["support"] + 1, RESET_RUN)
-        # Counting costs a pass over the held rows, so it is done only when the time has changed.
-        if previous.time != row.time and len({held.time for held in self.held.get(row.slot, ())}) >= needed:
-            self._close(row.slot, FOREVER)
-            self._verdict.resets += 1
-            for held in self._take_held(row.slot):
-                self._accept(held)
+    def _start_again(self, slot: int, recent: Records) -> None:
+        run, entity = self._in_runs(recent.compress(recent["slot"] == slot)), self._entities.table[slot]
+        self._reject_held(slot)
+        self._close(slot, FOREVER)
+        entity["closed"] = NEVER
+        for row in run.compress(run["slot"] == slot).tolist():
+            self._enter(Row(*row))
+            self._verdict.accepted -= 1  # it was counted as history
+        self._verdict.resets += 1
 
-    def _hold_if_room(self, row: Row, clock: int) -> None:
+    def _in_runs(self, recent: Records) -> Records:
+        """Those of the rows kept, and of these, that are part of their entity's present run of older times."""
+        rows, table = joined([self.older, recent], ROW), self._entities.table
+        return rows.compress(_in_runs(rows, table))
+
+    def _hold_if_room(self, row: Row) -> None:
         if self.held_count < MAX_HELD:
             self.hold(row)
             self._entities.table[row.slot]["idle"] = 0
         else:
-            self._verdict.rejected.append((row, _reason(row, clock)))
+            self._verdict.rejected.append((row, "clock_jump"))
 
     def _take_held(self, slot: int) -> list[Row]:
         rows = self.held.pop(slot, [])
@@ -168,59 +221,139 @@ class Clocks:
         return rows
 
     def _reject_held(self, slot: int) -> None:
-        clock = self._entities.table[slot]["clock"]
-        self._verdict.rejected += [(row, _reason(row, clock)) for row in self._take_held(slot)]
+        for row in self._take_held(slot):
+            if self._standing(row) == HISTORY:
+                self._enter(row, past=True)
+            else:
+                self._verdict.rejected.append((row, "clock_jump"))
 
-    def _accept(self, row: Row) -> None:
-        entity = self._entities.table[row.slot]
-        before = entity["clock"]
-        _note(entity, row.time, row.action, row.arrival)
-        change = row.time, row.value, before, entity["clock"], row.slot, row.variable, row.action
-        self._changes.append((*change, row.source, row.record))
+    def _enter(self, row: Row, *, past: bool = False) -> None:
+        self._changes.append(change := np.empty(1, CHANGE))
+        _enter(self._entities.table[row.slot], np.array([row], ROW)[0], past, self._lookback, change[0])
         self._verdict.accepted += 1
 
     def _close(self, slot: int, time: int) -> None:
         entity = self._entities.table[slot]
         before = entity["clock"]
         if before <= time:
-            entity["clock"], entity["support"], entity["waiting"] = NEVER, 0, NEVER
+            entity["clock"], entity["waiting"] = NEVER, NEVER
+            entity["support"] = entity["gap"] = entity["lull"] = entity["older_times"] = 0
         elif entity["waiting"] == NEVER:
             entity["waiting"] = entity["arrived"]
-        self._changes.append((time, 0.0, before, entity["clock"], slot, 0, CLOSE, -1, -1))
-
-
-def _reason(row: Row, clock: int) -> str:
-    return "clock_jump" if row.time > clock else "too_late"
+        self._changes.append(np.array([(time, 0.0, before, entity["clock"], slot, 0, CLOSE, False, -1, -1)], CHANGE))
 
 
 @compiled
-def _note(entity: Records, time: int, action: int, arrival: int) -> None:
-    if action == SET and time > entity["clock"]:
-        entity["clock"], entity["arrived"] = time, arrival
-        entity["support"] += 1
-    if entity["waiting"] == NEVER and entity["clock"] != NEVER:
-        entity["waiting"] = arrival
-    entity["idle"] = 0
+def _current(time: int, arrival: int, lookback: int) -> bool:
+    """Whether the wall clock bears a time out."""
+    return -(lookback // 2) < time - arrival <= min(SKEW, lookback // 4)
+
+
+@compiled
+def _unexplained(entity: Record, time: int, arrival: int, lookback: int) -> bool:
+    """Whether a time is further past the clock than the entity's habits and the wall time gone by account for."""
+    jump = time - entity["clock"]
+    excess, usual = jump - max(arrival - entity["arrived"], 0), 2 * entity["gap"]
+    if entity["support"] < HABITUAL:
+        far = jump > lookback and excess > lookback // 2
+    else:
+        live = abs(entity["arrived"] - entity["clock"]) < lookback // 4
+        early = live and min(excess, time - arrival) > max(usual, SKEW)
+        far = early or excess > min(max(usual, lookback // 4), lookback)
+    return bool(far) and not _current(time, arrival, lookback)
+
+
+@compiled
+def _standing(entity: Record, time: int, action: int, arrival: int, static: bool, lookback: int) -> int:
+    running, closed = entity["support"] > 0, entity["closed"]
+    old = running and time <= entity["clock"] - lookback
+    if time <= closed - lookback and entity["unfounded"]:  # the close came first, and it is the close that is misdated
+        return HISTORY if old else PRESENT
+    if time <= closed:
+        return HISTORY if old or action == RETRACT or time <= closed - lookback else BARRED
+    if old:
+        return PRESENT if static else HISTORY
+    ahead = running and action == SET and time > entity["clock"] and _unexplained(entity, time, arrival, lookback)
+    return AHEAD if ahead else PRESENT
+
+
+@compiled
+def _outvotes(entity: Record, time: int, action: int, arrival: int, lookback: int) -> bool:
+    """Adds an older time to the entity's run of them, and says whether they now show its clock to be wrong."""
+    if action != SET:
+        return False
+    clock, support, slack = entity["clock"], entity["support"], lookback // TICKS_PER_LOOKBACK
+    untried = 0 < support < ESTABLISHED and abs(entity["arrived"] - clock) >= lookback
+    in_future = clock - arrival > lookback // 2 and _current(time, arrival, lookback)
+    elapsed, advanced = arrival - entity["older_arrived"], time - entity["older_from"]
+    if untried or in_future:
+        fits = abs(time - entity["older_until"]) < lookback
+    else:  # a device's clock keeps pace with the wall's, and a backlog races it
+        fits = time >= entity["older_until"] - slack and abs(advanced - elapsed) <= elapsed // 2 + slack
+    if not (fits and entity["older_times"]):
+        entity["older_from"] = entity["older_until"] = time
+        entity["older_arrived"], entity["older_times"] = arrival, 1
+        return False
+    entity["older_times"] += not entity["older_from"] <= time <= entity["older_until"]
+    entity["older_from"], entity["older_until"] = min(entity["older_from"], time), max(entity["older_until"], time)
+    if untried or in_future:
+        return bool(entity["older_times"] > (support if untried else 1))
+    stopped = arrival - entity["arrived"] >= max(SILENT_GAPS * max(entity["gap"], entity["lull"]), min(slack, SKEW))
+    return bool(stopped and entity["older_times"] >= RESET_RUN and 0 < advanced <= 2 * elapsed <= 4 * advanced)
+
+
+@compiled
+def _in_runs(rows: Records, table: Records) -> Flags:
+    kept = np.empty(len(rows), np.bool_)
+    for i in range(len(rows)):
+        row, entity = rows[i], table[rows[i].slot]
+        within = entity.older_from <= row.time <= entity.older_until
+        kept[i] = entity.older_times > 0 and row.arrival >= entity.older_arrived and within
+    return kept
+
+
+@compiled
+def _enter(entity: Record, row: Record, past: bool, lookback: int, change: Record) -> None:
+    """Fills in the change that an accepted row makes."""
+    time, arrival, before = row["time"], row["arrival"], entity["clock"]
+    if not past:
+        if row["action"] == SET and (time > before or entity["support"] == 0):
+            if entity["support"] and time - before <= lookback:
+                entity["gap"] = max(time - before, int(FADING * entity["gap"]))
+                if arrival > entity["arrived"]:
+                    entity["lull"] = max(min(arrival - entity["arrived"], lookback), int(FADING * entity["lull"]))
+                entity["support"] += 1
+            else:
+                entity["support"] = 1
+            entity["clock"], entity["arrived"], entity["arrived_before"] = time, arrival, entity["arrived"]
+            entity["older_times"] = 0
+            if time <= entity["closed"]:
+                entity["closed"], entity["unfounded"] = NEVER, False
+        if entity["waiting"] == NEVER and entity["clock"] != NEVER:
+            entity["waiting"] = arrival
+        entity["idle"] = 0
+    change["time"], change["value"], change["before"], change["clock"] = time, row["value"], before, entity["clock"]
+    change["slot"], change["variable"], change["action"] = row["slot"], row["variable"], row["action"]
+    change["past"], change["source"], change["record"] = past, row["source"], row["record"]
 
 
 @compiled
 def _accept_ordinary(
-    rows: Records, table: Records, unusual: Flags, lookback: int, out: Records
-) -> tuple[Records, Flags]:
-    """Returns the changes, written to `out`, and which rows are left for the full rules."""
-    left, count = np.zeros(len(rows), np.bool_), 0
+    rows: Records, table: Records, unusual: Flags, kind: Ints, lookback: int, out: Records
+) -> tuple[Records, Flags, Flags]:
+    """Returns the changes, written to `out`; which rows are left for Python; and which of the others were history."""
+    left, past, count = np.zeros(len(rows), np.bool_), np.zeros(len(rows), np.bool_), 0
     for i in range(len(rows)):
         row = rows[i]
-        entity = table[row.slot]
-        near = entity.clock == NEVER or -lookback < row.time - entity.clock <= lookback
-        if unusual[row.slot] or row.action == CLOSE or row.time <= entity.closed or not near:
+        entity, standing = table[row.slot], BARRED
+        if not (unusual[row.slot] or row.action == CLOSE or (row.action == RETRACT and row.time == entity.clock)):
+            standing = _standing(entity, row.time, row.action, row.arrival, kind[row.variable] == STATIC, lookback)
+        # Python comes to the same answer, since adding one time to a run twice changes nothing.
+        if standing == HISTORY and not _outvotes(entity, row.time, row.action, row.arrival, lookback):
+            past[i] = True
+        elif standing != PRESENT:
             unusual[row.slot] = left[i] = True
             continue
-        change = out[count]
-        change.before = entity.clock
-        _note(entity, row.time, row.action, row.arrival)
-        change.time, change.value, change.clock = row.time, row.value, entity.clock
-        change.slot, change.variable, change.action = row.slot, row.variable, row.action
-        change.source, change.record = row.source, row.record
+        _enter(entity, row, past[i], lookback, out[count])
         count += 1
-    return out[:count], left
+    return out[:count], left, past

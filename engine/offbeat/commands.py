@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import torch
 
 from offbeat import training
-from offbeat.backtest import replay, summarise
+from offbeat.backtest import alert_table, replay, summarise
 from offbeat.errors import UsageError
 from offbeat.forecasts import FORECAST_TABLE
 from offbeat.history import History, sample
@@ -26,7 +27,7 @@ from offbeat.service import publish as publishing
 from offbeat.service import run as service
 from offbeat.service.releases import Command
 from offbeat.settings import Settings
-from offbeat.terminal import console, progress
+from offbeat.terminal import console, printable, progress
 from offbeat.trained import TrainedModel
 from offbeat_connectors import files
 from offbeat_connectors.embedded import only_worker
@@ -84,11 +85,14 @@ def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Pa
         rules = {
             name: judge_rule(pipeline.engine.alarms.rules[name], pl.concat(parts), readings.scan())
             for name, parts in chronicle.assessed.items()
+            if any(map(len, parts))
         }
         page = render(pipeline, chronicle, readings.scan(), rules, file.name)
-    summary = summarise(pipeline) | {"unanswered": unanswered, "alerts": rules}
+    summary: dict[str, Any] = summarise(pipeline) | {"unanswered": unanswered, "alerts": rules}
     with files.replacing(output / "summary.json") as draft:
         draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    with files.replacing(output / "alerts.parquet") as draft:
+        alert_table(pipeline).write_parquet(draft)
     with files.replacing(output / "report.html") as draft:
         draft.write_text(page, encoding="utf-8")
     console.print(f"Accepted {pipeline.accepted:,} readings; rejected {_listed(pipeline.rejected)}.")
@@ -96,6 +100,8 @@ def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Pa
         console.print(f"{unanswered:,} queries have no answer: no reading in the window, and unknown to the model.")
     if summary["relative_mae"]:
         console.print(f"Mean absolute error is {summary['relative_mae']:.3f} of persistence's.")
+    for name, reason in summary["rules_unable_to_fire"].items():
+        console.print(f"Alert {name} cannot fire: {printable(reason)}.")
     for name, found in rules.items():
         shares = [found[side][key] for side in ("rule", "threshold") for key in ("precision", "recall")]
         texts = ["none" if share is None else f"{share:.0%}" for share in shares]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -37,14 +38,16 @@ class Scaler:
     fence: tuple[float, float]  # far outside everything seen in training
     trace: float  # for an amount, half a small real one: less than this is forecast as none
     unit: str | None = None
-    # A stored model may lack these two.
-    familiar: tuple[float, float] | None = None  # the levels of which it has seen enough
+    # A stored model may lack these.
+    familiar: tuple[float, float] | None = None  # the levels of which it has seen plenty
+    seen: tuple[float, float] | None = None  # and of which it has seen more than a few
     cadence: tuple[float, float] | None = None  # the shortest and longest usual gap that it has seen, in microseconds
 
-    def known(self) -> tuple[float, float, float, float]:
-        """`familiar`, by default four mean distances either side of the centre, and then `cadence`."""
-        familiar = self.familiar or (self.centre - 4 * self.scale, self.centre + 4 * self.scale)
-        return *familiar, *(self.cadence or (0, np.inf))
+    def levels(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        """`familiar` and `seen`. By default they reach a step beyond the bulk that the fence was built on."""
+        inset = (self.fence[1] - self.fence[0]) * FENCE_WIDTHS / (2 * FENCE_WIDTHS + 1) - self.step
+        bulk = self.fence[0] + inset, self.fence[1] - inset
+        return self.familiar or bulk, self.seen or bulk
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,14 @@ class Encoder:
 
     @cached_property
     def _table(self) -> Floats:
-        """Centre, scale, step, fence, trace and `known` per variable. The last row, -1, serves unknown ones."""
-        rows = [(own.centre, own.scale, own.step, *own.fence, own.trace, *own.known()) for own in self.scalers]
-        return np.array([*rows, (0, 1, 1, -np.inf, np.inf, 0, -np.inf, np.inf, 0, np.inf)])
+        """Centre, scale, step, fence and trace per variable. The extra last row, number -1, serves unknown ones."""
+        rows = [(scaler.centre, scaler.scale, scaler.step, *scaler.fence, scaler.trace) for scaler in self.scalers]
+        return np.array([*rows, (0, 1, 1, -np.inf, np.inf, 0)])
+
+    @cached_property
+    def _experience(self) -> Records:
+        rows = [(own.step, *chain(*own.levels()), *(own.cadence or (0, np.inf))) for own in self.scalers]
+        return np.array([*rows, (1, *(-np.inf, np.inf) * 3)], EXPERIENCE)
 
     def describe(self, windows: Windows, variables: Variables) -> Series:
         return describe(windows, variables, self.timescale or self.horizon, fences(variables, self.fence(variables)))
@@ -97,7 +105,7 @@ class Encoder:
 
     def known(self, variables: Variables) -> Records:
         """The EXPERIENCE of each variable."""
-        return self._table[:, [2, 6, 7, 8, 9]].take(self.numbers(variables), axis=0).view(EXPERIENCE)[:, 0]
+        return self._experience.take(self.numbers(variables))
 
     def encode(
         self, series: Series, queries: Queries, shown: Flags | None = None, nudge: Floats | None = None
@@ -232,7 +240,9 @@ def _cells(
 
 
 @compiled
-def _questions(time: Ints, newest: Ints, lookback: int, timescale: int, horizon: int) -> tuple[vector.Floats, vector.Floats]:
+def _questions(
+    time: Ints, newest: Ints, lookback: int, timescale: int, horizon: int
+) -> tuple[vector.Floats, vector.Floats]:
     """The last four inputs say how far each daily harmonic moves over the lead: a daily cycle is linear in them."""
     position, inputs = np.empty(len(time), np.float32), np.empty((len(time), 9), np.float32)
     for q in range(len(time)):
@@ -242,7 +252,11 @@ def _questions(time: Ints, newest: Ints, lookback: int, timescale: int, horizon:
             _time_of_day(time[q]),
             _time_of_day(time[q] - lead),
         )
-        position[q], inputs[q, 0], inputs[q, 1] = 1 + lead / lookback, 2 * ahead - 1, vector.log(F(lead / timescale + 0.03)) + 1
+        position[q], inputs[q, 0], inputs[q, 1] = (
+            1 + lead / lookback,
+            2 * ahead - 1,
+            vector.log(F(lead / timescale + 0.03)) + 1,
+        )
         inputs[q, 2], inputs[q, 3], inputs[q, 4] = sine, cosine, ahead
         inputs[q, 5], inputs[q, 6] = sine - old_sine, cosine - old_cosine
         inputs[q, 7], inputs[q, 8] = 2 * (sine * cosine - old_sine * old_cosine), 2 * (old_sine**2 - sine**2)

@@ -1,27 +1,30 @@
 """One journal partition's windows, forecasts and scores. No I/O and no clock.
 
-The state is a pure function of the batches applied, however they are grouped into calls. Only `forecast` takes the
-wall time, and it changes nothing but which entities are still owed a forecast, and which alerts are open.
+The windows are a pure function of the batches applied, however they are grouped into calls. Only `forecast` takes the
+wall time. It changes which entities are still owed a forecast, which alerts are open, and which forecasts are scored.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import polars as pl
 
 from offbeat.alarms import Alarms
-from offbeat.arrays import NEVER, Flags, Ints, Records, joined, owners
-from offbeat.clocks import ROW, Clocks, Verdict
+from offbeat.arrays import NEVER, Ints, Records, joined, owners
+from offbeat.clocks import ESTABLISHED, ROW, Clocks, Verdict
+from offbeat.durations import DAY
 from offbeat.entities import Entities
 from offbeat.evidence import Evidence, Witness
-from offbeat.features import Queries
+from offbeat.features import Queries, Series
 from offbeat.forecaster import Forecaster
 from offbeat.forecasts import FORECAST_TABLE, NUMBERS, Forecasts
 from offbeat.grid import Grid, Windows
 from offbeat.issuing import forecasts_of, issue
 from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.recall import Recall
+from offbeat.repeats import Repeats
 from offbeat.scoring import Scorer, Scores
 from offbeat.sensors import MIN_READINGS, WHOLE_ENTITY
 from offbeat.settings import Settings
@@ -29,13 +32,11 @@ from offbeat.store import CHANGE, WindowStore
 from offbeat.ticks import Ticker, tick_period
 from offbeat.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
-from offbeat_models.compiled import compiled
 
-# At their limit, an entity whose clock has moved less often than this makes way once it has been silent for a tick.
-ESTABLISHED = 3
 # One pass through features and the model takes at most this much, which bounds memory and keeps it in cache.
 PASS_WINDOWS = 256
 PASS_CELLS = 100_000
+POSTPONED_ROWS = 256  # judged at a time, since each retraction at an entity's clock has the rest judged again
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
 _NONE_REJECTED = REJECTED.to_frame()
 
@@ -46,6 +47,8 @@ class Applied:
 
     accepted: int = 0
     repeated: int = 0  # rows that Intake journalled twice
+    archived: int = 0  # of those accepted: too old for their window, and for training alone
+    doubted: int = 0
     thinned: int = 0
     resets: int = 0
     evicted: int = 0
@@ -57,23 +60,41 @@ class Applied:
 class Engine:
     def __init__(self, settings: Settings, forecaster: Forecaster | None = None, variables: Sequence[str] = ()) -> None:
         self.settings = settings
-        self.forecaster = forecaster or Forecaster(settings)
+        self._forecaster = forecaster or Forecaster(settings)
         self.variables = Variables(settings.variables, settings.limits.variables, variables)
         self.entities = Entities(settings.limits.entities)
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
         self.store = WindowStore(settings.forecast.lookback, self.variables, settings.limits.entity_readings)
-        self.scorer = Scorer(settings.forecast, self.variables)
-        self.witness = Witness(settings.forecast, self.entities, self.variables)
-        self.alarms, self.recall = Alarms(settings), Recall()
+        self.scorer = Scorer(settings.forecast, self.entities, self.variables)
+        self.witness = Witness(settings, self.entities, self.variables)
+        self.alarms, self.recall = Alarms(settings, self.entities, self.variables), Recall()
         self.offset = -1  # of the last batch applied
         self.began = NEVER  # arrival time of the first batch
         self.ticker = Ticker(tick_period(settings))
         self.accepted = 0  # ever, from this journal partition
-        self.next_record: dict[str, int] = {}  # by source, in order of first appearance
+        self.doubted = self._doubted_told = 0  # readings, since this Engine was made
+        self.repeats = Repeats()
+        self.variables_read: set[str] = set()  # of which a reading has come; kept only for the sake of alert rules
         self._untold: int | None = None  # the first offset whose evidence is still to be given
-        self._unscored: list[tuple[Records, Windows]] = []  # paused changes, and the windows as they stood
+        self._unscored: list[tuple[Records, Windows, list[bytes]]] = []  # paused changes, and what stood then
         self._scores: list[Scores] = []
         self._queue: Ints = np.empty(0, np.int64)  # slots that were due when last sought, longest waiting first
+        self._unjudged: Ints = np.empty(0, np.int64)  # slots whose alert rules another model judged
+
+    @property
+    def forecaster(self) -> Forecaster:
+        return self._forecaster
+
+    @forecaster.setter
+    def forecaster(self, forecaster: Forecaster) -> None:
+        if forecaster.name != self._forecaster.name:
+            self.judge_again()
+        self._forecaster = forecaster
+
+    def judge_again(self) -> None:
+        """Has `forecast` judge the alert rules of every entity, changed or not."""
+        if self.alarms.rules:
+            self._unjudged = self.entities.used()
 
     def apply(self, batches: Sequence[JournalBatch], *, testify: bool = True) -> Applied:
         """Without `testify`, scores and evidence wait for a later call, since they cost less in bulk."""
@@ -93,18 +114,49 @@ class Engine:
         self.accepted += applied.accepted
         if testify:
             self._score()
+            applied.doubted, self._doubted_told = self.doubted - self._doubted_told, self.doubted
             applied.scores, self._scores = self._scores, []
-            applied.evidence, self._untold = self.witness.testify(self.began, self._untold, self.offset), None
+            applied.evidence = self.witness.testify(self.began, self._untold, self.offset, self.ticker.last)
+            self._untold = None
         return applied
 
     def next_due(self, now: int) -> int | None:
-        """The wall time at which `forecast` next has something to give."""
+        """The wall time at which `forecast` next has something to do."""
         _, due = self._owed(now)
-        return int(due.min()) if len(due) else None
+        return now if len(self._unjudged) else int(due.min()) if len(due) else None
 
     def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
         """Forecasts for changed entities, longest waiting first. Call it until it gives None."""
-        return issue([self], now, throttle=throttle)
+        while (forecasts := issue([self], now, throttle=throttle)) is None and len(self._unjudged):
+            pass
+        return forecasts
+
+    def take_unjudged(self, sharing: int) -> Ints:
+        """Like `take_due`. Those that are owed a forecast will be judged with it."""
+        if not len(self._unjudged):
+            return self._unjudged
+        count = next(self._passes(self._unjudged[:PASS_WINDOWS], sharing)).stop
+        slots, self._unjudged, table = self._unjudged[:count], self._unjudged[count:], self.entities.table
+        return slots.compress((table["clock"][slots] != NEVER) & (table["waiting"][slots] == NEVER))
+
+    def count_doubted(self, slots: Ints, series: Series, first: int = 0) -> None:
+        """`slots` are those of the windows from `first` on. Each reading counts once, when it is first doubted."""
+        if len(series.doubted):
+            window, counted = series.window[series.doubted["series"]] - first, self.entities.table["doubted"]
+            own = (window >= 0) & (window < len(slots))
+            found = np.stack(
+                [slots[window[own]], series.variable[series.doubted["series"][own]], series.doubted["time"][own]]
+            )
+            if (fresh := found[2] > counted[found[0]]).any():
+                self.doubted += np.unique(found[:, fresh], axis=1).shape[1]
+                np.maximum.at(counted, found[0], found[2])
+
+    def note_read(self, numbers: Ints) -> None:
+        self.variables_read.update(self.variables.names[number] for number in np.flatnonzero(np.bincount(numbers)))
+
+    def recount_alerts(self, slots: Ints, *, opening: bool = True) -> None:
+        for part in self._passes(slots):
+            self.alarms.recount(slots[part], self.windows(slots[part]), opening=opening)
 
     def take_due(self, now: int, sharing: int, *, throttle: bool) -> Ints:
         """The next slots to forecast, in a pass shared with so many Engines."""
@@ -173,7 +225,7 @@ class Engine:
         rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
         record = frame["record"]
         rows["record"] = (record.fill_null(-1) if record.has_nulls() else record).to_numpy()
-        rows["source"], fresh = self._first_sightings(frame["source"], rows["record"].copy())
+        rows["source"], fresh = self.repeats.first_sightings(frame["source"], rows["record"].copy())
         if not fresh.all():
             applied.repeated += int((~fresh).sum())
             frame, rows = frame.filter(fresh), rows[fresh]
@@ -185,17 +237,11 @@ class Engine:
             reason = pl.Series("reason", np.where(rows["slot"][crowded] < 0, "too_many_entities", "too_many_variables"))
             applied.rejected = pl.concat([applied.rejected, frame.filter(crowded).with_columns(reason)])
             rows = rows[~crowded]
-        self._enact(self.clocks.judge(rows), applied)
-
-    def _first_sightings(self, sources: pl.Series, records: Ints) -> tuple[Ints, Flags]:
-        """Each row's source as a number (-1 for none), and whether its record is past all earlier ones from there."""
-        names = sources.to_list()
-        self.next_record |= {name: 0 for name in dict.fromkeys(names) if name and name not in self.next_record}
-        numbers = number_names(names, {name: number for number, name in enumerate(self.next_record)})
-        expected = np.fromiter(self.next_record.values(), np.int64)
-        fresh = _advance(expected, numbers, records)
-        self.next_record = dict(zip(self.next_record, expected.tolist(), strict=True))
-        return numbers, fresh
+        postponed = self._enact(self.clocks.judge(rows), applied)
+        for start in range(0, len(postponed), POSTPONED_ROWS):
+            rows = postponed[start : start + POSTPONED_ROWS]
+            while len(rows):
+                rows = self._enact(self.clocks.judge(rows), applied)
 
     def _tick(self, arrival: int, applied: Applied) -> None:
         self._score()
@@ -205,7 +251,7 @@ class Engine:
         # since whether one is owed is not in the journal.
         silence = table["idle"][used] - 1
         expiring = silence * self.ticker.period >= self.settings.forecast.idle_limit
-        if self.entities.full:
+        if self.entities.full:  # those barely seen make way, once they have been silent for a tick
             barely_seen = (table["support"][used] < ESTABLISHED) & (table["closed"][used] == NEVER)
             evicted = barely_seen & (silence > 0) & ~expiring
             applied.evicted += int(evicted.sum())
@@ -215,6 +261,10 @@ class Engine:
             self._score()
             self.store.clear(expired)
             self.entities.release(expired)
+        # A repeat follows its original within a restart. A day outlasts that, however short the look-back.
+        limit = max(self.settings.forecast.idle_limit, DAY) + 2 * self.ticker.period
+        if (numbers := self.repeats.age(self.ticker.period, limit)) is not None:
+            self.clocks.renumber_sources(numbers)
         if 2 * len(self.variables) > self.settings.limits.variables:
             self._forget_unused_variables()
         quiet = np.flatnonzero((table["idle"] > 1) & (table["support"] >= MIN_READINGS))
@@ -229,21 +279,35 @@ class Engine:
         for part in (self.store, self.clocks, self.scorer, self.witness):
             part.renumber(numbers)
         self.recall = Recall()
+        self.variables_read &= {*self.variables.names, *(rule.variable for rule in self.alarms.rules.values())}
 
-    def _enact(self, verdict: Verdict, applied: Applied) -> None:
+    def _enact(self, verdict: Verdict, applied: Applied) -> Records:
+        """Returns the rows that are still to be judged."""
         applied.accepted += verdict.accepted
         applied.resets += verdict.resets
         if verdict.rejected:
             rows, reasons = zip(*verdict.rejected, strict=True)
             self._reject(np.array(list(rows), ROW), reasons, applied)
-        self.witness.see_changes(verdict.changes)
-        for close in verdict.changes.compress(verdict.changes["action"] == CLOSE) if self.alarms.rules else ():
-            self.alarms.close(self.entities.names[close["slot"]], int(close["time"]), int(close["before"]))
-        for pausing, changes in _rounds(verdict.changes, self.scorer.pauses(verdict.changes)):
+        self.witness.see_changes(changes := verdict.changes)
+        if (past := changes["past"]).any():
+            applied.archived += int((past & (changes["action"] == SET)).sum())
+            changes = changes.compress(~past)
+        self._write(changes, applied)
+        for slot in verdict.shaken:
+            if self.clocks.rewind(slot, self.store.newest(slot)):
+                self.scorer.withdraw(np.array([slot]))
+        if self.alarms.rules:
+            self.note_read(changes["variable"][changes["action"] == SET])
+            self.recount_alerts(self.alarms.see(changes))
+        return verdict.postponed
+
+    def _write(self, everything: Records, applied: Applied) -> None:
+        for pausing, changes in _rounds(everything, self.scorer.pauses(everything)):
             slots = pausing["slot"].astype(np.int64)
             for part in self._passes(slots):
-                self._unscored.append((pausing[part], self.store.cut(slots[part], pausing["before"][part])))
-                waiting = [windows for _, windows in self._unscored]
+                stood = self.store.cut(slots[part], pausing["before"][part]), self.scorer.withdraw(slots[part])
+                self._unscored.append((pausing[part], *stood))
+                waiting = [windows for _, windows, _ in self._unscored]
                 if (
                     sum(len(windows.cells) for windows in waiting) >= PASS_CELLS
                     or sum(map(len, waiting)) >= PASS_WINDOWS
@@ -257,18 +321,19 @@ class Engine:
 
     def _score(self) -> None:
         if self._unscored:
-            (paused, windows), self._unscored = zip(*self._unscored, strict=True), []
+            (paused, windows, published), self._unscored = zip(*self._unscored, strict=True), []
             changes, series = joined(paused, CHANGE), self.forecaster.describe(Windows.concat(windows), self.variables)
-            scores, settling = self.scorer.observe(changes, series, self.forecaster)
+            scores, settling = self.scorer.observe(changes, series, list(chain(*published)), self.forecaster)
+            self.count_doubted(changes["slot"].astype(np.int64), series)
             self._scores.append(scores)
             keys = self.entities.table["key"][changes["slot"]]
             self.recall.add(keys[settling], scores.rows)
             self.recall.forget(keys[changes["action"] == CLOSE])
-            self.witness.see_strides(changes, series, scores, settling)
+            self.witness.see_strides(changes, series, scores, settling, self.ticker.last)
 
     def _reject(self, rows: Records, reasons: Sequence[str], applied: Applied) -> None:
         """`rows` are ROW or CHANGE records."""
-        sources = [*self.next_record, None]
+        sources = [*self.repeats.next_record, None]
         described = pl.DataFrame(
             {
                 "entity": [self.entities.names[slot] for slot in rows["slot"].tolist()],
@@ -279,17 +344,6 @@ class Engine:
             }
         ).with_columns(value=pl.when(pl.col("action") == SET).then("value"))
         applied.rejected = pl.concat([applied.rejected, described.select(REJECTED.names()).cast(REJECTED)])
-
-
-@compiled
-def _advance(expected: Ints, source: Ints, record: Ints) -> Flags:
-    """Moves each source's `expected` record on. Rows with no source or no record are never repeats."""
-    fresh = np.ones(len(record), np.bool_)
-    for i in range(len(record)):
-        if source[i] >= 0 and record[i] >= 0:
-            fresh[i] = record[i] >= expected[source[i]]
-            expected[source[i]] = max(expected[source[i]], record[i] + 1)
-    return fresh
 
 
 def _rounds(changes: Records, pauses: Records) -> Iterator[tuple[Records, Records]]:

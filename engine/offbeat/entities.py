@@ -13,15 +13,24 @@ ENTITY = np.dtype(
     [
         ("key", np.int64),  # a hash of its name, which stands for it in training data
         ("clock", np.int64),  # newest accepted event time
-        ("closed", np.int64),  # event time at or before which readings are rejected
+        ("closed", np.int64),  # event time of its latest close
+        ("unfounded", np.int64),  # 1 if that came before any reading, so that nothing bears its date out
         ("arrived", np.int64),  # arrival time of the reading that set the clock
-        ("support", np.int64),  # how many times the clock has advanced
+        ("arrived_before", np.int64),  # and of the one that set it before that
+        ("support", np.int64),  # how many times the clock has advanced, since it last leapt a whole window
+        ("gap", np.int64),  # the longest recent advance
+        ("lull", np.int64),  # the longest recent wait for one, in arrival time
+        # Its latest run of times that are older than the look-back: how many, their span, and when the first arrived.
+        *((f"older_{name}", np.int64) for name in ("times", "from", "until", "arrived")),
+        ("standing", np.int64),  # origin of the published forecast that is to be scored for this stride
+        ("doubted", np.int64),  # event time up to which its doubted readings have been counted
         ("idle", np.int64),  # ticks of arrival time since it was last heard from
         ("waiting", np.int64),  # arrival time of the oldest change that no forecast reflects yet
         ("issued", np.int64),  # wall time of its last forecast
     ]
 )
-_NEW = np.array((0, NEVER, NEVER, NEVER, 0, 0, NEVER, NEVER), ENTITY)
+_NEW = np.zeros((), ENTITY)
+_NEW[["clock", "closed", "arrived", "arrived_before", "standing", "doubted", "waiting", "issued"]] = NEVER
 
 
 def key_of(name: str) -> int:

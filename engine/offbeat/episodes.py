@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+ENDED = "ended"
+_OF_ALERTS = ("rule", "probability", "cause", "value", "unit", "chance")
 
 
 def to_datetime(micros: int) -> datetime:
@@ -23,7 +25,11 @@ class Episode:
     end: int | None
     description: str
     rule: str | None = None  # for a forecast alert
-    probability: float | None = None
+    probability: float | None = None  # at which it opened
+    cause: str | None = None  # for an alert, "reading" or "forecast"; for a silence that never broke, ENDED
+    value: float | None = None  # the variable's newest reading
+    unit: str | None = None
+    chance: float | None = None  # that the forecast gives the crossing
 
     @property
     def id(self) -> str:
@@ -34,7 +40,7 @@ class Episode:
     def message(self) -> dict[str, Any]:
         """An episode is published when it opens and when it ends, under one id."""
         times = {"start": to_datetime(self.start), "end": None if self.end is None else to_datetime(self.end)}
-        fields = {name: value for name, value in vars(self).items() if self.rule or name not in ("rule", "probability")}
+        fields = {name: own for name, own in vars(self).items() if self.rule or own or name not in _OF_ALERTS}
         return {"id": self.id, "state": "open" if self.end is None else "ended", **fields, **times}
 
     @classmethod

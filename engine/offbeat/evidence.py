@@ -10,11 +10,11 @@ from offbeat.arrays import NEVER, Flags, Floats, Ints, Records, joined
 from offbeat.clocks import FOREVER
 from offbeat.entities import Entities
 from offbeat.features import Series
-from offbeat.history import LOGGED
-from offbeat.packing import pack
+from offbeat.history import ARCHIVED, LOGGED, origin_gap
+from offbeat.packing import pack, upgraded
 from offbeat.scoring import SCORED, Scores, stride
 from offbeat.sensors import SensorChange, Sensors
-from offbeat.settings import ForecastSettings
+from offbeat.settings import Settings
 from offbeat.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, SET
 from offbeat_models.compiled import compiled
@@ -23,10 +23,11 @@ from offbeat_models.compiled import compiled
 SAMPLED_ENTITIES = 512
 # One variable's readings in one entity's stride, as sums. For an angle, `sum` and `other` are of cosines and sines.
 STRETCH = np.dtype(
-    [("time", np.int64), ("variable", np.int16), ("count", np.int32), ("pairs", np.int32), ("repeats", np.int32)]
+    [("time", np.int64), ("entity", np.int64), ("variable", np.int16)]
+    + [(name, np.int32) for name in ("count", "pairs", "repeats")]
     + [(name, np.float64) for name in ("sum", "other", "squares", "moves", "gaps", "gap_squares")]
 )
-_PLAIN = ("journal", "first", "last", "horizons", "origins", "piece", "pieces")
+_PLAIN = ("journal", "first", "last", "horizons", "origins", "piece", "pieces", "arrival")
 TABLES = {"readings": LOGGED, "scores": SCORED, "stretches": STRETCH}
 
 
@@ -42,10 +43,11 @@ class Evidence:
     readings: Records  # LOGGED
     scores: Records  # SCORED
     stretches: Records  # STRETCH
-    origins: list[int]  # the entity's key, for each stride that one completed
+    origins: list[int]  # the entity's key, for each quarter of a timescale that one completed
     sensors: list[SensorChange]
     piece: int = 0
     pieces: int = 1
+    arrival: int = 0  # roughly when its last batch arrived
 
     def encode(self, partition: int, max_bytes: int) -> list[bytes]:
         """One record, or numbered pieces that each stand alone."""
@@ -57,8 +59,8 @@ class Evidence:
 
     @classmethod
     def from_packed(cls, header: dict[str, Any], arrays: Mapping[str, Records]) -> Self:
-        fields = {name: header[name] for name in (*_PLAIN, "variables")}
-        fields |= {name: arrays[name] for name in TABLES}
+        fields = {name: header[name] for name in (*_PLAIN, "variables") if name in header}
+        fields |= {name: upgraded(arrays[name], layout) for name, layout in TABLES.items()}
         return cls(**fields, sensors=[SensorChange(**change) for change in header["sensors"]])
 
     def _piece(self, place: int, count: int) -> Self:
@@ -83,35 +85,44 @@ class Evidence:
 class Witness:
     """Gathers one Engine's evidence."""
 
-    def __init__(self, forecast: ForecastSettings, entities: Entities, variables: Variables) -> None:
-        self._forecast, self._entities, self._variables = forecast, entities, variables
-        self.sensors = Sensors(entities, variables, stride(forecast))
+    def __init__(self, settings: Settings, entities: Entities, variables: Variables) -> None:
+        self._forecast, self._entities, self._variables = settings.forecast, entities, variables
+        self._trains = settings.learning.enabled and settings.learning.fine_tune
+        self._stride, self._origin_gap = stride(settings.forecast), origin_gap(settings.forecast)
+        self.sensors = Sensors(entities, variables, self._origin_gap)
         self._tables: dict[str, list[Records]] = {name: [] for name in TABLES}
         self._origins: list[int] = []
 
     def see_changes(self, changes: Records) -> None:
-        # Retractions and closes always go: the entity may have been in the sample before.
-        changes = changes.compress(self._sampled(changes) | (changes["action"] != SET))
+        # Retractions and closes always go: the entity's readings may have gone before.
+        changes = changes.compress((self._sampled(changes) & self._trains) | (changes["action"] != SET))
         rows = np.zeros(len(changes), LOGGED)
         rows["entity"] = self._entities.table["key"][changes["slot"]]
         rows["time"] = np.where(changes["time"] == FOREVER, changes["before"], changes["time"])
         for column in ("value", "variable", "action"):
             rows[column] = changes[column]
+        rows["cycle"] = np.where(changes["past"], ARCHIVED, 0)
         self._tables["readings"].append(rows.compress(rows["time"] != NEVER))
 
-    def see_strides(self, changes: Records, series: Series, scores: Scores, settling: Ints) -> None:
-        """Takes what `Scorer.observe` was given, and what it gave."""
-        sampled, closing, length = self._sampled(changes), changes["action"] == CLOSE, stride(self._forecast)
-        self.sensors.inspect(changes["slot"].astype(np.int64), series, closing)
+    def see_strides(self, changes: Records, series: Series, scores: Scores, settling: Ints, now: int) -> None:
+        """Takes what `Scorer.observe` was given, and what it gave. `now` is arrival time."""
+        sampled, closing, slots = self._sampled(changes), changes["action"] == CLOSE, changes["slot"].astype(np.int64)
+        keys, opens = self._entities.table["key"][slots], (changes["before"] - 1) // self._stride * self._stride
+        self.sensors.inspect(slots, series, opens + 1, closing, now)
         self._tables["scores"].append(scores.rows.compress(sampled[settling]))
-        self._tables["stretches"].append(_stretches(series, (changes["before"] - 1) // length * length + 1, sampled))
-        self._origins += self._entities.table["key"][changes["slot"][sampled & ~closing]].tolist()
+        self._tables["stretches"].append(_stretches(series, keys, opens + 1, sampled))
+        # A gap in the readings is no time to learn from.
+        left = np.minimum(
+            (changes["clock"] - 1) // self._stride * self._stride, opens + max(self._stride, self._origin_gap)
+        )
+        completed = np.where(sampled & ~closing, left // self._origin_gap - opens // self._origin_gap, 0)
+        self._origins += keys.repeat(completed).tolist()
 
     def renumber(self, numbers: Ints) -> None:
         self.sensors.renumber(numbers)
         self._tables = {name: [renumbered(rows, numbers) for rows in parts] for name, parts in self._tables.items()}
 
-    def testify(self, journal: int, first: int, last: int) -> Evidence | None:
+    def testify(self, journal: int, first: int, last: int, arrival: int) -> Evidence | None:
         """Everything since the last call, if there is anything."""
         tables = {name: joined(parts, TABLES[name]) for name, parts in self._tables.items()}
         names, horizons = list(self._variables.names), self._forecast.horizons
@@ -126,6 +137,7 @@ class Witness:
             tables["stretches"],
             self._origins,
             self.sensors.changes,
+            arrival=arrival,
         )
         self._tables, self._origins, self.sensors.changes = {name: [] for name in TABLES}, [], []
         return evidence if evidence.sensors or any(map(len, tables.values())) else None
@@ -137,12 +149,12 @@ class Witness:
         return sampled
 
 
-def _stretches(series: Series, opens: Ints, wanted: Flags) -> Records:
-    """Sums over each series' cells from `opens` on, in the `wanted` windows. Both are per window."""
+def _stretches(series: Series, keys: Ints, opens: Ints, wanted: Flags) -> Records:
+    """Sums over each series' cells from `opens` on, in the `wanted` windows. All three are per window."""
     variables = series.variables
     chosen = np.flatnonzero(wanted[series.window] & (variables.kind[series.variable] != STATIC))
     rows, variable = np.zeros(len(chosen), STRETCH), series.variable[chosen]
-    rows["variable"] = variable
+    rows["variable"], rows["entity"] = variable, keys[series.window[chosen]]
     _add_up(
         series.start, series.time, series.value, chosen, opens[series.window[chosen]], variables.turn[variable], rows
     )

@@ -23,6 +23,15 @@ def shares_within(sizes: Floats, limit: float) -> Floats:
     return shares
 
 
+def pooled_means(sums: Floats) -> Floats:
+    """From a row per entity, of a count and then sums. The highest and lowest means count as the next ones do."""
+    counts, odd = sums[:, 0], 1 + len(sums) // ODD_ONE_IN
+    means, weights = sums[:, 1:] / counts[:, None], counts.clip(max=limit_of(counts, FAIR_LEAD))
+    ranked = np.sort(means, axis=0)
+    pooled: Floats = weights @ means.clip(ranked[odd], ranked[-1 - odd]) / weights.sum()
+    return pooled
+
+
 def fair_weights(entity: Ints, amounts: Floats, lead: float = FAIR_LEAD) -> Floats:
     """A weight per row, under which no entity's total stands out. Entities with no rows have no say."""
     number = np.unique(entity, return_inverse=True)[1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Flags, Floats, Ints, Records
+from offbeat.arrays import NEVER, Flags, Floats, Ints, Record, Records
 from offbeat.grid import Windows
 from offbeat.regrouping import DOUBTED, regroup
 from offbeat.variables import COUNTER, Variables
@@ -60,9 +60,13 @@ class Series:
         """The series of each (window, variable), or -1."""
         return _find(self.window << 32 | self.variable, window << 32 | variable)
 
+    def newest_doubted(self) -> Records:
+        """The doubted cells that no sound one has followed yet."""
+        return self.doubted.compress(self.doubted["time"] > self.time[self.start[self.doubted["series"] + 1] - 1])
+
     def at_horizons(self, origins: Ints, horizons: tuple[int, ...]) -> Queries:
         """Every series at every horizon, so that answers reshape to (series, horizons)."""
-        time = origins[self.window, None] + horizons
+        time = origins[self.window, None] + np.array(horizons, np.int64)
         return Queries(self.window.repeat(len(horizons)), self.variable.repeat(len(horizons)), time.ravel())
 
 
@@ -141,7 +145,7 @@ def _summarise(start: Ints, time: Ints, value: Floats, newest: Ints, horizon: in
 
 
 @compiled
-def _summarise_run(values: Floats, own: Records) -> None:
+def _summarise_run(values: Floats, own: Record) -> None:
     count, last = len(values), values[-1]
     second, third = values[max(count - 2, 0)] - last, values[count - 3] - last if count > 2 else 0.0
     own["confirmed"] = min(max(0.0, min(second, third)), max(second, third))

@@ -114,7 +114,9 @@ class Forecaster:
         # Whatever has been learned, a level that keeps being read is inside the interval, up to the shortest horizon.
         holding = np.where(amount | static, 0, (2 - lead / self.forecast.horizons[0]).clip(0, 1))
         steady = series.features, found, holding
-        value, lower, upper = _blend(quantiles, rivals, tuned, dead_zone, self._ends, variable, *limits, *steady, workings)
+        value, lower, upper = _blend(
+            quantiles, rivals, tuned, dead_zone, self._ends, variable, *limits, *steady, workings
+        )
         return Answers(value, lower, upper, mean, tuned["chance"].copy(), workings, quantiles)
 
     def _consult_model(self, series: Series, queries: Queries, quantiles: Floats) -> Flags:

@@ -9,15 +9,16 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from offbeat.alarms import Assessment
-from offbeat.arrays import Ints
-from offbeat.episodes import EPOCH, to_datetime
+from offbeat.arrays import Flags, Ints
+from offbeat.episodes import EPOCH, Episode, to_datetime
 from offbeat.features import Series
 from offbeat.forecaster import Answers
+from offbeat.rules import Assessment
 from offbeat_connectors.readings import TIME
 
 NUMBERS = ("value", "lower", "upper")
 AMOUNT_NUMBERS = ("mean", "chance")
+ALERT_FIELDS = ("id", "rule", "variable", "cause", "value", "unit", "chance")
 FORECAST_TABLE = pl.Schema(
     {"entity": pl.String(), "origin": TIME, "variable": pl.String(), "time": TIME}
     | dict.fromkeys(NUMBERS, pl.Float64())
@@ -42,6 +43,8 @@ class Forecasts:
     issued_at: int
     waiting_since: Ints  # per entity: arrival time of the oldest change that this forecast is the first to reflect
     heard_at: Ints  # per entity: arrival time of its newest reading
+    stale: Flags  # per series
+    alerts: dict[str, list[Episode]]  # those open, by entity
     assessments: list[Assessment]
 
     def __len__(self) -> int:
@@ -54,9 +57,13 @@ class Forecasts:
             column.reshape(-1, len(self.horizons)).tolist() for column in (answers.value, answers.lower, answers.upper)
         )
         entries: list[tuple[str, dict[str, Any]]] = [
-            (names[number], {"last_seen": time, "value": value, "lower": lower, "upper": upper})
-            for number, time, value, lower, upper in zip(series.variable.tolist(), seen, *columns, strict=True)
+            (names[number], {"last_seen": time, "stale": stale, "value": value, "lower": lower, "upper": upper})
+            for number, time, stale, value, lower, upper in zip(
+                series.variable.tolist(), seen, self.stale.tolist(), *columns, strict=True
+            )
         ]
+        for place, time, value in series.newest_doubted().tolist():
+            entries[place][1]["doubted"] = {"time": to_datetime(time), "value": value}
         amounts = np.flatnonzero(series.variables.is_amount(series.variable))
         for name in AMOUNT_NUMBERS if len(amounts) else ():
             rows = getattr(answers, name).reshape(-1, len(self.horizons))[amounts].tolist()
@@ -66,7 +73,7 @@ class Forecasts:
         issued_at, width = to_datetime(self.issued_at), len(self.horizons) + 1
         times = _datetimes((self.origins[:, None] + (0, *self.horizons)).ravel())
         for index, (entity, offset) in enumerate(zip(self.entities, self.offsets.tolist(), strict=True)):
-            yield {
+            message = {
                 "entity": entity,
                 "origin": times[index * width],
                 "issued_at": issued_at,
@@ -75,6 +82,9 @@ class Forecasts:
                 "times": times[index * width + 1 : (index + 1) * width],
                 "variables": dict(entries[edges[index] : edges[index + 1]]),
             }
+            if entity in self.alerts:
+                message["alerts"] = [{name: getattr(one, name) for name in ALERT_FIELDS} for one in self.alerts[entity]]
+            yield message
 
     def encode(self, max_bytes: int) -> list[tuple[bytes, bytes]]:
         """Key and JSON value for each entity."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import Flags, Floats
+from offbeat.arrays import Flags, Floats, Ints
 from offbeat.errors import UsageError
 from offbeat.settings import Settings, VariableSettings
 from offbeat.units import conversion
@@ -28,6 +28,7 @@ class Term(NamedTuple):
     low: float
     high: float
     missing: tuple[float, ...]
+    no_signal: tuple[float, ...]
 
 
 class Understood(NamedTuple):
@@ -38,6 +39,7 @@ class Understood(NamedTuple):
     ignored: Flags
     too_long: Flags
     missing: Flags
+    no_signal: Flags
     bad_unit: Flags
     outside: Flags
 
@@ -60,7 +62,7 @@ class Glossary:
         return self._exact.get(name if name in self._exact else self._folded.get(folded(name), ""), name)
 
     def understand(self, names: pl.Series, values: Floats, units: pl.Series | None) -> Understood:
-        """Missing codes are sought before conversion, and ranges checked after it."""
+        """Codes are sought before conversion, and ranges checked after it."""
         stated = units is not None and units.null_count() < len(units) and bool(self._declared)
         keys = (
             list(zip(names.to_list(), units.to_list(), strict=True))
@@ -72,12 +74,9 @@ class Glossary:
         spelt = [key if stated else (key, None) for key in distinct]
         # A name that is too long is cut, so that the cache stays small.
         terms = [self._term(name and name[: MAX_NAME_BYTES + 1], unit and unit[:99]) for name, unit in spelt]
-        ignored, too_long, factor, offset, low, high = np.array([term[1:-1] for term in terms]).reshape(-1, 6).T
-        missing = ~np.isfinite(values)
-        for code in {code for term in terms for code in term.missing}:
-            missing |= np.array([code in term.missing for term in terms])[place] & (
-                abs(values - code) <= 1e-7 * abs(code)
-            )
+        ignored, too_long, factor, offset, low, high = np.array([term[1:-2] for term in terms]).reshape(-1, 6).T
+        missing = ~np.isfinite(values) | _coded(values, place, [term.missing for term in terms])
+        no_signal = _coded(values, place, [term.no_signal for term in terms])
         converted = None
         if (changed := (factor != 1) | (offset != 0)).any():
             with np.errstate(all="ignore"):  # rounded, so that 98.6 °F is exactly 37 °C
@@ -87,12 +86,12 @@ class Glossary:
         variables = (
             pl.Series("variable", [term.variable for term in terms], pl.String).gather(place) if renamed else None
         )
-        flags = (ignored > 0)[place], (too_long > 0)[place], missing, np.isnan(factor)[place]
+        flags = (ignored > 0)[place], (too_long > 0)[place], missing, no_signal, np.isnan(factor)[place]
         return Understood(variables, converted, *flags, (final < low[place]) | (final > high[place]))
 
     def _look_up(self, name: str | None, unit: str | None) -> Term:
         if name is None:
-            return Term(None, False, False, 1, 0, -np.inf, np.inf, ())
+            return Term(None, False, False, 1, 0, -np.inf, np.inf, (), ())
         variable = self.variable(name)
         own = self._declared.get(variable, _UNDECLARED)
         sent = unit or own.sent_in.get(name if name in self._exact else self._folded.get(folded(name), ""))
@@ -102,4 +101,14 @@ class Glossary:
         low, high = own.range or (-np.inf, np.inf)
         low = max(low, 0 if own.kind in ("amount", "counter") else -MAX_MAGNITUDE)
         ignored, too_long = self._only_declared and own is _UNDECLARED, len(name.encode()) > MAX_NAME_BYTES
-        return Term(variable, ignored, too_long, factor, offset, low, min(high, MAX_MAGNITUDE), own.missing)
+        return Term(
+            variable, ignored, too_long, factor, offset, low, min(high, MAX_MAGNITUDE), own.missing, own.no_signal
+        )
+
+
+def _coded(values: Floats, place: Ints, codes: list[tuple[float, ...]]) -> Flags:
+    """Which values are one of the codes of the term at their `place`."""
+    found = np.zeros(len(values), bool)
+    for code in {code for own in codes for code in own}:
+        found |= np.array([code in own for own in codes])[place] & (abs(values - code) <= 1e-7 * abs(code))
+    return found

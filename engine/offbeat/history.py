@@ -20,6 +20,7 @@ from offbeat_models.compiled import compiled
 
 SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
 MAX_TARGETS = 256  # per window, so that a fast feed costs no more than a slow one
+ARCHIVED = -1  # the cycle of a reading that was already older than the look-back when it came: it is never recent
 # `entity` is any number that tells entities apart. `cycle` counts the training runs that came before the row did.
 LOGGED = np.dtype(
     [
@@ -31,6 +32,11 @@ LOGGED = np.dtype(
         ("action", np.uint8),
     ]
 )
+
+
+def origin_gap(forecast: ForecastSettings) -> int:
+    """The time in which one entity gives one more origin's worth to learn from."""
+    return max(forecast.timescale // 4, 1)
 
 
 def settle(log: Records, variables: Variables, lookback: int) -> Records:
@@ -112,16 +118,16 @@ class History:
         log["value"] = readings["value"].to_numpy()
         return cls(log.compress((log["variable"] >= 0) | (log["action"] == CLOSE)), variables, settings.forecast)
 
-    def origins(self, since: int = 0) -> float:
-        """How much there is to learn from, from a cycle on: one origin per entity and quarter of a timescale."""
-        return float(self._spread((self.row_cycle >= since).astype(float)).sum()) / (self.forecast.timescale / 4)
+    def origins(self, since: int = ARCHIVED) -> float:
+        """How much there is to learn from, from a cycle on: one origin per entity and `origin_gap`."""
+        return float(self._spread((self.row_cycle >= since).astype(float)).sum()) / origin_gap(self.forecast)
 
     def chances(self, weights: Floats | float = 1.0) -> Floats:
         """For `draw`: origins spread evenly over time, or in proportion to `weights` (one per `row_cycle`)."""
         totals: Floats = np.cumsum(self._spread(weights))
         return totals / float(totals[-1])
 
-    def draw(self, rng: np.random.Generator, count: int, chances: Floats, since: int = 0) -> Examples:
+    def draw(self, rng: np.random.Generator, count: int, chances: Floats, since: int = ARCHIVED) -> Examples:
         """Targets are only readings from the cycle `since` on."""
         rows = np.searchsorted(chances, rng.random(count), side="right")
         origin = self._row_time[rows] + self._earliest[rows] + rng.integers(self._duration[rows])
@@ -149,7 +155,10 @@ class History:
     def _spread(self, weights: Floats | float) -> Floats:
         spread: Floats = self._duration * weights
         if self._fair:
-            lives, shares = np.bincount(self._row_life, spread, len(self.entity)), np.ones(len(self.entity))
+            lives, shares = (
+                np.bincount(self._row_life, spread, len(self.entity)).astype(float),
+                np.ones(len(self.entity)),
+            )
             shares[lives > 0] = fair_weights(self.entity[lives > 0], lives[lives > 0])
             spread *= shares[self._row_life]
         return spread

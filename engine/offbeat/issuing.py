@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from offbeat.alarms import Assessment, chances, questions
-from offbeat.arrays import Ints, offsets
+from offbeat.arrays import Ints, joined, offsets
+from offbeat.caution import stale
+from offbeat.entities import ENTITY
 from offbeat.features import Queries
 from offbeat.forecasts import Forecasts
 from offbeat.grid import Windows
+from offbeat.rules import Assessment, chances, questions
 from offbeat.variables import Variables
 
 if TYPE_CHECKING:
@@ -20,12 +22,19 @@ if TYPE_CHECKING:
 
 def issue(engines: Sequence["Engine"], now: int, *, throttle: bool = True) -> Forecasts | None:
     """For changed entities, each Engine's longest waiting first. They must share their settings and forecaster."""
+    # Their forecasts are not published again, but a new model may see a danger that the last did not.
+    if unjudged := [(engine, slots) for engine in engines if len(slots := engine.take_unjudged(len(engines)))]:
+        forecasts_of(unjudged, (), now, alerting=True)
     due = [(engine, slots) for engine in engines if len(slots := engine.take_due(now, len(engines), throttle=throttle))]
     if not due:
         return None
     forecasts = forecasts_of(due, engines[0].settings.forecast.horizons, now, alerting=True)
+    first = 0
     for engine, slots in due:
         engine.entities.mark_issued(slots, now)
+        engine.scorer.note_published(slots, first, forecasts.origins, forecasts.series, forecasts.answers)
+        engine.count_doubted(slots, forecasts.series, first)
+        first += len(slots)
     return forecasts
 
 
@@ -43,12 +52,17 @@ def forecasts_of(
         window, probability = chances(rule, own, answers.quantiles[done : (done := done + len(own.time))])
         everywhere, edges = np.zeros(len(names)), offsets(np.array(counts)).tolist()
         everywhere[window] = probability  # so an alert ends when its variable leaves the window
-        raised = [
-            engine.alarms.update(name, names[begin:end], windows.origin[begin:end], everywhere[begin:end])
-            for (engine, _), begin, end in zip(chosen, edges, edges[1:], strict=False)
+        judged = [
+            engine.alarms.judge(name, slots, windows.origin[begin:end], everywhere[begin:end])
+            for (engine, slots), begin, end in zip(chosen, edges, edges[1:], strict=False)
         ]
-        last = series.features["last"][series.variable == own.variable[:1]] if len(window) else probability
-        assessments.append(Assessment(name, window, last, np.concatenate(raised)[window]))
+        raised, last = (np.concatenate(parts)[window] for parts in zip(*judged, strict=True))
+        assessments.append(Assessment(name, window, last, raised))
+    table = joined([engine.entities.table.take(slots) for engine, slots in chosen], ENTITY)
+    # A station that uploads in batches is not silent between them.
+    unheard = (now - table["arrived"] - 2 * table["lull"]).clip(0)
+    silence = (windows.origin + unheard)[series.window] - series.time[series.start[1:] - 1]
+    homes = (engine for engine, slots in chosen for _ in slots) if first.alarms.rules else ()
     return Forecasts(
         entities=names,
         origins=windows.origin,
@@ -58,8 +72,10 @@ def forecasts_of(
         model=first.forecaster.name,
         offsets=np.repeat([engine.offset for engine, _ in chosen], counts),
         issued_at=now,
-        waiting_since=np.concatenate([engine.entities.table["waiting"][slots] for engine, slots in chosen]),
-        heard_at=np.concatenate([engine.entities.table["arrived"][slots] for engine, slots in chosen]),
+        waiting_since=table["waiting"],
+        heard_at=table["arrived"],
+        stale=stale(series, silence, first.settings.forecast.longest),
+        alerts={name: told for name, home in zip(names, homes, strict=False) if (told := home.alarms.episodes(name))},
         assessments=assessments,
     )
 

@@ -1,5 +1,6 @@
 """Prometheus metrics. Labels are reasons, variables, horizons and topics: never an entity or a value."""
 
+import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
@@ -17,8 +18,12 @@ from offbeat.forecasts import Forecasts
 from offbeat.intake import REASONS, SKIPS, Checked, count_reasons
 from offbeat.learning.learner import Learner
 from offbeat.learning.versions import Action, Event
+from offbeat.rules import unable_to_fire
 from offbeat.scoreboard import Scoreboard
 from offbeat.settings import Settings
+from offbeat.terminal import printable
+
+log = logging.getLogger(__name__)
 
 LATENCY_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 30, 120)
 # Metric, the Tally's attribute, and help.
@@ -36,13 +41,18 @@ _TOTALS = (
     ("offbeat_above_zero", "wet", "Scored readings of an amount that were above zero."),
     ("offbeat_chance_squared_error", "brier", "Sum of squared errors of an amount's chance."),
 )
+_UNUSUAL = tuple(
+    (name.replace("offbeat", "offbeat_unusual"), attribute, f"{meaning[:-1]}, where the last value was unusual.")
+    for name, attribute, meaning in _TOTALS[:4]
+)
+RULE_PATIENCE = 10 * SECOND  # from the first reading, before the log says that a rule's variable has not come
 DRIFT_KINDS = ("noise", "rate", "level", "error")
 
 
 class Metrics(Collector):
     def __init__(self, settings: Settings) -> None:
         self.registry = registry = CollectorRegistry()
-        self._idle_limit = settings.forecast.idle_limit
+        self._settings, self._idle_limit = settings, settings.forecast.idle_limit
         self._scoreboard = Scoreboard(settings.forecast.horizons)
         self._lock = threading.Lock()
 
@@ -56,8 +66,12 @@ class Metrics(Collector):
         self.rejected = counter("rejected", "Readings rejected, and their records dead-lettered.", "reason")
         self.skipped = counter("skipped", "Missing values, and other rows that are no fault of their sender.", "reason")
         self.repeated = counter("repeated", "Readings dropped because a crash had them journalled twice.")
+        self.archived = counter(
+            "archived", "Applied readings that were too old for their window, and went to training."
+        )
+        self.doubted = counter("doubted", "Applied readings so wild that forecasts waited for a second to agree.")
         self.thinned = counter("thinned", "Applied readings later thinned from their window.")
-        self.resets = counter("entity_resets", "Entities reset by a run of consistently older readings.")
+        self.resets = counter("entity_resets", "Entities that started again, since their own clock was wrong.")
         self.evicted = counter("entities_evicted", "Barely seen entities forgotten early, to make room at a limit.")
         self.ambiguous = counter("ambiguous_times", "Readings whose local time came twice, as clocks went back.")
         self.host_clock = gauge("host_clock_suspect", "1 if this host's clock is probably wrong.")
@@ -79,7 +93,7 @@ class Metrics(Collector):
         self.entities = gauge("entities", "Entities remembered.")
         self.window_readings = gauge("window_readings", "Readings in windows.")
         self.window_bytes = gauge("window_bytes", "Memory taken by windows, spare room included.")
-        self.held = gauge("held_readings", "Readings far from their entity's clock, awaiting a decision.")
+        self.held = gauge("held_readings", "Readings far ahead of their entity's clock, awaiting a decision.")
         self.model = gauge("model_info", "1 for the model being served.", "model")
         self.episodes = counter("drift_episodes", "Drift episodes opened.", "variable", "kind")
         self.decisions = counter("model_decisions", "Models promoted, refused, rolled back and so on.", "action")
@@ -88,14 +102,19 @@ class Metrics(Collector):
         self.learner = gauge("learner_active", "1 if this worker hosts the Learner.")
         self.replay = gauge("replay_readings", "Readings in the Learner's replay store.")
         self.drifting = gauge("drift_episodes_open", "Variables with an open drift episode.", "kind")
-        self.faults = gauge("sensor_faults_open", "Sensors that are stuck or silent.")
+        self.faults = gauge("sensor_faults_open", "Sensors that are stuck, silent or sending a fault code.")
+        self.silent = gauge("entities_silent", "Entities that have stopped reporting, and may just have ended.")
         self.alerts = counter("alerts", "Forecast alerts opened.", "rule")
         self.alerts_open = gauge("alerts_open", "Forecast alerts that are open.", "rule")
+        self.unable = gauge("alert_rule_unable", "1 if a rule cannot fire on this worker. Its log says why.", "rule")
         gauge("interval_level", "The coverage that intervals aim for.").set(settings.forecast.interval)
         self.gaps.labels(settings.topics.input)
         self._rules = list(settings.alerts)
         for rule in self._rules:
             self.alerts.labels(rule)
+        self._unable: set[str] = set()  # rules of which the log has said so
+        self._reading_since: int | None = None
+        self._show_rules(set(), 0)
         self.show_learner(None)
         self._serving: str | None = None
         self._episode_times: dict[tuple[str, str], int] = {}
@@ -117,6 +136,8 @@ class Metrics(Collector):
     def count_applied(self, applied: Applied, now: int) -> None:
         self.readings.inc(applied.accepted)
         self.repeated.inc(applied.repeated)
+        self.archived.inc(applied.archived)
+        self.doubted.inc(applied.doubted)
         self.thinned.inc(applied.thinned)
         self.resets.inc(applied.resets)
         self.evicted.inc(applied.evicted)
@@ -145,7 +166,9 @@ class Metrics(Collector):
     def show_learner(self, learner: Learner | None) -> None:
         self.learner.set(learner is not None)
         self.replay.set(learner.replay.size if learner else 0)
-        self.faults.set(len(learner.progress.faults) if learner else 0)
+        failed, silent = learner.drift.open_faults() if learner else (0, 0)
+        self.faults.set(failed)
+        self.silent.set(silent)
         kinds = [watch.open[2].kind for watch in learner.drift.watches.values() if watch.open] if learner else []
         for kind in DRIFT_KINDS:
             self.drifting.labels(kind).set(kinds.count(kind))
@@ -156,7 +179,8 @@ class Metrics(Collector):
         self.window_bytes.set(sum(engine.store.nbytes for engine in engines))
         self.held.set(sum(engine.clocks.held_count for engine in engines))
         for rule in self._rules:
-            self.alerts_open.labels(rule).set(sum(len(engine.alarms.open[rule]) for engine in engines))
+            self.alerts_open.labels(rule).set(sum(engine.alarms.open_count(rule) for engine in engines))
+        self._show_rules(set().union(*(engine.variables_read for engine in engines)), now)
         if model != self._serving:
             self._serving = model
             self.model.clear()
@@ -166,6 +190,22 @@ class Metrics(Collector):
             for labels in [labels for labels, time in self._episode_times.items() if time < now - self._idle_limit]:
                 self.episodes.remove(*labels)
                 del self._episode_times[labels]
+
+    def _show_rules(self, read: set[str], now: int) -> None:
+        self._reading_since = (self._reading_since or now) if read else None
+        unable = unable_to_fire(self._settings, read or None) if self._rules else {}
+        for rule in self._rules:
+            self.unable.labels(rule).set(rule in unable)
+            if (
+                rule in unable
+                and rule not in self._unable
+                and (not read or now - (self._reading_since or now) >= RULE_PATIENCE)
+            ):
+                log.warning("alert %s cannot fire: %s", rule, printable(unable[rule]))
+                self._unable.add(rule)
+            elif read and rule not in unable and rule in self._unable:
+                self._unable.remove(rule)
+                log.info("alert %s can now fire", rule)
 
     def pulse(self) -> tuple[float, list[float]]:
         """The lag; and totals of readings, of forecasts, and of forecasts up to each bound of latency."""
@@ -186,9 +226,10 @@ class Metrics(Collector):
         return counts | {"readings": _values(self.readings)[0], "model": self._serving, "tallies": tallies}
 
     def collect(self) -> Iterator[Metric]:
-        for kind, described, recent in ((GaugeMetricFamily, _RECENT, True), (CounterMetricFamily, _TOTALS, False)):
+        for described in (_RECENT, _TOTALS, _UNUSUAL):
+            kind = GaugeMetricFamily if described is _RECENT else CounterMetricFamily
             with self._lock:
-                tallies = list(self._scoreboard.tallies(recent=recent))
+                tallies = list(self._scoreboard.tallies(recent=described is _RECENT, unusual=described is _UNUSUAL))
             for name, attribute, meaning in described:
                 family = kind(name, meaning, labels=("variable", "horizon"))
                 for variable, horizon, tally in tallies:

@@ -12,7 +12,7 @@ from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 from offbeat.arrays import Records
 from offbeat.errors import StateError
 
-FORMAT = 1
+FORMAT = 2
 Pieces = list[bytes | memoryview]  # which make a whole when joined
 
 
@@ -39,6 +39,16 @@ def pack_in_place(kind: str, header: Mapping[str, Any], arrays: Mapping[str, Rec
                 write_array_header_1_0(member, header_data_from_array_1_0(array))
                 member.write(array.reshape(-1).view(np.uint8).data)
     return sink.pieces
+
+
+def upgraded(stored: Records, layout: np.dtype[Any], blank: Records | None = None) -> Records:
+    """In today's layout. Fields that an earlier format lacked are as in `blank`, or zero."""
+    if stored.dtype == layout:
+        return stored
+    rows = np.zeros(stored.shape, layout) if blank is None else blank.copy()
+    for name in stored.dtype.names or ():
+        rows[name] = stored[name]
+    return rows
 
 
 def unpack(data: bytes, *kinds: str) -> tuple[dict[str, Any], Mapping[str, Records]]:

@@ -35,6 +35,7 @@ class Pipeline:
         self.news = self.learner.news  # episodes and decisions about models, for the caller to take and clear
         self.scoreboard = Scoreboard(settings.forecast.horizons)
         self.accepted = 0
+        self.archived = 0
         self.thinned = 0
         self.ambiguous = 0
         self.rejected: Counter[str] = Counter()
@@ -66,6 +67,7 @@ class Pipeline:
         applied = self.engine.apply([*ticks, self.intake.route(checked, now)[0]])
         self._now = now
         self.accepted += applied.accepted
+        self.archived += applied.archived
         self.thinned += applied.thinned
         self.rejected += count_reasons(applied.rejected)
         for scores in applied.scores:
@@ -84,6 +86,5 @@ class Pipeline:
         batches = []
         while forecasts := self.engine.forecast(now, throttle=throttle):
             batches.append(forecasts)
-        self.news += self.engine.alarms.news
-        self.engine.alarms.news.clear()
+        self.news += self.engine.alarms.take_news()
         return batches

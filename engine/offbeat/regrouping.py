@@ -44,7 +44,7 @@ def _bears_out(neighbour: float, value: float, low: float, high: float) -> bool:
     else:
         centre = (low + high) / 2
     reach, side = (high - centre, 1.0) if value > high else (centre - low, -1.0)
-    return side * (neighbour - centre) >= max(reach / 2, abs(value - centre) / WILD)
+    return bool(side * (neighbour - centre) >= max(reach / 2, abs(value - centre) / WILD))
 
 
 @compiled

@@ -15,17 +15,20 @@ import polars as pl
 from offbeat.arrays import NEVER, Flags, Records, owners
 from offbeat.clocks import ROW, Row
 from offbeat.engine import Engine
+from offbeat.entities import ENTITY
 from offbeat.episodes import Episode
 from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
 from offbeat.glossary import Glossary
-from offbeat.packing import Pieces, pack_in_place, unpack
+from offbeat.packing import Pieces, pack_in_place, unpack, upgraded
+from offbeat.repeats import Repeats
 from offbeat.settings import Settings
 from offbeat.store import CHANGE
 from offbeat.units import same_unit
 from offbeat_connectors.readings import SET
 
 log = logging.getLogger(__name__)
+SHELVES = ("pending", "standing")
 
 
 def _terms(settings: Settings) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def _terms(settings: Settings) -> dict[str, Any]:
         "limits.entity_readings": settings.limits.entity_readings,
     } | {
         f"variables.{name}": table.model_dump_json(
-            exclude_defaults=True, include={"kind", "range", "missing", "max_rate"}
+            exclude_defaults=True, include={"kind", "range", "missing", "no_signal", "max_rate"}
         )
         for name, table in settings.variables.items()
     }
@@ -50,22 +53,24 @@ def dump(engine: Engine) -> bytes:
 def freeze(engine: Engine) -> Callable[[], Pieces]:
     """Copies the state, so that it can be packed on another thread while the Engine goes on."""
     slots = engine.entities.used()
-    windows = engine.windows(slots)
-    pending, pending_counts = engine.scorer.waiting(slots)
+    windows = engine.store.cut(slots, np.full(len(slots), NEVER))
     places = np.zeros(len(engine.entities.names), np.int64)
     places[slots] = np.arange(len(slots))
     held = [row._replace(slot=places[slot]) for slot, rows in engine.clocks.held.items() for row in rows]
+    older = engine.clocks.older.copy()
+    older["slot"] = places[older["slot"]]
     header = {
         "offset": engine.offset,
         "began": engine.began,
         "ticker": [engine.ticker.last, engine.ticker.behind_since],
         "accepted": engine.accepted,
-        "next_record": dict(engine.next_record),
+        "next_record": dict(engine.repeats.next_record),
+        "source_idle": dict(engine.repeats.idle),
         "terms": _terms(engine.settings),
         "units": {name: own.unit for name, own in engine.settings.variables.items() if own.unit},
         "variables": list(engine.variables.names),
         "entities": list(engine.entities.slots),
-        "alerts": [vars(episode) for episode in engine.alarms.episodes()],
+        "alerts": [vars(episode) for episode in engine.alarms.opened()],
         "faults": [
             (int(places[slot]), variable, *fault)
             for slot, faults in engine.witness.sensors.open.items()
@@ -76,10 +81,11 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
         "entities": engine.entities.table.take(slots),
         "cells": windows.cells,
         "cell_counts": np.diff(windows.start),
-        "pending": pending,
-        "pending_counts": pending_counts,
         "held": np.array(held, ROW),
+        "older": older,
     }
+    for name in SHELVES:
+        arrays[name], arrays[f"{name}_counts"] = getattr(engine.scorer, name).of(slots)
     return partial(pack_in_place, "snapshot", header, arrays)
 
 
@@ -94,11 +100,12 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine = Engine(settings, forecaster, header["variables"])
     engine.offset, engine.began, engine.accepted = header["offset"], header["began"], header["accepted"]
     engine.ticker.last, engine.ticker.behind_since = header["ticker"]
-    engine.next_record = header["next_record"]
+    engine.repeats = Repeats(header["next_record"], header.get("source_idle", {}))
     engine.entities.add(header["entities"])
-    engine.entities.table[:] = arrays["entities"]
+    engine.entities.table[:] = upgraded(arrays["entities"], ENTITY, engine.entities.table)
     engine.entities.table["issued"] = NEVER  # it was another host's clock
-    engine.alarms.recall((Episode(**fields) for fields in header["alerts"]), engine.entities.has_window)
+    engine.alarms.recall(Episode(**fields) for fields in header["alerts"])
+    engine.clocks.older = arrays.get("older", engine.clocks.older)
     for row in arrays["held"].tolist():
         engine.clocks.hold(Row(*row))
     for place, variable, kind, start, value in header["faults"]:
@@ -112,11 +119,15 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
     readings = _restore_windows(engine, arrays, recheck=bool(changed))
     forecasts = _restore_pending(engine, arrays, changed)
+    if engine.alarms.rules:  # the rules and the model may both be new
+        engine.recount_alerts(engine.entities.used(), opening=False)
+        engine.note_read(arrays["cells"]["variable"])
+        engine.judge_again()
     if changed:
         log.info(
             "%s changed: windows were rebuilt with %d of %d readings, and %d of %d forecasts still await scoring",
             ", ".join(changed),
-            *(len(engine.store), readings, len(engine.scorer.waiting(engine.entities.used())[0]), forecasts),
+            *(len(engine.store), readings, len(engine.scorer.pending.of(engine.entities.used())[0]), forecasts),
         )
     return engine
 
@@ -124,7 +135,10 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
 def _restore_windows(engine: Engine, arrays: Mapping[str, Records], *, recheck: bool) -> int:
     cells, slot = arrays["cells"], owners(arrays["cell_counts"])
     changes = np.zeros(len(cells), CHANGE)
-    changes["slot"], changes["clock"], changes["action"] = slot, engine.entities.table["clock"][slot], SET
+    changes["slot"], changes["action"] = slot, SET
+    # With no clock, every cell stays. Under changed settings, those that are too old now must go.
+    changes["clock"] = engine.entities.table["clock"][slot] if recheck else NEVER
+    changes["before"] = changes["clock"] + recheck
     for column in ("time", "variable", "value"):
         changes[column] = cells[column]
     engine.store.reserve(arrays["cell_counts"])
@@ -138,14 +152,14 @@ def _still_valid(engine: Engine, cells: Records) -> Flags:
     units = list(map(engine.variables.unit, names))
     spelt, unit = (pl.Series(texts, dtype=pl.String).gather(cells["variable"].copy()) for texts in (names, units))
     found = Glossary(engine.settings).understand(spelt, cells["value"].copy(), unit)
-    return ~(found.ignored | found.missing | found.outside)
+    return ~(found.ignored | found.missing | found.no_signal | found.outside)
 
 
 def _restore_pending(engine: Engine, arrays: Mapping[str, Records], changed: list[str]) -> int:
-    pending = arrays["pending"]
     if not any(key.startswith("forecast.") for key in changed):
-        engine.scorer.keep(engine.entities.used(), pending, arrays["pending_counts"])
+        for name in filter(arrays.__contains__, SHELVES):
+            getattr(engine.scorer, name).keep(engine.entities.used(), arrays[name], arrays[f"{name}_counts"])
     if changed:
         outdated = [f"variables.{name}" in changed for name in engine.variables.names]
         engine.scorer.renumber(np.where(outdated, -1, np.arange(len(outdated))))
-    return len(pending)
+    return len(arrays["pending"])

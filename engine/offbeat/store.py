@@ -2,11 +2,13 @@
 
 All cells live in one arena. A slot (one entity) owns a stretch of it, sorted by time and variable, with room to
 grow at the end. What a slot holds depends only on the changes written to it, in their order.
+
+Cells leave one advance of the clock late, so that retracting a wrong time brings back what it pushed out.
 """
 
 import numpy as np
 
-from offbeat.arrays import Flags, Ints, Records, offsets, ranges, with_room
+from offbeat.arrays import NEVER, Flags, Ints, Records, offsets, ranges, with_room
 from offbeat.grid import CELL, Windows
 from offbeat.variables import AMOUNT, STATIC, Variables
 from offbeat_connectors.readings import CLOSE, RETRACT, SET
@@ -18,6 +20,7 @@ PERIODS_PER_LOOKBACK = 1440
 MAX_AMOUNTS_PER_PERIOD = 64
 
 # A CLOSE drops the cells up to its time. `before` and `clock` are the entity's clock before and after the change.
+# One that is `past` is for training alone, and is never written here.
 CHANGE = np.dtype(
     [
         ("time", np.int64),
@@ -27,6 +30,7 @@ CHANGE = np.dtype(
         ("slot", np.int32),
         ("variable", np.int32),
         ("action", np.uint8),
+        ("past", np.bool_),
         ("source", np.int32),
         ("record", np.int64),
     ]
@@ -94,8 +98,13 @@ class WindowStore:
         sizes: Ints = self._stretches["stop"][slots] - self._stretches["start"][slots]
         return sizes
 
+    def newest(self, slot: int) -> int:
+        """The time of a slot's last cell, or NEVER."""
+        start, stop, _ = self._stretches[slot].item()
+        return int(self._arena["time"][stop - 1]) if stop > start else NEVER
+
     def cut(self, slots: Ints, origins: Ints) -> Windows:
-        """A copy of each slot's window as seen from an origin at or after its clock."""
+        """A copy of each slot's window as seen from an origin at or after its clock. From NEVER, all of its cells."""
         cells, since = np.empty(self.sizes(slots).sum(), CELL), origins - self._lookback
         start = _cut(self._arena, self._stretches, slots, since, self._variables.kind, cells)
         return Windows(origins, start, cells[: start[-1]])
@@ -118,13 +127,27 @@ def _capacity(size: Ints) -> Ints:
 
 
 @compiled
+def _superseded(arena: Records, at: int, stop: int, variable: int, until: int) -> bool:
+    """Whether the variable has a cell from `at` on, dated up to `until`."""
+    while at < stop and arena[at].time <= until:
+        if arena[at].variable == variable:
+            return True
+        at += 1
+    return False
+
+
+@compiled
 def _cut(arena: Records, stretches: Records, slots: Ints, since: Ints, kind: Ints, cells: Records) -> Ints:
     start, size = np.zeros(len(slots) + 1, np.int64), 0
     for w in range(len(slots)):
         at, stop = stretches[slots[w]].start, stretches[slots[w]].stop
         while at < stop and arena[at].time <= since[w]:
-            cells[size] = arena[at]
-            size, at = size + (kind[arena[at].variable] == STATIC), at + 1
+            if kind[arena[at].variable] == STATIC and not _superseded(
+                arena, at + 1, stop, arena[at].variable, since[w]
+            ):
+                cells[size] = arena[at]
+                size += 1
+            at += 1
         for i in range(np.uint64(stop - at)):
             cells[np.uint64(size) + i] = arena[np.uint64(at) + i]
         start[w + 1] = size = size + stop - at
@@ -233,6 +256,9 @@ def _write(
         if change.action == RETRACT and present:
             _remove(arena, stretch, at)
         elif change.action == SET:
+            old = change.time <= change.clock - lookback  # only a static variable's reading can be
+            if old and not present and _superseded(arena, at, stretch.stop, change.variable, change.clock):
+                continue
             if not present:
                 for i in range(stretch.stop, at, -1):
                     arena[i] = arena[i - 1]
@@ -240,7 +266,10 @@ def _write(
             arena[at].time, arena[at].variable, arena[at].value = change.time, change.variable, change.value
             dropped = _thin(arena, stretch, at, period, kind[change.variable] == AMOUNT)
             thinned += dropped
-            _expire(arena, stretch, change.clock - lookback, kind, True)
+            if old or stretch.stop - stretch.start > most:
+                _expire(arena, stretch, change.clock - lookback, kind, True)
+            elif change.clock != change.before:
+                _expire(arena, stretch, min(change.before, change.clock) - lookback, kind, True)
             if stretch.stop - stretch.start > most and not (present or dropped):
                 refused[done] = _withdraw(arena, stretch, change.time, change.variable)
     return len(changes), used, thinned

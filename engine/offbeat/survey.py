@@ -16,6 +16,7 @@ SAMPLE_WINDOWS = 2000
 DENSITY_LEAD, MOVE_LEAD, DISTANCE_LEAD = 3.0, 4.0, 30.0
 SCALE_LEAD = 3.0
 FAMILIAR_ORIGINS = 100  # a level is familiar if about so many origins' worth of the data lies beyond it
+SEEN_SHARE = 4  # and it has been seen if that many times less does
 FAMILIAR_TAILS = (0.002, 0.05)
 
 
@@ -63,8 +64,9 @@ class Survey:
         # The bulk leaves out at least one value at each end, so that one wild reading cannot set a scale.
         tail = min(max(0.002, 1.5 / len(values)), 0.5)
         rare = max(float(np.clip(FAMILIAR_ORIGINS / self.history.origins(), *FAMILIAR_TAILS)), tail)
-        levels = [tail, rare, 0.5, 1 - rare, 1 - tail]
-        low, lowish, centre, highish, high = np.quantile(values, levels, method="nearest").tolist()
+        tails = np.array([tail, rare, max(rare / SEEN_SHARE, tail)])
+        centre, *ends = np.quantile(values, [0.5, *tails, *(1 - tails)], method="nearest").tolist()
+        (low, high), familiar, seen = zip(ends[:3], ends[3:], strict=True)
         distance, counts = _means(entity, abs(values.clip(low, high) - centre))
         distance = distance.clip(max=limit_of(distance[counts > 0], SCALE_LEAD))
         scale = float(distance @ counts / len(values)) or abs(centre) / 10 or 1.0
@@ -78,7 +80,7 @@ class Survey:
         # Two imagined moves of one scale stand in where there are few real ones.
         step = max((float(moves.clip(max=width).sum()) + 2 * scale) / (len(moves) + 2), scale / 50)
         kind, unit = int(variables.kind[number]), variables.unit(name)
-        return Scaler(name, kind, centre, scale, step, fence, trace, unit, (lowish, highish), self._cadence(number))
+        return Scaler(name, kind, centre, scale, step, fence, trace, unit, familiar, seen, self._cadence(number))
 
     def emphasis(self) -> Floats:
         """Each variable's weight in the loss: rare ones count for more per target, and for less in total."""
@@ -113,7 +115,9 @@ class Survey:
                 move, pairs = _means(entity[1:][same], abs(np.diff(values))[same], len(lasting))
                 distance, _ = _means(entity, abs(values - np.median(level[present])), len(lasting))
                 # Squared, so that the further out an entity is, the less it pulls.
-                weight *= np.minimum(_within(move, pairs > 0, MOVE_LEAD), _within(distance, present, DISTANCE_LEAD)) ** 2
+                weight *= (
+                    np.minimum(_within(move, pairs > 0, MOVE_LEAD), _within(distance, present, DISTANCE_LEAD)) ** 2
+                )
             if (weight < 1).any():
                 self._odd[number], kept = weight, rng.random(len(cells)) < weight[entity]
                 values, entity = values[kept], entity[kept]

@@ -30,3 +30,8 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
             console.print(f"{label}: {done:,} of {total:,}")
 
     yield report
+
+
+def printable(text: str) -> str:
+    """A feed's names must not be able to steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:300])

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from offbeat.arrays import Floats
+from offbeat.arrays import Floats, Ints
 from offbeat.encoding import NO_FENCE, SHAPE, Encoder, Scaler
 from offbeat.errors import UsageError
 from offbeat.grid import Windows
 from offbeat.history import Examples, History
-from offbeat.settings import Settings
+from offbeat.settings import ForecastSettings, Settings
 from offbeat.survey import Survey
 from offbeat.trained import TrainedModel
 from offbeat_models import Model, ModelError, build
@@ -33,7 +33,7 @@ AMPLE_ORIGINS = 40_000  # beyond this, those two shrink: the data then has missi
 SCARCE_ORIGINS = 4000  # at or below this, inputs are disturbed at full strength
 FEATURE_NOISE = 0.4
 YOUNG_SHARE = 0.03  # of windows, cut short as if their entity had only just begun
-FAR_FADING = 1.5
+FAR_FADING = 1.5  # the power of its lead by which a target past the timescale counts less
 MIN_STEPS = 100
 CELL_BUDGET = 400_000_000  # over a whole run, so that dense windows do not make training endless
 
@@ -144,6 +144,12 @@ def averaged(average: TrainedModel, student: TrainedModel) -> TrainedModel:
     return TrainedModel(network, student.encoder)
 
 
+def nearness(lead: Ints, forecast: ForecastSettings) -> Floats:
+    """A target's weight. Far ones are many and their errors large, so at full weight they would drown the near ones."""
+    weight: Floats = np.minimum(forecast.timescale / lead, 1) ** FAR_FADING
+    return weight
+
+
 def _architecture(settings: Settings, survey: Survey, encoder: Encoder) -> tuple[str, dict[str, Any]]:
     sample = encoder.describe(survey.sample, survey.history.variables)
     chosen = find(settings.model.name).options_for(
@@ -165,7 +171,8 @@ def _towards(old: Scaler, new: Scaler, share: float) -> Scaler:
         scale=old.scale * (new.scale / old.scale) ** share,
         step=old.step * (new.step / old.step) ** share,
         fence=_hull(fences),
-        familiar=_hull([old.known()[:2], new.known()[:2]]),
+        familiar=_hull([old.levels()[0], new.levels()[0]]),
+        seen=_hull([old.levels()[1], new.levels()[1]]),
         cadence=_hull(cadences) if (cadences := [own.cadence for own in (old, new) if own.cadence]) else None,
         trace=old.trace + share * (new.trace - old.trace),
     )
@@ -218,7 +225,5 @@ def _lesson(examples: Examples, survey: Survey, encoder: Encoder, emphasis: Floa
     )
     window = queries.window[encoded.known]
     weight *= survey.weights(history.entity[examples.life[window]], variable)
-    # Far targets are many and their errors large. At full weight they would drown the near ones.
-    lead = queries.time[encoded.known] - examples.windows.origin[window]
-    weight *= np.minimum(history.forecast.timescale / lead, 1) ** FAR_FADING
+    weight *= nearness(queries.time[encoded.known] - examples.windows.origin[window], history.forecast)
     return Lesson(encoded.batch, torch.tensor(target).float(), torch.tensor(weight / len(examples.windows)).float())

@@ -67,7 +67,7 @@ def main(folder):
         (folder / name).write_bytes(data)
     expected |= {"released": numbers(pipeline.engine), "version": model.version}
     expected |= {
-        "pending": len(pipeline.engine.scorer.waiting(pipeline.engine.entities.used())[0]),
+        "pending": len(pipeline.engine.scorer.pending.of(pipeline.engine.entities.used())[0]),
         "scores": len(evidence.scores),
     }
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -11,8 +11,9 @@ import numpy as np
 
 from offbeat.arrays import Floats, Ints, Records
 from offbeat.durations import SECOND
-from offbeat.episodes import Episode
-from offbeat.learning.monitor import Blocks, Monitor, Shift
+from offbeat.episodes import ENDED, Episode
+from offbeat.learning.monitor import RECENT, Blocks, Monitor, Shift
+from offbeat.learning.standings import weighted
 from offbeat.scoring import Scores
 from offbeat.sensors import SensorChange
 from offbeat.variables import Variables
@@ -23,8 +24,9 @@ KINDS = {"noise": "noise", "rate": "rate", "level": "level", "sine": "level", "e
 HABITS = ("pairs", "repeats", "gaps", "gap_squares")
 HABIT_MEMORY = 50_000  # readings
 MAX_REPEATS = 0.4
+ORDINARY_DEVIATIONS = 10  # from the mean of all entities, within which a value is no fault code
 MAX_BURSTINESS = 2.5  # mean square gap over squared mean gap: 1 for a regular feed, 2 for random arrivals
-Sums = tuple[Ints, Floats, Floats, Floats]  # time, count, sum and squares
+Sums = tuple[Ints, Ints, Floats, Floats, Floats]  # time, entity, count, sum and squares
 
 
 @dataclass
@@ -35,37 +37,48 @@ class Watch:
     open: tuple[str, Shift, Episode] | None = None  # with the signal that opened it
     habits: tuple[float, float, float, float] = (0, 0, 0, 0)  # decayed sums of HABITS, over all entities
 
-    def is_habit(self, kind: str) -> bool:
-        """Rain often repeats and gusts often fall silent, in every station. That is no fault of one sensor."""
+    def is_habit(self, change: SensorChange) -> bool:
+        """Rain repeats, gusts fall silent and clouds clear, in every station. That is no fault of one sensor."""
         pairs, repeats, gaps, gap_squares = self.habits
-        return repeats > MAX_REPEATS * pairs if kind == "stuck" else gap_squares * pairs > MAX_BURSTINESS * gaps**2
+        if change.kind == "stuck":
+            return repeats > MAX_REPEATS * pairs
+        if change.kind == "silent":
+            return gap_squares * pairs > MAX_BURSTINESS * gaps**2
+        if len((level := self.blocks.get("level", Blocks())).means) < RECENT:
+            return False
+        mean, square = np.median(level.means), np.median(level.squares)
+        return bool((change.value - mean) ** 2 < ORDINARY_DEVIATIONS**2 * (square - mean**2))
 
 
 class Drift:
-    def __init__(self, variables: Variables, stride: int, watches: dict[str, Watch], faults: dict[str, int]) -> None:
-        self._variables, self._stride = variables, stride
+    def __init__(self, variables: Variables, span: int, watches: dict[str, Watch], faults: dict[str, int]) -> None:
+        """A block of a signal that has a daily cycle covers at least `span` of event time."""
+        self._variables, self._span = variables, span
         self.watches, self._faults = watches, faults
         self._monitors: dict[tuple[str, str], Monitor] = {}
 
-    def add(self, stretches: Records, scores: Scores) -> list[Episode]:
-        """The episodes that opened or ended."""
+    def add(self, stretches: Records, scores: Scores, weights: dict[int, float]) -> list[Episode]:
+        """The episodes that opened or ended. `weights` are by entity, where they are not 1."""
         changes: list[Episode] = []
         errors = abs(scores.miss("value"))
         for number in np.union1d(stretches["variable"], scores.rows["variable"]).tolist():
             rows, scored = stretches[stretches["variable"] == number], scores.rows["variable"] == number
-            time, unused = rows["time"], np.zeros(len(rows))
+            whose, weight = (rows["time"], rows["entity"]), weighted(rows["entity"], weights)
+            own = {name: weight * rows[name] for name in (*HABITS, "count", "sum", "other", "squares", "moves")}
+            scored_time, scored_entity = scores.rows["time"][scored], scores.rows["entity"][scored]
+            worth = weighted(scored_entity, weights)
             signals: dict[str, Sums] = {
-                "noise": (time, rows["pairs"], rows["moves"], unused),
-                "rate": (time, rows["pairs"], rows["gaps"], unused),
-                "level": (time, rows["count"], rows["sum"], rows["squares"]),
-                "error": (scores.rows["time"][scored], np.ones(scored.sum()), errors[scored], np.zeros(scored.sum())),
+                "noise": (*whose, own["pairs"], own["moves"], 0 * weight),
+                "rate": (*whose, own["pairs"], own["gaps"], 0 * weight),
+                "level": (*whose, own["count"], own["sum"], own["squares"]),
+                "error": (scored_time, scored_entity, worth, worth * errors[scored], 0 * worth),
             }
             if self._variables.turn[number]:
-                signals["sine"] = (time, rows["count"], rows["other"], rows["squares"])
+                signals["sine"] = (*whose, own["count"], own["other"], own["squares"])
             watch = self.watches.setdefault(self._variables.names[number], Watch())
-            decay = np.exp(-rows["pairs"].sum() / HABIT_MEMORY)
+            decay = np.exp(-own["pairs"].sum() / HABIT_MEMORY)
             pairs, repeats, gaps, squares = (
-                float(old * decay + rows[n].sum()) for old, n in zip(watch.habits, HABITS, strict=True)
+                float(old * decay + own[n].sum()) for old, n in zip(watch.habits, HABITS, strict=True)
             )
             watch.habits = pairs, repeats, gaps, squares
             changes += self._watch(number, watch, signals)
@@ -82,13 +95,18 @@ class Drift:
             elif (
                 change.end is None
                 and self._faults.get(identity) != change.start
-                and not (watch and watch.is_habit(change.kind))
+                and not (watch and watch.is_habit(change))
             ):
                 self._faults[identity] = change.start
             else:
                 continue
             episodes.append(_sensor_episode(change))
         return episodes
+
+    def open_faults(self) -> tuple[int, int]:
+        """How many sensors have failed, and how many whole entities are silent."""
+        entities = sum(identity.endswith(", null]") for identity in self._faults)
+        return len(self._faults) - entities, entities
 
     def forget(self, name: str, time: int) -> list[Episode]:
         """Stops watching a variable. Returns its open episode, ended."""
@@ -131,7 +149,7 @@ class Drift:
         if (name, signal) not in self._monitors:
             blocks = self.watches[name].blocks.setdefault(signal, Blocks())
             # Noise is judged by count alone. The others have daily cycles, so their blocks also cover some time.
-            span = 0 if signal == "noise" else self._stride // 2
+            span = 0 if signal == "noise" else self._span
             self._monitors[name, signal] = Monitor(blocks, positive=KINDS[signal] != "level", span=span)
         return self._monitors[name, signal]
 
@@ -156,6 +174,11 @@ class Drift:
 def _sensor_episode(change: SensorChange) -> Episode:
     if change.kind == "stuck":
         description = f"{change.variable} keeps repeating one value, although it used to vary."
+    elif change.kind == "wild":
+        description = f"{change.variable} keeps sending one value far from all its others, as a fault code would be."
+    elif change.for_good:
+        description = "The entity never came back, so it is taken to have ended."
     else:
         description = f"{change.variable or 'The entity'} has been silent for far longer than usual."
-    return Episode(change.kind, change.variable, change.entity, change.start, change.end, description)
+    cause = ENDED if change.for_good else None
+    return Episode(change.kind, change.variable, change.entity, change.start, change.end, description, cause=cause)

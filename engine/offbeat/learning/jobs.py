@@ -3,13 +3,14 @@
 `run` is a pure function of its Job. The service calls it in another process, and the backtest in line.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from offbeat import training
 from offbeat.arrays import Floats, Records
 from offbeat.errors import UsageError
+from offbeat.fairness import fair_weights
 from offbeat.forecaster import Forecaster
 from offbeat.history import Examples, History
 from offbeat.settings import Settings
@@ -22,9 +23,11 @@ TRIAL_CELLS = 1_000_000
 MIN_GROUPS = 8  # separate stretches of an entity's time, below which a trial decides nothing
 INTERVAL_WEIGHT = 0.1  # of the interval score, which is about six times the absolute error
 # In standard errors of the gain.
-PROMOTE_AT = 0.25
+PROMOTE_AT = 2.0
 ROLL_BACK_AT = 3.0
-MIN_REGRESSION = 0.01
+MIN_GAIN, MIN_REGRESSION = 0.001, 0.01
+EARLIER_TRIALS = 0.7  # the weight that a trial keeps, at each later one against the same model
+LOSS_LEAD = 2.0  # an entity's losses stand out past this multiple of the next one's
 YOUNG_ORIGINS = 10_000
 ABANDON_AT = 0.1  # a candidate this much worse than the serving model is not trained further
 
@@ -42,6 +45,7 @@ class Job:
     student: bytes | None
     on_probation: bool  # whether to hold the serving model against the one before it
     predecessor: bytes | None
+    record: tuple[float, float] = (0, 0)  # see Outcome
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,26 @@ class Outcome:
     candidate: bytes | None = None  # the next one; None if there was too little to train on
     student: bytes | None = None
     failure: str | None = None
+    earlier: tuple[float, float] = (0, 0)  # the `record` before this run
+
+    @property
+    def record(self) -> tuple[float, float]:
+        """The fading sum of successive candidates' gains over the serving model, and its variance.
+
+        Each is the last with a little more training, and each trial has new data, so the evidence adds up.
+        """
+        if not (trial := self.candidate_trial):
+            return self.earlier
+        gains, variance = self.earlier
+        return max(EARLIER_TRIALS * gains, 0) + trial.gain, EARLIER_TRIALS**2 * variance * (
+            gains > 0
+        ) + trial.uncertainty**2
 
     @property
     def promotes(self) -> bool:
-        trial = self.candidate_trial
-        return trial is not None and trial.gain > PROMOTE_AT * trial.uncertainty and not self.rolls_back
+        trial, (gains, variance) = self.candidate_trial, self.record
+        proven = trial is not None and trial.gain > MIN_GAIN and gains > PROMOTE_AT * variance**0.5
+        return proven and not self.rolls_back
 
     @property
     def rolls_back(self) -> bool:
@@ -76,21 +95,22 @@ class Outcome:
 
 def run(job: Job) -> Outcome:
     settings = job.settings
-    history = History(job.log, Variables(settings.variables, len(job.variables), job.variables), settings.forecast)
-    if not history.origins(since=job.cycle):
-        return Outcome()
+    variables = Variables(settings.variables, len(job.variables), job.variables)
+    history = History(job.log, variables, settings.forecast, fair=True)
     serving, candidate, student, predecessor = (
         TrainedModel.from_bytes(data) if data else None
         for data in (job.serving, job.candidate, job.student, job.predecessor)
     )
-    candidate_trial = predecessor_trial = None
-    if candidate or job.on_probation:
+    judged, fresh = Outcome(earlier=job.record), history.origins(since=job.cycle) > 0
+    if fresh and (candidate or job.on_probation):
         judge = _Judge(history, job, serving)
-        candidate_trial = judge.trial(candidate) if candidate else None
-        predecessor_trial = judge.trial(predecessor) if job.on_probation else None
+        trials = judge.trial(candidate) if candidate else None, judge.trial(predecessor) if job.on_probation else None
+        judged = Outcome(*trials, earlier=job.record)
+    if judged.rolls_back or not history.origins():  # before any training, whose failure must not stop a rollback
+        return judged
 
     # While the settings ask for another architecture than the one serving, its candidate is given time to catch up.
-    losing = candidate_trial and not candidate_trial.gain > -ABANDON_AT
+    losing = judged.candidate_trial and not judged.candidate_trial.gain > -ABANDON_AT
     if (losing and (not serving or _as_asked(serving, settings))) or not (candidate and student):
         candidate = student = serving
     try:
@@ -98,12 +118,14 @@ def run(job: Job) -> Outcome:
             candidate = student = training.train(history, settings)
         elif _outgrown(student, history, job.cycle):
             candidate = student = training.train(history, settings, like=student.network)
-        else:
+        elif fresh:
             student = training.fine_tune(student, history, job.cycle, settings)
             candidate = training.averaged(candidate, student)
+        else:
+            return judged
     except (ModelError, UsageError) as error:
-        return Outcome(failure=str(error))
-    return Outcome(candidate_trial, predecessor_trial, candidate.to_bytes(), student.to_bytes())
+        return replace(judged, failure=str(error))
+    return replace(judged, candidate=candidate.to_bytes(), student=student.to_bytes())
 
 
 def _as_asked(model: TrainedModel, settings: Settings) -> bool:
@@ -116,9 +138,9 @@ def _as_asked(model: TrainedModel, settings: Settings) -> bool:
 
 def _outgrown(model: TrainedModel, history: History, cycle: int) -> bool:
     """Whether a model that learned only from a young stream is better trained afresh: each time its data doubles."""
-    before, now = max(history.origins() - history.origins(since=cycle), 1), history.origins()
-    from_stream = model.encoder.experience < 1.05 * before
-    return from_stream and now < YOUNG_ORIGINS and int(now).bit_length() > int(before).bit_length()
+    learned, now = model.encoder.experience, history.origins()
+    from_stream = learned < 1.05 * max(now - history.origins(since=cycle), 1)
+    return from_stream and learned < YOUNG_ORIGINS and int(now).bit_length() > int(learned).bit_length()
 
 
 class _Judge:
@@ -136,8 +158,10 @@ class _Judge:
         queries, actual = examples.queries.keep(found >= 0), examples.actual[found >= 0]
         self._examples = Examples(examples.windows, examples.life, queries, actual)
         self._naive = abs(self._variables.change(queries.variable, series.features["last"][found[found >= 0]], actual))
-        # Windows of one entity within a horizon of each other share their targets, so they count as one.
-        blocks = np.stack([examples.life, examples.windows.origin // job.settings.forecast.longest])
+        # Windows of one entity within a timescale of each other share their targets, so they count as one.
+        blocks = np.stack([examples.life, examples.windows.origin // job.settings.forecast.timescale])
+        self._entity = history.entity[examples.life[queries.window]]
+        self._nearness = training.nearness(queries.time - examples.windows.origin[queries.window], history.forecast)
         self._group = np.unique(blocks[:, queries.window], axis=1, return_inverse=True)[1]
         self._serving = self._losses(serving)
 
@@ -148,14 +172,25 @@ class _Judge:
             return Trial(-1.0, 0.0, None, None)
         (loss, error), (serving_loss, serving_error) = self._losses(challenger), self._serving
         variable = self._examples.queries.variable
+        share = self._shares(size := loss + serving_loss + self._naive)
         # Each variable counts by the square root of its targets, whatever its unit. Persistence's error is in the
         # divisor so that a variable which both models all but nail, like rain in a dry week, cannot decide.
-        weight = np.sqrt(np.bincount(variable)) / np.bincount(variable, loss + serving_loss + self._naive).clip(1e-30)
-        weight *= np.bincount(variable, self._naive) > 0
-        total = max(float(weight[variable] @ serving_loss), 1e-30)
-        gains = np.bincount(self._group, weight[variable] * (serving_loss - loss)) / total
-        uncertainty = float(gains.std(ddof=1) * np.sqrt(len(gains)))
-        return Trial(float(gains.sum()), uncertainty, self._relative(error), self._relative(serving_error))
+        weight = np.sqrt(np.bincount(variable, share)) / np.bincount(variable, share * size).clip(1e-30)
+        weight = share * (weight * (np.bincount(variable, share * self._naive) > 0))[variable]
+        gains = np.bincount(self._group, weight * (serving_loss - loss)) / max(float(weight @ serving_loss), 1e-30)
+        # As for Student's t, few groups understate it.
+        uncertainty = float(gains.std(ddof=3) * np.sqrt(len(gains)))
+        return Trial(
+            float(gains.sum()), uncertainty, self._relative(error, share), self._relative(serving_error, share)
+        )
+
+    def _shares(self, size: Floats) -> Floats:
+        """Each target's weight within its variable. An entity whose losses stand out has next to no say."""
+        shares, variable = self._nearness.copy(), self._examples.queries.variable
+        for number in np.unique(variable):
+            own = np.flatnonzero(variable == number)
+            shares[own] *= fair_weights(self._entity[own], size[own], LOSS_LEAD) ** 2
+        return shares
 
     def _losses(self, model: TrainedModel | None) -> tuple[Floats, Floats]:
         """Per target: the loss that decides, and the absolute error within it."""
@@ -171,9 +206,9 @@ class _Judge:
         interval_score = below + above + 2 / (1 - self._settings.forecast.interval) * outside
         return abs(miss) + INTERVAL_WEIGHT * interval_score, abs(miss)
 
-    def _relative(self, error: Floats) -> float | None:
+    def _relative(self, error: Floats, share: Floats) -> float | None:
         variable = self._examples.queries.variable
-        counts, errors, naive = (np.bincount(variable, column) for column in (None, error, self._naive))
+        counts, errors, naive = (np.bincount(variable, share * column) for column in (1, error, self._naive))
         defined = (errors > 0) & (naive > 0)
         if not defined.any():
             return None

@@ -14,23 +14,27 @@ from offbeat.arrays import Ints
 from offbeat.episodes import Episode
 from offbeat.errors import StateError
 from offbeat.evidence import Evidence
+from offbeat.fairness import limit_of
 from offbeat.forecaster import BASELINE, Forecaster
+from offbeat.history import ARCHIVED, origin_gap
 from offbeat.learning.drift import Drift, Watch
-from offbeat.learning.jobs import Job, Outcome, Trial
+from offbeat.learning.jobs import MIN_GAIN, Job, Outcome, Trial
 from offbeat.learning.replay import Replay
+from offbeat.learning.standings import MAX_PACES, Paces, weighted
 from offbeat.learning.tuner import Tuner
 from offbeat.learning.versions import Action, Catalogue, Event, Version
-from offbeat.scoring import Scores, stride
+from offbeat.scoring import Scores
 from offbeat.settings import Settings
 from offbeat.trained import TrainedModel
 from offbeat.tuning import Tuning
 from offbeat.variables import Variables, renumbered
 from offbeat_models import ModelError
 
-DEFAULT_EVERY_HORIZONS = 4
+DEFAULT_EVERY_TIMESCALES = 4
 MIN_ORIGINS = 48  # new since the last run, to train on and to judge by
 MANY_ORIGINS = 5000  # enough to run early, since entities may be too short-lived for a period to pass
 MIN_NEW_SHARE = 0.01  # of the replay store: runs grow rarer as each day adds less
+MIN_ARCHIVED = 500  # readings, for an archive that is half of the store to start a run by itself
 PROBATION_RUNS = 3
 MAX_BACKOFF = 4  # times the period, while candidates keep being refused
 CANDIDATE, STUDENT = IN_TRAINING = ("candidate", "student")
@@ -75,6 +79,10 @@ class Progress:
     scores: int = 0  # counted, ever
     new_origins: dict[int, int] = field(default_factory=dict)  # by entity key, in this cycle
     new_readings: int = 0
+    new_archived: int = 0  # of those
+    paces: dict[int, float] = field(default_factory=dict)  # by entity key
+    arrival: int = 0  # of the latest evidence
+    record: tuple[float, float] = (0, 0)  # of the candidates' trials against the serving model
     drifted: bool = False  # an episode has opened in this cycle
     hurried: bool = False  # the last run was started early by drift
     refusals: int = 0
@@ -108,7 +116,10 @@ class Learner:
         self.models: dict[str, bytes] = {}  # the catalogue's, and those IN_TRAINING
         self.replay = Replay(settings, self.variables)
         self.tuner = Tuner(settings.forecast, self.variables, blend=settings.learning.blend)
-        self.drift = Drift(self.variables, stride(settings.forecast), self.progress.watches, self.progress.faults)
+        self.drift = Drift(
+            self.variables, origin_gap(settings.forecast) // 2, self.progress.watches, self.progress.faults
+        )
+        self._paces = Paces(settings.forecast, self.progress.paces)
         self.news: list[Episode | Event] = []  # for the caller to take and clear
         self._running: Job | None = None
 
@@ -124,9 +135,12 @@ class Learner:
             numbers = self.variables.admit(names)
         if self.settings.learning.enabled and self.settings.learning.fine_tune:
             readings = renumbered(evidence.readings, numbers)
-            readings["cycle"] = progress.cycle
+            archived = readings["cycle"] == ARCHIVED
+            readings["cycle"] = np.where(archived, ARCHIVED, progress.cycle)
             self.replay.add(readings)
-            progress.new_readings += 0 if bookmark.overlaps else len(readings)
+            if not bookmark.overlaps:
+                progress.new_readings += len(readings)
+                progress.new_archived += int(archived.sum())
         # After a crash an Engine may cover some offsets again, in a batch that reaches further. Its readings and
         # sensor changes can safely be repeated; its sums cannot, and are passed over.
         if not bookmark.overlaps:
@@ -150,14 +164,22 @@ class Learner:
         progress.scores += len(scores.rows)
         if len(stretches):
             progress.time = int(np.median(stretches["time"]))
-        episodes = self.drift.add(stretches, scores)
+        # Partitions and hosts may be a little behind each other. A clock that was far ahead is given up.
+        if (
+            evidence.arrival > progress.arrival
+            or progress.arrival - evidence.arrival > self.settings.forecast.idle_limit
+        ):
+            self._paces.pass_time(max(evidence.arrival - progress.arrival, 0))
+            progress.arrival = evidence.arrival
+        weights = self._paces.add(evidence.origins)
+        episodes = self.drift.add(stretches, scores, weights)
         self.news += episodes
         if self.settings.learning.enabled:
             progress.drifted |= any(episode.end is None for episode in episodes)
-            if sum(progress.new_origins.values()) < MAX_BACKOFF * MANY_ORIGINS:
+            if len(progress.new_origins) < MAX_PACES:
                 progress.new_origins = dict(Counter(progress.new_origins) + Counter(evidence.origins))
             if len(scores.rows):
-                self.tuner.add(scores)
+                self.tuner.add(scores, weighted(scores.rows["entity"], weights))
 
     def release(self, term: int = 0) -> Release:
         tuning = self.tuner.tuning() if self.settings.learning.enabled else Tuning()
@@ -166,16 +188,18 @@ class Learner:
     def next_job(self) -> Job | None:
         """A training run, if one is due. Give its outcome to `finish` before asking for another."""
         progress, catalogue = self.progress, self.catalogue
-        origins = sum(progress.new_origins.values())
-        learning = self.settings.learning
-        if self._running or catalogue.pinned or origins < MIN_ORIGINS or not (learning.enabled and learning.fine_tune):
+        learning, forecast = self.settings.learning, self.settings.forecast
+        if self._running or catalogue.pinned or not (learning.enabled and learning.fine_tune):
             return None
-        forecast, backoff = self.settings.forecast, min(2 ** (progress.refusals // 3), MAX_BACKOFF)
-        period = backoff * (learning.every or DEFAULT_EVERY_HORIZONS * forecast.longest)
-        elapsed = max(progress.new_origins.values()) * stride(forecast)
+        counts = np.fromiter(progress.new_origins.values(), float)
+        counts = counts.clip(max=limit_of(counts, 1))  # no one entity sets the pace
+        origins, elapsed = counts.sum(), counts.max(initial=0) * origin_gap(forecast)
+        backoff = min(2 ** (progress.refusals // 3), MAX_BACKOFF)
+        period = backoff * (learning.every or max(DEFAULT_EVERY_TIMESCALES * forecast.timescale, 2 * forecast.longest))
         worthwhile = learning.every or progress.new_readings >= backoff * MIN_NEW_SHARE * self.replay.size
         periodic = bool(worthwhile) and (elapsed >= period or origins >= backoff * MANY_ORIGINS)
-        if not periodic and not (progress.drifted and not progress.hurried):
+        due = origins >= MIN_ORIGINS and (periodic or (progress.drifted and not progress.hurried))
+        if not due and progress.new_archived < max(MIN_ARCHIVED, self.replay.size / 2):
             return None
         on_probation = progress.probation > 0 and catalogue.predecessor is not None
         self._running = Job(
@@ -188,9 +212,11 @@ class Learner:
             student=self.models.get(STUDENT),
             on_probation=on_probation,
             predecessor=self.models.get(catalogue.predecessor or BASELINE) if on_probation else None,
+            record=progress.record,
         )
         progress.refusals *= not progress.drifted
         progress.cycle, progress.new_origins, progress.new_readings = progress.cycle + 1, {}, 0
+        progress.new_archived = 0
         progress.drifted, progress.hurried = False, not periodic
         return self._running
 
@@ -198,27 +224,27 @@ class Learner:
         if job is not self._running:  # an operator changed the serving model meanwhile
             return
         self._running, catalogue, progress = None, self.catalogue, self.progress
-        if outcome.failure:
-            self._abandon_training()
-            self._note("failed", catalogue.serving, outcome.failure)
-            return
         trial, review = outcome.candidate_trial, outcome.predecessor_trial
         if either := trial or review:
             catalogue.score(catalogue.serving, either.serving)
         progress.probation -= review is not None
+        progress.record = outcome.record
         if trial and job.candidate:
             self._judge(TrainedModel.version_of(job.candidate), job.candidate, trial, outcome.promotes)
         if review and outcome.rolls_back:
             self._step_back(f"the model before it was {_margin(review)} on later data")
-        if outcome.candidate and outcome.student:
+        if outcome.failure:
+            self._abandon_training()
+            self._note("failed", catalogue.serving, outcome.failure)
+        elif outcome.candidate and outcome.student:
             self.models |= {CANDIDATE: outcome.candidate, STUDENT: outcome.student}
 
     def give(self, model: TrainedModel) -> None:
         """An operator's model serves, unless another is pinned. Given twice running, what was learned goes on."""
         if model.version != self.catalogue.given:
-            self.catalogue.given = model.version
             if not self.catalogue.pinned:
                 self._change_course()
+                self.catalogue.given = model.version
                 self.catalogue.serve(model.version)
             self._keep(Version(model.version, "given", self.progress.time), model.to_bytes())
             self._note("given", model.version, "the service was started with it")
@@ -227,8 +253,7 @@ class Learner:
         """Serves a kept version, and stops training until `unpin`."""
         if self.catalogue.has(version):
             self._change_course()
-            self.catalogue.serve(version)
-            self.catalogue.pinned = True
+            self.catalogue.pin(version)
             self._note("pinned", version, "by an operator")
 
     def unpin(self) -> None:
@@ -260,18 +285,22 @@ class Learner:
         if promotes:
             self.catalogue.serve(name)
             self._keep(Version(name, "learned", self.progress.time, trial.challenger), data)
-            self.progress.probation, self.progress.refusals = PROBATION_RUNS, 0
+            self.progress.probation, self.progress.refusals, self.progress.record = PROBATION_RUNS, 0, (0, 0)
+        elif trial.gain > MIN_GAIN:
+            reason += ", which could still be luck"
         else:
             self.progress.refusals += 1
         self._note("promoted" if promotes else "refused", name, reason)
 
     def _step_back(self, reason: str) -> None:
         name, self.progress.probation = self.catalogue.line.pop(), 0
+        self.progress.record = (0, 0)
         self._note("rolled back", name, f"to {self.catalogue.serving}: {reason}")
 
     def _abandon_training(self) -> None:
         for name in IN_TRAINING:
             self.models.pop(name, None)
+        self.progress.record = (0, 0)
 
     def _change_course(self) -> None:
         self._abandon_training()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from offbeat.arrays import Floats, Ints
+from offbeat.fairness import QUORUM, pooled_means
 
 BLOCK = 50  # observations
 RECENT = 10  # blocks that are compared with the rest
@@ -38,6 +39,7 @@ class Blocks:
     times: list[int] = field(default_factory=list)
     scale_from: int = WARM_UP  # how many of the first blocks set the scale
     partial: tuple[float, float, float, int] = (0, 0, 0, 0)  # count, sum, squares and first time of the open block
+    parts: dict[int, tuple[float, float, float]] = field(default_factory=dict)  # the same sums, by entity
 
 
 class Monitor:
@@ -46,18 +48,26 @@ class Monitor:
         self.blocks, self._positive, self._span = blocks, positive, span
         self._restart()
 
-    def add(self, time: Ints, count: Floats, total: Floats, squares: Floats) -> Shift | None:
+    def add(self, time: Ints, entity: Ints, count: Floats, total: Floats, squares: Floats) -> Shift | None:
         """Sums of observations, in order. Stops at a shift."""
-        usable = np.isfinite(total) & np.isfinite(squares) & (count > 0)
+        usable, parts = np.isfinite(total) & np.isfinite(squares) & (count > 0), self.blocks.parts
         held, summed, squared, first = self.blocks.partial
-        for row in zip(*(column[usable].tolist() for column in (time, count, total, squares)), strict=True):
-            first = first if held else row[0]
-            held, summed, squared = held + row[1], summed + row[2], squared + row[3]
-            if held >= BLOCK and abs(row[0] - first) >= self._span:
-                shift = self._close(summed / held, squared / held, first)
+        columns = (column[usable].tolist() for column in (time, entity, count, total, squares))
+        for when, key, more, more_summed, more_squared in zip(*columns, strict=True):
+            # A block waits for enough entities to outvote one, unless the same ones are coming round again.
+            if held >= BLOCK and abs(when - first) >= self._span and (len(parts) > QUORUM or key in parts):
+                crowded = len(parts) >= QUORUM
+                mean, square = (
+                    pooled_means(np.array(list(parts.values()))) if crowded else (summed / held, squared / held)
+                )
                 held = summed = squared = 0
-                if shift:
+                parts.clear()
+                if shift := self._close(float(mean), float(square), first):
+                    self.blocks.partial = 0, 0, 0, 0
                     return shift
+            first, own = first if held else when, parts.get(key, (0, 0, 0))
+            held, summed, squared = held + more, summed + more_summed, squared + more_squared
+            parts[key] = own[0] + more, own[1] + more_summed, own[2] + more_squared
         self.blocks.partial = held, summed, squared, first
         return None
 

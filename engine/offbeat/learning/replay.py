@@ -3,11 +3,13 @@
 import numpy as np
 
 from offbeat.arrays import Ints, Records, joined
+from offbeat.fairness import limit_of
 from offbeat.history import LOGGED, SEGMENT_LOOKBACKS, settle
 from offbeat.settings import Settings
 from offbeat.variables import Variables, renumbered
 
 KEPT_SHARE = 0.8  # of the limit, after making room
+FLOOD_LEAD = 2.0
 
 
 class Replay:
@@ -40,6 +42,7 @@ class Replay:
 
     def _thinned_out(self, rows: Records) -> Records:
         room = int(KEPT_SHARE * self._limit)
+        rows = _without_floods(rows, room)
         if len(rows) <= room:
             return rows
         # A segment's luck is a hash of its entity and place in time, so the same older ones survive each time.
@@ -49,3 +52,13 @@ class Replay:
         newest, older = by_age[: room // 2], by_age[room // 2 :]
         lucky = older[np.lexsort((rows["time"][older], luck[older]))[: room - len(newest)]]
         return rows.take(np.sort(np.concatenate([newest, lucky])))
+
+
+def _without_floods(rows: Records, room: int) -> Records:
+    """Room is made first from the oldest rows of entities that have far more than the rest. Rows are by entity."""
+    counts = np.unique(rows["entity"], return_counts=True)[1]
+    limit = limit_of(counts.astype(float), FLOOD_LEAD)
+    if not (flooding := counts > limit).any():
+        return rows
+    from_end = counts.cumsum().repeat(counts) - np.arange(len(rows))
+    return rows.compress(from_end <= max(limit, (room - counts[~flooding].sum()) / flooding.sum()))

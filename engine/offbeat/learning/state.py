@@ -6,7 +6,9 @@ import msgspec
 import numpy as np
 
 from offbeat.arrays import Records
+from offbeat.forecaster import BASELINE
 from offbeat.learning.learner import Learner, Progress, Release
+from offbeat.learning.tuner import from_format_1
 from offbeat.learning.versions import Catalogue
 from offbeat.packing import Pieces, pack, pack_in_place, unpack
 from offbeat.settings import Settings
@@ -29,6 +31,7 @@ def dump_in_place(learner: Learner, offset: int, term: int) -> Pieces:
         "kinds": learner.variables.kind,
         "log": learner.replay.rows(),
         "sums": learner.tuner.sums,
+        "records": learner.tuner.records,
     }
     return pack_in_place("learner", header, arrays | {f"model_{name}": data for name, data in learner.models.items()})
 
@@ -39,7 +42,8 @@ def load(data: bytes, settings: Settings) -> Learner:
     learner = Learner(settings, msgspec.json.decode(arrays["progress"].tobytes(), type=Progress), header["variables"])
     learner.replay.add(arrays["log"])
     if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
-        learner.tuner.sums = arrays["sums"]
+        learner.tuner.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
+        learner.tuner.records = arrays.get("records", learner.tuner.records)
     else:
         log.info("forecast.horizons or interval changed: blend weights, calibration and error monitors start again")
         for watch in learner.drift.watches.values():
@@ -50,6 +54,8 @@ def load(data: bytes, settings: Settings) -> Learner:
         learner.tuner.sums[number : number + 1] = 0
         learner.news += learner.drift.forget(name, learner.progress.time)
     learner.models = {name: arrays[f"model_{name}"].tobytes() for name in header["models"]}
+    if header["format"] == 1 and learner.catalogue.serving == BASELINE:  # its pins did not set a given model aside
+        learner.catalogue.given = None
     learner.drop_misfits()
     return learner
 

@@ -2,14 +2,19 @@
 
 Everything rests on decayed sums of quantities that do not depend on the tuning in force when a forecast was made.
 So feedback may come a horizon late, in batches of any size, without the tuning overshooting.
+
+No sum is in a variable's unit. A score's losses are measured by its own entity's usual ones, and the rest are counts.
 """
 
+import zlib
 from itertools import product
 
 import numpy as np
 
 from offbeat.arrays import Floats, Ints, Records, with_room
-from offbeat.scoring import Scores
+from offbeat.learning.standings import RECORD, RECORDS, review
+from offbeat.packing import upgraded
+from offbeat.scoring import Scores, spacings
 from offbeat.settings import ForecastSettings
 from offbeat.tuning import CHANCE_EDGES, EXPERTS, Tuning, untuned
 from offbeat.variables import Variables
@@ -17,8 +22,9 @@ from offbeat.variables import Variables
 # The blends that are tried on every score: all weights in fifths.
 BLENDS = np.array([fifths for fifths in product(range(6), repeat=EXPERTS) if sum(fifths) == 5]) / 5
 BLEND_MEMORY = 3000  # scores
-BLEND_TRUST = 0.5  # one score's worth as evidence: neighbouring forecasts miss together
+BLEND_TRUST = 0.25  # one score's worth as evidence: neighbouring forecasts miss together
 BLEND_PRIOR = 10.0  # log-odds for the model alone against no model at all
+ORIGINS_PER_HORIZON = 4  # closer forecasts say much the same, and share this weight
 POOLING = 0.5  # weight of a variable's other horizons
 
 STRETCHES = 2 ** np.arange(-1, 5.01, 1 / 16)  # the factors by which an interval may be stretched
@@ -30,12 +36,14 @@ LEVEL_RATE = 0.0004
 # over-covers at no cost, and narrowing its interval would only make its real moves miss by more.
 TOLERATED_EXCESS = 0.25
 FLOORS = np.array([0.5, 0.02])  # least half-width of a baseline's and a model's interval, in mean errors
+ERROR_EDGES = 2 ** np.arange(-32, 48, 0.5)  # an error below the first counts as none
 
 SUMS = np.dtype(
     [
         ("count", np.float64),
         ("losses", np.float64, len(BLENDS)),
         ("needed", np.float64, len(STRETCHES) + 1),  # histogram of the stretch that each reading needed
+        ("errors", np.float32, len(ERROR_EDGES) + 1),  # histogram of the usual error of each score's entity
         ("surplus", np.float64, 2),  # added to the least and the most coverage wanted
         ("trials", np.float64, len(CHANCE_EDGES) + 1),
         ("wet", np.float64, len(CHANCE_EDGES) + 1),
@@ -49,37 +57,44 @@ class Tuner:
         self._tuning: Tuning | None = None
         self._wanted = forecast.interval + np.array([0, TOLERATED_EXCESS * (1 - forecast.interval)])
         self.sums: Records = np.zeros((0, 2, len(forecast.horizons)), SUMS)  # variable, whether modelled, horizon
+        self.records: Records = np.zeros(RECORDS, RECORD)
+        self._worth = np.minimum(ORIGINS_PER_HORIZON * spacings(forecast) / forecast.horizons, 1)
 
-    def add(self, scores: Scores) -> None:
+    def add(self, scores: Scores, weights: Floats | float = 1.0) -> None:
         self._tuning = None
         self.sums = with_room(self.sums, len(self._variables))
         rows, flat = scores.rows, self.sums.reshape(-1)
-        workings, miss = rows["workings"], scores.miss("value")
+        workings, miss, covered = rows["workings"], scores.miss("value"), scores.covered()
         place = np.ravel_multi_index((rows["variable"], workings["modelled"], rows["horizon"]), self.sums.shape)
-        touched, group, count = np.unique(place, return_inverse=True, return_counts=True)
+        touched, group, sizes = np.unique(place, return_inverse=True, return_counts=True)
+        weight = weights * self._worth[rows["horizon"]]
+        count = np.bincount(group, weight)
 
-        def histogram(bins: Records, width: int, weights: Records | None = None) -> Floats:
-            return np.bincount(group * width + bins, weights, len(touched) * width).reshape(-1, width).astype(float)
+        def histogram(bins: Records, width: int, shares: Records | float = 1.0) -> Floats:
+            totals = np.bincount(group * width + bins, weight * shares, len(touched) * width)
+            return totals.reshape(-1, width).astype(float)
 
         def accumulate(column: str, added: Floats, memory: int) -> None:
             flat[column][touched] = (flat[column][touched].T * np.exp(-count / memory)).T + added
 
         losses = abs(miss[:, None] - workings["experts"] @ BLENDS.T)
+        worst, miss_rate = losses.max(axis=1), 1 - self._forecast.interval
+        trust, usual_error, factor = review(self.records, self._keys(rows), abs(miss), worst, ~covered, miss_rate)
+        losses *= (weight * factor)[:, None]
         order = np.argsort(group, kind="stable")
-        accumulate("losses", np.add.reduceat(losses[order], count.cumsum() - count), BLEND_MEMORY)
+        accumulate("losses", np.add.reduceat(losses[order], sizes.cumsum() - sizes), BLEND_MEMORY)
         accumulate("count", count.astype(float), BLEND_MEMORY)
+        accumulate("errors", histogram(np.searchsorted(ERROR_EDGES, usual_error), len(ERROR_EDGES) + 1), STRETCH_MEMORY)
 
         half_width = np.where(miss < 0, workings["below"], workings["above"]).astype(float)
         measurable = (half_width > 0) | (miss == 0)  # no stretch could mend an interval with no width
         needed = np.searchsorted(STRETCHES, abs(miss) / np.where(half_width > 0, half_width, 1))
-        accumulate("needed", histogram(needed, len(STRETCHES) + 1, measurable), STRETCH_MEMORY)
+        accumulate("needed", histogram(needed, len(STRETCHES) + 1, measurable * trust), STRETCH_MEMORY)
         # A large batch counts for no more than a memory's worth: all of it was forecast under one tuning.
-        slack, shortfall = (
-            (1 - self._forecast.interval) / 4,
-            self._wanted - (np.bincount(group, scores.covered()) / count)[:, None],
-        )
-        surplus = flat["surplus"][touched] - np.expm1(-LEVEL_RATE * count)[:, None] * shortfall
-        flat["surplus"][touched] = surplus.clip(-slack, 2 * slack)
+        trusted = np.bincount(group, weight * trust)
+        shortfall = self._wanted - (np.bincount(group, weight * trust * covered) / trusted.clip(1e-300))[:, None]
+        surplus = flat["surplus"][touched] - np.expm1(-LEVEL_RATE * trusted)[:, None] * shortfall
+        flat["surplus"][touched] = surplus.clip(-miss_rate / 4, miss_rate / 2)
 
         amount = np.isfinite(workings["chance"])
         bins = np.searchsorted(CHANCE_EDGES, np.nan_to_num(workings["chance"]))
@@ -92,6 +107,13 @@ class Tuner:
     def tuning(self) -> Tuning:
         self._tuning = self._tuning or self._solve()
         return self._tuning
+
+    def _keys(self, rows: Records) -> Ints:
+        """Of each score's entity, variable and horizon. Variables go by name, since their numbers can change."""
+        numbers, place = np.unique(rows["variable"], return_inverse=True)
+        names = np.array([zlib.crc32(self._variables.names[number].encode()) for number in numbers.tolist()])
+        keys: Ints = rows["entity"] + names[place] * 101 + rows["horizon"]
+        return keys
 
     def _solve(self) -> Tuning:
         sums = self.sums[: len(self._variables)]
@@ -116,6 +138,25 @@ class Tuner:
         enough = within[..., None, :] >= ((self._wanted + sums["surplus"] - 1e-9) * within[..., -1:])[..., None]
         least, most = np.moveaxis(STRETCHES[enough.argmax(axis=-1).clip(max=len(STRETCHES) - 1)], -1, 0)
         table["stretch"] = np.maximum(least, np.minimum(most, 1))
-        table["floor"] = FLOORS[:, None] * error
+        table["floor"] = FLOORS[:, None] * _median_error(sums["errors"])
+        table["floor"][self._variables.is_amount(np.arange(len(table)))] = 0  # a dry spell's interval has no width
         table["trials"], table["wet"] = sums["trials"], sums["wet"]
         return Tuning(self._variables.names[: len(table)], self._forecast.horizons, table)
+
+
+def _median_error(histograms: Floats) -> Floats:
+    within = histograms.cumsum(axis=-1)
+    place = (within >= within[..., -1:] / 2).argmax(axis=-1)[..., None]
+    beyond = np.take_along_axis(within, place, -1) - within[..., -1:] / 2
+    share = beyond / np.take_along_axis(histograms, place, -1).clip(1e-30)
+    median: Floats = np.where(place > 0, ERROR_EDGES[0] * 2 ** ((place - share) / 2), 0)[..., 0]
+    return median
+
+
+def from_format_1(stored: Records) -> Records:
+    """Its losses were in each variable's unit, and gave the usual error too."""
+    sums = upgraded(stored, SUMS)
+    error = stored["losses"].min(axis=-1) / stored["count"].clip(1e-300)
+    sums["losses"] /= np.where(error > 0, error, stored["losses"].max(axis=-1).clip(1e-300))[..., None]
+    np.put_along_axis(sums["errors"], np.searchsorted(ERROR_EDGES, error)[..., None], stored["count"][..., None], -1)
+    return sums

@@ -32,7 +32,7 @@ class Catalogue:
     versions: list[Version] = field(default_factory=list)  # oldest first
     line: list[str] = field(default_factory=lambda: [BASELINE])  # those a rollback steps through; the last one serves
     pinned: bool = False
-    given: str | None = None  # the model that an operator last started the service with
+    given: str | None = None  # the model that an operator last started the service with, unless a pin has set it aside
     events: list[Event] = field(default_factory=list)
 
     @property
@@ -48,6 +48,14 @@ class Catalogue:
 
     def serve(self, name: str) -> None:
         self.line = [*(earlier for earlier in self.line if earlier != name), name]
+
+    def pin(self, name: str) -> None:
+        """Going back past the given model sets it aside, so that to give it again has it serve again."""
+        order = [BASELINE, *(version.name for version in self.versions)]
+        if self.given in order[order.index(name) + 1 :]:
+            self.given = None
+        self.serve(name)
+        self.pinned = True
 
     def score(self, name: str, relative_mae: float | None) -> None:
         for version in self.versions:

@@ -14,9 +14,11 @@ from rich.table import Table
 
 from offbeat.errors import UsageError
 from offbeat.intake import ADVICE, SKIPS, Intake
+from offbeat.rules import unable_to_fire
 from offbeat.service.sources import Sources, mqtt_access
 from offbeat.service.storage import open_log
 from offbeat.settings import Settings
+from offbeat.terminal import printable
 from offbeat_connectors import files
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.dialect import Dialect
@@ -40,20 +42,23 @@ def sample_file(path: Path, dialect: Dialect) -> pl.DataFrame:
 
 async def check(settings: Settings, file: Path | None, seconds: float) -> bool:
     """Whether anything was understood."""
-    screen, intake, understood = Console(markup=False, highlight=False, emoji=False), Intake(settings), 0
+    screen, intake, understood = Console(markup=False, highlight=False, emoji=False), Intake(settings), []
     intake.glossary.check_units()
     if file:
         rows = sample_file(file, settings.dialect()).with_columns(example=pl.format("{} row {}", "file", "row"))
-        return _show(screen, intake, settings, str(file), rows, None) > 0
-    if not (settings.kafka or settings.mqtt or (settings.state_dir / FILE_NAME).exists()):
+        understood.append(_show(screen, intake, str(file), rows, settings, None))
+    elif not (settings.kafka or settings.mqtt or (settings.state_dir / FILE_NAME).exists()):
         raise UsageError("these settings have no live source: add [kafka] or [mqtt], or give a file to check")
-    for samples in (_from_log(settings), _from_mqtt(settings, seconds)):
+    for samples in () if file else (_from_log(settings), _from_mqtt(settings, seconds)):
         async for name, found in samples:
             if found is None:
-                screen.print(f"{_printable(name)}: nothing to read.")
+                screen.print(f"{printable(name)}: nothing to read.")
             else:
-                understood += _show(screen, intake, settings, name, found, time.time_ns() // 1000)
-    return understood > 0
+                understood.append(_show(screen, intake, name, found, settings, time.time_ns() // 1000))
+    read = {name for readings in understood for name in readings.filter(action=SET)["variable"].unique()}
+    for name, reason in unable_to_fire(settings, read or None).items():
+        screen.print(f"Alert {name} cannot fire on this sample: {printable(reason)}.", soft_wrap=True)
+    return any(map(len, understood))
 
 
 async def _from_log(settings: Settings) -> AsyncIterator[Sample]:
@@ -104,18 +109,21 @@ def _decoded(runs: Sequence[tuple[Dialect, Sequence[Any]]]) -> pl.DataFrame | No
     return pl.concat(frames) if sum(map(len, frames)) else None
 
 
-def _show(screen: Console, intake: Intake, settings: Settings, name: str, rows: pl.DataFrame, now: int | None) -> int:
+def _show(
+    screen: Console, intake: Intake, name: str, rows: pl.DataFrame, settings: Settings, now: int | None
+) -> pl.DataFrame:
+    """Returns the readings that were understood."""
     checked, value = intake.check(rows, now), pl.col("value")
     good, others = checked.readings.filter(action=SET), checked.readings.filter(pl.col("action") != SET)
     screen.print(
-        f"{_printable(name)}: {len(good):,} readings of {good['entity'].n_unique():,} entities understood, "
+        f"{printable(name)}: {len(good):,} readings of {good['entity'].n_unique():,} entities understood, "
         f"{len(others):,} retractions and closes, {len(checked.rejected):,} rejected, "
         f"{checked.skipped.total():,} left out.",
         soft_wrap=True,
     )
     if len(good):
         newest = good.sort("time").row(-1, named=True)
-        screen.print(f"The newest is of {_printable(newest['entity'])}, at {newest['time']:%Y-%m-%d %H:%M:%S} UTC.\n")
+        screen.print(f"The newest is of {printable(newest['entity'])}, at {newest['time']:%Y-%m-%d %H:%M:%S} UTC.\n")
         table = Table("variable", "kind", "readings", "lowest", "highest", "unit", box=None, pad_edge=False)
         counts = good.group_by("variable").agg(
             pl.len(), low=value.min(), high=value.max(), unit=pl.col("unit").drop_nulls().first()
@@ -132,7 +140,7 @@ def _show(screen: Console, intake: Intake, settings: Settings, name: str, rows: 
                 f"{high:.6g}",
                 (own and own.unit) or unit or "",
             )
-            table.add_row(*map(_printable, cells))
+            table.add_row(*map(printable, cells))
         screen.print(table)
         if len(counts) > MAX_LISTED:
             screen.print(f"and {len(counts) - MAX_LISTED:,} more variables")
@@ -147,11 +155,6 @@ def _show(screen: Console, intake: Intake, settings: Settings, name: str, rows: 
     ]:
         where = f" The first is at {example}{f', for {variable}' if variable else ''}." if example else ""
         verb = "left out" if reason in SKIPS else "rejected"
-        screen.print(f"\n{count:,} {verb} as {reason}: a record {ADVICE[reason]}.{_printable(where)}", soft_wrap=True)
+        screen.print(f"\n{count:,} {verb} as {reason}: a record {ADVICE[reason]}.{printable(where)}", soft_wrap=True)
     screen.print()
-    return len(checked.readings)
-
-
-def _printable(text: str) -> str:
-    """A feed's names must not be able to steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:300])
+    return checked.readings

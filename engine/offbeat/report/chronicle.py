@@ -1,13 +1,16 @@
 """What a backtest notes as it goes, for the report: error over time, alerts, and a few example forecasts."""
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import Floats, Ints, with_room
+from offbeat.arrays import Floats, Ints
 from offbeat.engine import Applied, Engine
 from offbeat.forecasts import Forecasts
+from offbeat.scoreboard import Tally, coverage, relative_mae
 from offbeat.variables import STATIC
 
 BUCKETS = 60
@@ -29,20 +32,16 @@ class Chronicle:
         self.examples: list[Example] = []
         self.assessed: dict[str, list[pl.DataFrame]] = {}  # by alert rule
         self._ends: dict[int, int] = {}  # the newest time in each bucket
-        self._sums: Floats = np.zeros((0, BUCKETS, 4))  # by variable: count, error, persistence's error, covered
+        self._sums: dict[str, Floats] = defaultdict(lambda: np.zeros((BUCKETS, 6)))  # by variable, in Tally's order
 
     def note(self, engine: Engine, applied: Applied, now: int, share_done: float) -> None:
         bucket = min(int(share_done * BUCKETS), BUCKETS - 1)
-        self._sums = with_room(self._sums, len(engine.variables))
         for scores in applied.scores:
-            self._ends[bucket] = now
-            columns = (
-                np.ones(len(scores.rows)),
-                abs(scores.miss("value")),
-                abs(scores.miss("naive")),
-                scores.covered(),
-            )
-            np.add.at(self._sums[:, bucket], scores.rows["variable"], np.stack(columns, axis=1))
+            self._ends[bucket], number = now, scores.rows["variable"]
+            columns = (None, abs(scores.miss("value")), abs(scores.naive_miss()), scores.covered())
+            sums = np.stack([np.bincount(number, column) for column in columns], axis=1)
+            for place in np.flatnonzero(sums[:, 0]).tolist():
+                self._sums[scores.variables.names[place]][bucket, : len(columns)] += sums[place]
         if share_done * (EXAMPLES + 1) >= len(self.examples) + 1 and len(self.examples) < EXAMPLES:
             self._take_example(engine, now)
 
@@ -52,15 +51,14 @@ class Chronicle:
             columns = {"entity": entities, "origin": forecasts.origins[one.window], "last": one.last, "open": one.open}
             self.assessed.setdefault(one.rule, []).append(pl.DataFrame(columns))
 
-    def timeline(self) -> tuple[Ints, Floats, Floats]:
+    def timeline(self, variables: Collection[str]) -> tuple[Ints, Floats, Floats]:
         """Times, with error over persistence's (a geometric mean over variables) and coverage (their median)."""
         points = []
         for bucket, time in sorted(self._ends.items()):
-            count, error, naive, covered = self._sums[:, bucket].T
-            usable = (count >= MIN_BUCKET_SCORES) & (error > 0) & (naive > 0)
-            if usable.any():
-                ratio = np.exp(np.log(error[usable] / naive[usable]).mean())
-                points.append((time, ratio, np.median(covered[usable] / count[usable])))
+            own = {name: Tally(*self._sums[name][bucket].tolist()) for name in variables}
+            own = {name: tally for name, tally in own.items() if tally.count >= MIN_BUCKET_SCORES}
+            if ratio := relative_mae(own):
+                points.append((time, ratio, coverage(own)))
         times, ratios, coverages = np.array(points).reshape(-1, 3).T
         return times.astype(np.int64), ratios, coverages
 

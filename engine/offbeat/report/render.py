@@ -7,13 +7,16 @@ import numpy as np
 import polars as pl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from offbeat import backtest
 from offbeat.counters import rises
 from offbeat.durations import format_duration
-from offbeat.episodes import Episode, to_datetime
+from offbeat.episodes import to_datetime
 from offbeat.learning.versions import Event
 from offbeat.pipeline import Pipeline
 from offbeat.report.chronicle import Chronicle, Example
 from offbeat.report.plot import Plot
+from offbeat.rules import unable_to_fire
+from offbeat.scoreboard import coverage
 from offbeat.variables import COUNTER, shortest_arc
 from offbeat_connectors.readings import SET
 
@@ -31,11 +34,12 @@ def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.LazyFrame, rul
     forecast, board = pipeline.settings.forecast, pipeline.scoreboard
     tallies: dict[str, dict[str, Any]] = {}
     for variable, horizon, tally in board.tallies():
-        tallies.setdefault(variable, {"all": board.overall(variable)})[horizon] = tally
-    # An episode is heard of when it opens and again when it ends.
-    episodes = list({item.id: item for item in pipeline.news if isinstance(item, Episode)}.values())
+        tallies.setdefault(
+            variable, {"all": board.overall(variable), "unusual": board.overall(variable, unusual=True)}
+        )[horizon] = tally
+    episodes, leading = backtest.episodes(pipeline), board.headline()
     events = [item for item in pipeline.news if isinstance(item, Event)]
-    times, ratios, coverages = chronicle.timeline()
+    times, ratios, coverages = chronicle.timeline(leading)
     timeline = len(times) > 1 and {
         "times": times,
         "ratios": ratios,
@@ -47,7 +51,9 @@ def render(pipeline: Pipeline, chronicle: Chronicle, readings: pl.LazyFrame, rul
         title=title,
         pipeline=pipeline,
         relative_mae=board.relative_mae(),
-        coverage=float(np.median([own["all"].coverage for own in tallies.values()])) if tallies else None,
+        coverage=coverage(leading),
+        leading=leading,
+        unable=unable_to_fire(pipeline.settings, pipeline.engine.variables_read),
         interval=forecast.interval,
         horizons=[format_duration(horizon) for horizon in forecast.horizons],
         tallies=tallies,

@@ -20,7 +20,7 @@ def outgoing(context: Context, episodes: Iterable[Episode]) -> list[Outgoing]:
 
 
 def take_from(context: Context, engine: Engine) -> list[Outgoing]:
-    news, engine.alarms.news = engine.alarms.news, []
+    news = engine.alarms.take_news()
     context.metrics.count_news(news, wall_clock())
     return outgoing(context, news)
 

@@ -142,7 +142,7 @@ class EngineLoop:
             self._apply(partition, records)
         for owned in self.owned.values():
             if owned.published and owned.restored:  # only now, since a close in the replay came before them
-                owned.engine.alarms.recall(owned.published, owned.engine.entities.has_window)
+                owned.engine.alarms.recall(owned.published)
                 owned.published = []
         # The rest of a replay comes first, so that the worker is ready sooner.
         replaying = polled and not all(owned.restored for owned in self.owned.values())

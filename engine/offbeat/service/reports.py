@@ -89,7 +89,7 @@ class Reporter:
         context = self._context
         owned.uncounted.append(applied)
         if applied.resets:
-            log.warning("%d entities were reset: their readings had become consistently older", applied.resets)
+            log.warning("%d entities started again: their own clocks had been wrong", applied.resets)
         if applied.evidence:
             records = applied.evidence.encode(partition.partition, MAX_RECORD_BYTES)
             owned.unsent += [Outgoing(context.kafka.own("evidence"), data, partition=0) for data in records]
@@ -177,7 +177,8 @@ class Reporter:
         reports = {}
         for partition, own in owned.items():
             self.note(partition, own, own.engine.apply([]))
-            outgoing = own.unsent + alerts.take_from(self._context, own.engine)
+            # Until it has taken on the alerts that were published, a replay's may be repeats.
+            outgoing = own.unsent + ([] if own.published else alerts.take_from(self._context, own.engine))
             frozen = snapshot.freeze(own.engine) if partition in to_save else None
             reports[partition] = _Report(own, own.engine.offset, outgoing, len(own.uncounted), frozen)
             own.unsent, own.unsaved, own.reported_at = [], 0 if frozen else own.unsaved, time.monotonic()

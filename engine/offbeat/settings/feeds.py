@@ -102,6 +102,7 @@ class VariableSettings(Table):
     kind: Literal["level", "angle", "amount", "counter", "static"] = "level"
     range: tuple[float, float] | None = None
     missing: tuple[float, ...] = ()
+    no_signal: tuple[float, ...] = ()
     max_rate: float | None = Field(default=None, gt=0)
     aliases: tuple[Place, ...] = ()
     unit: Place | None = None

@@ -27,8 +27,25 @@ STATIC = Path(__file__).with_name("static")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 
+class DoubtedReading(BaseModel):
+    time: datetime
+    value: float
+
+
+class OpenAlert(BaseModel):
+    id: str
+    rule: str
+    variable: str
+    cause: str | None = Field(description='What it now rests on: "reading" or "forecast".')
+    value: float | None = Field(description="The variable's newest reading.")
+    unit: str | None
+    chance: float | None = Field(description="That the forecast now gives the crossing.")
+
+
 class VariableForecast(BaseModel):
     last_seen: datetime
+    stale: bool = Field(description="Its next reading is long overdue.")
+    doubted: DoubtedReading | None = Field(default=None, description="A wild newest reading, which awaits a second.")
     value: list[float]
     lower: list[float]
     upper: list[float]
@@ -44,6 +61,7 @@ class ForecastReply(BaseModel):
     offset: int
     times: list[datetime]
     variables: dict[str, VariableForecast]
+    alerts: list[OpenAlert] | None = None
     stale: bool = Field(description="No new reading has arrived for longer than the longest horizon.")
 
 

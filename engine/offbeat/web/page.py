@@ -13,7 +13,8 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from offbeat.durations import SECOND, format_duration, parse_duration
 from offbeat.engine import Engine
 from offbeat.intake import ADVICE
-from offbeat.scoreboard import Tally
+from offbeat.rules import unable_to_fire
+from offbeat.scoreboard import Tally, coverage, headline, relative_mae
 from offbeat.settings import Settings
 from offbeat.web import views
 from offbeat.web.backend import Backend, Elsewhere, Unavailable
@@ -68,6 +69,9 @@ def page_routes(backend: Backend, pulse: Pulse) -> APIRouter:
             "pulse": combined([part["pulse"] for part in parts]),
             "open_alerts": sum(part["open_alerts"] for part in parts) + len(drifts) + len(book.faults),
             "alerts": sorted(alerts, key=views.urgency)[:MAX_ALERTS],
+            "rules_unable_to_fire": unable_to_fire(
+                settings, {name for part in parts for name in part.get("read", ())} or None
+            ),
             **_quality(parts, settings),
             **{
                 kind: [
@@ -124,7 +128,8 @@ def page_routes(backend: Backend, pulse: Pulse) -> APIRouter:
 
 def _alerts(engines: list[Engine], now: int) -> dict[str, Any]:
     episodes = sorted((one for engine in engines for one in engine.alarms.episodes()), key=lambda one: -one.start)
-    return {"open_alerts": len(episodes), "alerts": list(map(views.alert, episodes[:MAX_ALERTS]))}
+    read = sorted(set().union(*(engine.variables_read for engine in engines)))
+    return {"open_alerts": len(episodes), "alerts": list(map(views.alert, episodes[:MAX_ALERTS])), "read": read}
 
 
 def _quality(parts: list[dict[str, Any]], settings: Settings) -> dict[str, Any]:
@@ -133,11 +138,12 @@ def _quality(parts: list[dict[str, Any]], settings: Settings) -> dict[str, Any]:
     for name, row in (pair for part in parts for pair in part["tallies"]):
         sums[name] = sums.get(name, 0) + np.array(row)
     tallies = {name: Tally(*sums[name].tolist()) for name in sorted(sums, key=str.casefold)}
-    ratios = [tally.relative_mae for tally in tallies.values() if tally.relative_mae and tally.count >= MIN_SCORES]
+    amounts = [name for name, own in settings.variables.items() if own.kind in ("amount", "counter")]
+    leading = headline({name: tally for name, tally in tallies.items() if tally.count >= MIN_SCORES}, amounts)
     units = {name: own.unit for name, own in settings.variables.items()}
     return {
-        "relative_mae": float(np.exp(np.log(np.array(ratios)).mean())) if ratios else None,
-        "coverage": float(np.median([tally.coverage for tally in tallies.values()])) if tallies else None,
+        "relative_mae": relative_mae(leading),
+        "coverage": coverage(leading or tallies),
         "variables": [
             {
                 "name": name,

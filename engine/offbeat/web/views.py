@@ -69,9 +69,9 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
     if (found := engine.peek(name, leads, now)) is None:
         return None
     slots, origin = np.array([engine.entities.slots[name]]), int(found.origins[0])
-    cells, series, pending = engine.windows(slots).cells, found.series, engine.scorer.waiting(slots)[0]
+    cells, series, pending = engine.windows(slots).cells, found.series, engine.scorer.pending.of(slots)[0]
     earlier = [engine.recall.of(int(engine.entities.table["key"][slots[0]])), pending]
-    shown = []
+    shown, doubted = [], {place: value for place, _, value in series.newest_doubted().tolist()}
     for place in np.sort(np.argsort(-series.features["count"], kind="stable")[:MAX_VARIABLES]).tolist():
         number, span = int(series.variable[place]), slice(place * len(leads), (place + 1) * len(leads))
         time, value = (cells[column][cells["variable"] == number] for column in ("time", "value"))
@@ -90,6 +90,9 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
                 "name": variables.names[number],
                 "unit": variables.unit(variables.names[number]),
                 "kind": list(KINDS)[variables.kind[number]],
+                "stale": bool(found.stale[place]),
+                "last_seen": int(series.time[series.start[place + 1] - 1]) / SECOND,
+                "doubted": doubted.get(place),
                 "turn": float(variables.turn[number]),
                 "readings": {"time": (time[::-every][::-1] / SECOND).tolist(), "value": value[::-every][::-1].tolist()},
                 "forecast": _curve(origin + np.array(leads), *answers),
@@ -112,7 +115,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
         "interval": forecast.interval,
         "variables": sorted(shown, key=lambda one: (not one["thresholds"], one["name"].casefold())),
         "omitted": len(series.variable) - len(shown),
-        "alerts": [alert(alerts[name]) for alerts in engine.alarms.open.values() if name in alerts],
+        "alerts": list(map(alert, engine.alarms.episodes(name))),
     }
 
 

@@ -76,9 +76,13 @@ class Panel {
   show(variable, found, lead) {
     const { name, readings, forecast, kind } = variable, unit = variable.unit ?? "", earlier = variable.earlier[lead];
     const [value, lower, upper] = ["value", "lower", "upper"].map((column) => number(forecast[column][found.at]));
+    const doubts = [
+      variable.stale && h("span.badge.warn", `stale since ${when(variable.last_seen)}`),
+      variable.doubted !== null && h("span.badge.warn", `${number(variable.doubted, 4)} awaits a second reading`),
+    ];
     fill(
       this.#heading,
-      h("h2", name, " ", h("small.soft", [unit, kind === "counter" && "rise between readings"].filter(Boolean).join(", "))),
+      h("h2", name, " ", h("small.soft", [unit, kind === "counter" && "rise between readings"].filter(Boolean).join(", ")), " ", ...doubts),
       h("span", h("span.soft", "last "), number(readings.value.at(-1), 4), h("span.soft", ` · in ${found.horizon} `), h("b", value), h("span.soft", ` (${lower} to ${upper})`)),
     );
     this.#shown = { ...variable, origin: found.origin };

@@ -33,6 +33,7 @@ export function overview(root, params, refresh) {
     fill(
       notice,
       state.status !== "ready" && h("p.banner.warn", `This worker is ${state.status}, so some entities may be missing.`),
+      Object.entries(state.rules_unable_to_fire).map(([rule, reason]) => h("p.banner", `Alert ${rule} cannot fire: ${reason}.`)),
       state.silent_workers > 0 && h("p.banner", `${state.silent_workers} of the other workers did not answer, so their entities and alerts are missing.`),
     );
     fill(tiles, headline(state));
