@@ -25,7 +25,12 @@ def replay(rows: pl.DataFrame, arrival: pl.Expr) -> tuple[Engine, dict[str, obje
     readings = intake.check(from_frame(rows, None).with_columns(hour=-(-rows["arrival"] // HOUR))).readings
     batches = [intake.route(part, part["hour"][0] * HOUR)[0] for part in readings.partition_by("hour")]
     applied = engine.apply(batches)
-    counts = {"accepted": applied.accepted, "held": engine.clocks.held_count, "resets": applied.resets}
+    counts = {
+        "accepted": applied.accepted,
+        "archived": applied.archived,
+        "held": engine.clocks.held_count,
+        "resets": applied.resets,
+    }
     return engine, counts | count_reasons(applied.rejected), applied.rejected
 
 

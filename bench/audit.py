@@ -20,7 +20,8 @@ from offbeat.variables import Variables
 JOURNAL_HEADER_BYTES = 14
 ROW_BITS = 20  # a row's number is its record's offset, then its place in the record
 TOLERANCE = 1e-4  # relative. float32 sums differ in their last digits with the size of the batch.
-STALE = "stale"  # the variable of readings that are sent far too late, which the Engine must reject
+STALE = "stale"  # the variable of readings that are sent after a close, which the Engine must reject
+ARCHIVED = "archived"  # and of those far older than the look-back, which it must accept and keep out of windows
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
                 sent = good.get(place)
                 expected = sent and (sent["entity"], micros(sent["time"]), sent.get("variable"), sent.get("value"))
                 altered += expected != (entity, time, variable, value)
+                if variable == ARCHIVED:
+                    continue
                 if variable is None:  # a close, which is the last that is sent of its entity
                     del changed_at[entity], windows[entity]
                     continue
@@ -69,6 +72,10 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
                 windows[entity][time, variable] = value  # None retracts
                 if value is not None:
                     clocks[entity] = max(clocks.get(entity, time), time)
+                elif time == clocks[entity]:
+                    clocks[entity] = max(
+                        (at for (at, _), own in windows[entity].items() if own is not None), default=time
+                    )
             for entity, window in windows.items() if recompute else ():
                 for forecast in published.get((entity, offset), ()):
                     recomputer.add(forecast, clocks[entity], window)

@@ -28,7 +28,7 @@ from aiokafka import TopicPartition
 
 import task_files
 from accuracy import trained
-from audit import STALE, Trace, audit
+from audit import ARCHIVED, STALE, Trace, audit
 from deployment import Deployment, LocalKafka, Worker, as_table, eventually
 from offbeat import Settings, TrainedModel
 from offbeat.forecaster import Forecaster
@@ -62,7 +62,7 @@ def script(readings: pl.DataFrame, bad: set[bytes], seed: int) -> Iterator[list[
         elif luck < 0.03:
             faulty = rng.choice([{"time": "noon"}, {"value": "high"}, {"entity": None}, {"time": "2999-01-01T00:00Z"}])
         elif luck < 0.032 and entity in met:
-            faulty = {"variable": STALE, "time": "1999-01-01T00:00:00Z"}
+            later[place].append(sent | {"variable": ARCHIVED, "time": "1999-01-01T00:00:00Z"})
         if place in endings and rng.random() < 0.3:  # a close, and later a straggler that it must bar
             later[place + 201].append({"entity": entity, "time": sent["time"], "close": True})
             later[place + rng.randint(202, 3000)].append(straggler := sent | {"variable": STALE})
@@ -81,7 +81,7 @@ def plain(readings: pl.DataFrame, settings: Settings) -> pl.DataFrame:
     readings = readings.sort("time", maintain_order=True).with_columns(
         time.dt.truncate(f"{thinning_period(lookback)}us")
     )
-    return readings.filter((time.diff().dt.total_microseconds().fill_null(0).max() < lookback).over("entity"))
+    return readings.filter((time.diff().dt.total_microseconds().fill_null(0).max() < lookback // 8).over("entity"))
 
 
 class Run:

@@ -16,6 +16,8 @@ tests:
       - { series: 'offbeat_forecast_latency_seconds_bucket{le="+Inf"}', values: 0+100x130 }
       - { series: 'offbeat_training_failures_total{instance="a"}', values: 0x60 1x70 }
       - { series: 'offbeat_drift_episodes_open{kind="noise"}', values: 0x130 }
+      - { series: 'offbeat_alert_rule_unable{instance="a",rule="low"}', values: 0x130 }
+      - { series: 'offbeat_alert_rule_unable{instance="b",rule="low"}', values: 1x130 }
       - { series: offbeat_interval_level, values: 0.9x130 }
       - { series: 'offbeat_scored_total{instance="a",variable="HR"}', values: 0+100x130 }
       - { series: 'offbeat_scored_total{instance="b",variable="HR"}', values: 0+2x130 }
@@ -53,6 +55,7 @@ tests:
       - { series: 'offbeat_forecast_latency_seconds_bucket{le="+Inf"}', values: 0+100x130 }
       - { series: 'offbeat_training_failures_total{instance="a"}', values: 0x30 1x30 2x70 }
       - { series: 'offbeat_drift_episodes_open{kind="noise"}', values: 1x130 }
+      - { series: 'offbeat_alert_rule_unable{instance="a",rule="low"}', values: 1x130 }
       - { series: offbeat_interval_level, values: 0.9x130 }
       - { series: 'offbeat_scored_total{variable="HR"}', values: 0+100x130 }
       - { series: 'offbeat_covered_total{variable="HR"}', values: 0+70x130 }
@@ -67,6 +70,7 @@ tests:
           - { labels: '{alertname="OffbeatSlow"}', value: 1 }
           - { labels: '{alertname="OffbeatRejecting"}', value: 1 }
           - { labels: '{alertname="OffbeatLostRecords"}', value: 1 }
+          - { labels: '{alertname="OffbeatRuleCannotFire"}', value: 1 }
           - { labels: '{alertname="OffbeatTrainerFailing"}', value: 1 }
           - { labels: '{alertname="OffbeatDrift"}', value: 1 }
           - { labels: '{alertname="OffbeatWorseThanPersistence"}', value: 1 }

@@ -3,8 +3,9 @@ import polars as pl
 import pytest
 
 import drift as simulation
-from helpers import frame, make_settings, micros
+from helpers import checked, frame, make_settings, micros
 from offbeat import Pipeline, snapshot
+from offbeat.backtest import replay, summarise
 from offbeat.durations import HOUR
 from offbeat.episodes import Episode
 from offbeat.learning import state
@@ -81,7 +82,7 @@ def test_a_nan_does_not_deafen_a_monitor():
     values = abs(NOISE) * (1 + LATER)
     values[5000] = np.nan
     ones = np.ones(len(values))
-    shift = Monitor(Blocks(), positive=True, span=0).add(np.arange(len(values)), ones, values, ones)
+    shift = Monitor(Blocks(), positive=True, span=0).add(np.arange(len(values)), ones, ones, values, ones)
     assert shift.after / shift.before == pytest.approx(2, rel=0.15)
 
 
@@ -135,4 +136,36 @@ def test_an_entity_that_goes_quiet_is_found_by_time_passing():
     (opened,) = pipeline.news
     assert (opened.kind, opened.entity, opened.variable, opened.start) == ("silent", "a", None, micros(20))
     pipeline.feed([], micros(100))
-    assert [episode.end is None for episode in pipeline.news] == [True, False]
+    _, ended = pipeline.news
+    assert (ended.id, ended.cause) == (opened.id, "ended")
+    assert ended.end - ended.start > 48 * HOUR
+
+
+@pytest.mark.parametrize(("returns", "faults"), [(False, {}), (True, {"silent": 1})])
+def test_an_entity_that_has_ended_is_no_failed_sensor_but_one_that_comes_back_was(returns, faults):
+    def hours(entity):
+        return [hour for hour in range(120) if entity == "stays" or hour < 20 or (returns and hour > 40)]
+
+    rng, settings = np.random.default_rng(0), make_settings().without_learning()
+    rows = [(entity, hour, "x", rng.normal()) for entity in ("stays", "goes") for hour in hours(entity)]
+    list(replay(pipeline := Pipeline(settings), checked(frame(rows), settings)))
+    assert summarise(pipeline)["episodes"] == faults
+
+
+@pytest.mark.parametrize("code", [4294967295, 65535, 9999, -9999])
+def test_a_fault_code_is_an_episode_of_its_sensor_and_no_drift(code):
+    opened, ended = episodes(ward_with(lambda *row: (*row[:3], code) if row[0] == "3" and row[1] < 21.5 else row))
+    assert (opened.kind, opened.entity, opened.variable) == ("wild", "3", "x")
+    assert (ended.start, ended.end) == (micros(20), micros(21.5))
+
+
+@pytest.mark.parametrize("everyone", [False, True])
+def test_one_entity_cannot_open_a_drift_episode_for_all(everyone):
+    def own(entity):
+        noise = np.roll(NOISE, 1000 * entity)[::6]
+        return series(noise * (1 + 50 * LATER[::6] * (everyone or entity == 0))).with_columns(
+            entity=pl.lit(str(entity))
+        )
+
+    found = episodes(pl.concat(map(own, range(8))))
+    assert any(one.entity is None for one in found) == everyone

@@ -62,7 +62,19 @@ def test_retracting_everything_is_followed_by_an_empty_forecast(ward_model):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_forecasts_and_scores_ignore_batching_restarts_and_other_entities(ward_model, seed):
+def test_scores_of_a_backlog_ignore_batching_and_restarts(ward_model, seed):
+    settings, rng = make_settings().without_learning(), np.random.default_rng(seed)
+    whole, pieces, readings = Pipeline(settings, ward_model), Pipeline(settings, ward_model), checked(STREAM, settings)
+    whole.apply(readings, NOW)
+    for piece in np.split(np.arange(len(STREAM)), np.sort(rng.integers(len(STREAM), size=15))):
+        pieces.apply(readings[piece], NOW)
+        pieces.engine = snapshot.load(snapshot.dump(pieces.engine), settings, pieces.engine.forecaster)
+    for found, wanted in zip(pieces.scoreboard.tallies(), whole.scoreboard.tallies(), strict=True):
+        assert (found[2].count, found[2].error) == pytest.approx((wanted[2].count, wanted[2].error), rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_forecasts_ignore_batching_restarts_and_other_entities(ward_model, seed):
     settings, rng = make_settings().without_learning(), np.random.default_rng(seed)
     whole, pieces = Pipeline(settings, ward_model), Pipeline(settings, ward_model)
     expected, batches = last_forecasts(whole.feed(STREAM, NOW)), []
@@ -70,8 +82,6 @@ def test_forecasts_and_scores_ignore_batching_restarts_and_other_entities(ward_m
         batches += pieces.feed(STREAM[piece], NOW)
         pieces.engine = snapshot.load(snapshot.dump(pieces.engine), settings, pieces.engine.forecaster)
     assert_same_forecasts(last_forecasts(batches).unique(["entity", "variable", "time"], keep="last"), expected)
-    for found, wanted in zip(pieces.scoreboard.tallies(), whole.scoreboard.tallies(), strict=True):
-        assert (found[2].count, found[2].error) == pytest.approx((wanted[2].count, wanted[2].error), rel=1e-5)
 
     entity = expected["entity"].unique().sort()[seed]
     alone = Pipeline(settings, ward_model).feed(STREAM.filter(entity=entity).reverse().sort("time"), NOW)
@@ -95,6 +105,28 @@ def test_repeated_journal_rows_take_effect_once():
     applied = engine.apply([route(rows[:1], NOW)[0], route(rows[2:], NOW)[0], route(rows, NOW)[0]])
     assert (applied.accepted, applied.repeated) == (1, 4)
     assert window(engine) == {("HR", 0): 2, ("HR", 1): 3}
+
+
+def test_sources_that_have_gone_are_forgotten_and_the_rest_still_catch_repeats():
+    settings = make_settings()
+    route, engine = Intake(settings).route, Engine(settings)
+
+    def sent(source, hour, dated=None):
+        rows = checked(frame([("a", dated or hour, "HR", 1)]), settings)
+        return route(rows.with_columns(source=pl.lit(source), record=pl.lit(hour, pl.Int64)), micros(hour))[0]
+
+    engine.apply([sent("gone", 0), *(sent("kept", hour) for hour in range(1, 50))])
+    assert list(engine.repeats.next_record) == ["gone", "kept"]
+    engine = snapshot.load(snapshot.dump(engine), settings)
+    engine.apply([sent("kept", 50, dated=500)])  # held, under its source's number
+    applied = engine.apply([sent("kept", 52), sent("kept", 52)])
+    assert (list(engine.repeats.next_record), applied.repeated) == (["kept"], 1)
+    assert applied.rejected.select("source", "record").rows() == [("kept", 50)]
+
+
+def test_no_reading_goes_to_evidence_with_learning_off():
+    for settings, told in ((make_settings(), len(STREAM)), (make_settings().without_learning(), 0)):
+        assert len(Pipeline(settings).apply(checked(STREAM, settings), NOW).evidence.readings) == told
 
 
 def test_limits_refuse_newcomers_only():

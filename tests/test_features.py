@@ -53,9 +53,12 @@ def test_angles_are_unwrapped_around_the_last_one():
     assert series.value.tolist() == [350, 370, 358]
 
 
-def test_spikes_are_left_out_and_a_sustained_shift_is_kept():
-    rows = [("a", h, "pH", v) for h, v in enumerate([7.3, 733, 735, 7.4, 99, 98, 97])] + [("b", 0, "pH", 733)]
-    assert described(rows, fence=np.array([[5.0, 9.0]])).value.tolist() == [7.3, 7.4, 99, 98, 97, 733]
+def test_a_wild_value_is_left_out_until_a_neighbour_bears_it_out():
+    values = [7.3, 733, 7.4, 99, 98, 7.2, 733, -99, 7.3, 12, 1e9, 7.1, 8.9, 9.5]
+    rows = [("a", h, "pH", v) for h, v in enumerate(values)] + [("b", 0, "pH", 733), ("b", 0, "HR", 1)]
+    series = described(rows, fence=np.array([[5.0, 9.0], [0, 2]]))
+    assert series.value.tolist() == [7.3, 7.4, 99, 98, 7.2, 7.3, 12, 7.1, 8.9, 9.5, 733, 1]
+    assert series.doubted["value"].tolist() == [733, 733, -99, 1e9]
 
 
 def test_training_windows_are_the_windows_that_the_engine_serves():

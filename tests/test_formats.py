@@ -171,7 +171,9 @@ def test_changed_settings_keep_what_is_valid_and_say_what_was_rebuilt(running, c
         engine = snapshot.load(snapshot.dump(running.engine), settings)
     assert len(window(engine)) == kept
     assert window(engine).items() <= window(running.engine).items()
-    assert {engine.variables.names[n] for n in engine.scorer.pending.of(engine.entities.used())[0]["variable"]} == awaited
+    assert {
+        engine.variables.names[n] for n in engine.scorer.pending.of(engine.entities.used())[0]["variable"]
+    } == awaited
     assert notice in caplog.text
     assert bool(caplog.text) == bool(notice)
 

@@ -27,6 +27,10 @@ NOW = micros(10_000)
         pytest.param([52.5, 193.6, 52.5], np.inf, [0, 0], id="glitch"),
         pytest.param([52.5, 193.6], 100, [0], id="glitch past the rate limit, before it is contradicted"),
         pytest.param([52.5, 0, 52.5, 53], np.inf, [0, 0, 0.5], id="dropout"),
+        pytest.param([0, 0, 5, 0], np.inf, [0, 5, 0], id="the day's only shower, then midnight"),
+        pytest.param([2, 0, 3], np.inf, [0, 3], id="a reset, then more than before"),
+        pytest.param([1, 8, 2], np.inf, [7, 2], id="a storm across midnight"),
+        pytest.param([500, 0, 600], 200, [0, 100], id="a dropout, since a reset would break the rate limit"),
         pytest.param([5.3, 4.8, 5.0], np.inf, [0, 0.2], id="a rolling total slips"),
     ],
 )

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
+import torch
 
 from helpers import checked, make_settings, micros, record
 from offbeat import Engine, Intake, Pipeline, TrainedModel, training
@@ -11,7 +12,7 @@ from offbeat.backtest import replay
 from offbeat.demo import ward
 from offbeat.durations import DAY
 from offbeat.evidence import Evidence
-from offbeat.history import LOGGED, History
+from offbeat.history import ARCHIVED, LOGGED, History
 from offbeat.learning import jobs, state
 from offbeat.learning.jobs import Outcome, Trial
 from offbeat.learning.learner import CANDIDATE, IN_TRAINING, Learner
@@ -60,8 +61,11 @@ def test_cold_start_serves_the_baseline_until_a_model_has_earned_its_place():
 def test_only_a_model_born_from_the_stream_is_trained_afresh_as_its_data_doubles(ward_model):
     history = History.of(checked(WARD, SETTINGS), SETTINGS)
     history.row_cycle = np.arange(len(history.row_cycle)) % 100
-    born = replace(ward_model, encoder=replace(ward_model.encoder, experience=history.origins() / 3))
-    assert [jobs._outgrown(born, history, cycle) for cycle in (40, 99)] == [True, False]
+    young, grown = (
+        replace(ward_model, encoder=replace(ward_model.encoder, experience=share * history.origins()))
+        for share in (0.33, 0.99)
+    )
+    assert (jobs._outgrown(young, history, 40), jobs._outgrown(grown, history, 99)) == (True, False)
     assert not jobs._outgrown(ward_model, history, 40)
 
 
@@ -132,6 +136,73 @@ def test_a_promoted_model_that_does_worse_is_rolled_back(ward_model):
     fed(pipeline, DAYS[1])
     assert decisions(pipeline)[-1] == ("rolled back", bad.version)
     assert pipeline.engine.forecaster.name == ward_model.version
+
+
+def test_a_rollback_that_is_due_happens_though_training_would_fail(ward_model, monkeypatch):
+    pipeline, bad = Pipeline(SETTINGS, ward_model), spoiled(ward_model, 3.0)
+    promote(pipeline, bad, DAYS[0])
+    monkeypatch.setattr(training, "fit", lambda *arguments: 1 / 0)
+    assert decisions(fed(pipeline, DAYS[1]))[-1] == ("rolled back", bad.version)
+
+
+def test_an_equally_good_candidate_is_seldom_promoted(ward_model):
+    """Each pair is the same model, with two draws of the same noise on its weights."""
+
+    def shaken(seed):
+        network, noise = copy.deepcopy(ward_model.network), torch.Generator().manual_seed(seed)
+        network.head.query.weight.data += 0.02 * torch.randn(network.head.query.weight.shape, generator=noise)
+        return replace(ward_model, network=network)
+
+    pipeline, promotions = Pipeline(SETTINGS, ward_model), 0
+    for seed, day in enumerate(DAYS):
+        pipeline.apply(checked(day, SETTINGS), day["time"].dt.epoch("us").max())
+        job = pipeline.learner.next_job()
+        history = History(job.log, Variables({}, 10, job.variables), SETTINGS.forecast)
+        for pair in range(10 * seed, 10 * seed + 10, 2):
+            trial = jobs._Judge(history, job, shaken(pair)).trial(shaken(pair + 1))
+            promotions += Outcome(trial).promotes
+        pipeline.learner.finish(job, Outcome())
+    assert promotions <= 3  # of 30
+
+
+def test_evidence_for_promotion_adds_up_over_runs_and_a_gain_of_nothing_is_none():
+    record, outcomes = (0, 0), []
+    for _ in range(3):
+        outcomes.append(Outcome(Trial(0.013, 0.01, 0.8, 0.9), earlier=record))
+        record = outcomes[-1].record
+    assert [outcome.promotes for outcome in outcomes] == [False, False, True]
+    assert not Outcome(Trial(1e-5, 1e-7, 0.8, 0.8)).promotes
+
+
+@pytest.mark.parametrize("restarted_while_pinned", [False, True])
+def test_a_given_model_serves_again_after_the_baseline_was_pinned_and_unpinned(ward_model, restarted_while_pinned):
+    learner = Learner(SETTINGS)
+    learner.give(ward_model)
+    learner.pin("baseline")
+    if restarted_while_pinned:
+        learner.give(ward_model)
+    learner.unpin()
+    assert (learner.catalogue.serving, learner.catalogue.given) == ("baseline", None)  # so a worker sends it again
+    learner.give(ward_model)
+    assert learner.catalogue.serving == ward_model.version
+
+
+def test_an_archive_beside_live_data_starts_a_run_and_is_never_taken_for_recent():
+    pipeline = fed(Pipeline(SETTINGS), DAYS[5][:400])
+    assert CANDIDATE not in pipeline.learner.models
+    archive = pl.concat(DAYS[3:5]).filter(pl.col("entity").is_in(pipeline.engine.entities.names))
+    pipeline.feed(archive.with_columns(pl.col("time").dt.offset_by("-30d")), DAYS[5]["time"].dt.epoch("us")[400])
+    assert pipeline.archived == len(archive) == (pipeline.learner.replay.rows()["cycle"] == ARCHIVED).sum()
+    assert TrainedModel.from_bytes(pipeline.learner.models[CANDIDATE]).encoder.experience > 200
+
+
+def test_a_flood_from_one_entity_pushes_no_other_out_of_the_replay_store():
+    store = Replay(make_settings("1h", ["1h"], learning={"replay_readings": 10_000}), Variables({}, 1, ["x"]))
+    for cycle, (entity, size) in enumerate([*((entity, 1000) for entity in range(5)), *[(99, 9000)] * 3]):
+        rows = np.zeros(size, LOGGED)
+        rows["entity"], rows["time"], rows["cycle"] = entity, (9000 * cycle + np.arange(size)) * DAY // 288, cycle
+        store.add(rows)
+    assert np.unique(store.rows()["entity"], return_counts=True)[1].tolist() == [1000] * 5 + [3000]
 
 
 def test_versions_are_bounded_and_can_be_pinned_and_rolled_back(ward_model):

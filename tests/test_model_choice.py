@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from helpers import checked, make_settings
-from offbeat import Pipeline, TrainedModel
+from offbeat import Pipeline, TrainedModel, UsageError
 from offbeat.demo import ward
 from offbeat.history import History
 from offbeat.learning import jobs
@@ -74,8 +74,10 @@ def test_the_settings_offer_every_backbone():
     ],
 )
 def test_a_mistake_shows_at_the_start_and_not_at_the_first_training_run(model, cause):
-    with pytest.raises(ModelError, match=cause):
+    with pytest.raises(UsageError, match=cause):
         Pipeline(make_settings(model=model))
+    with pytest.raises(UsageError, match=cause):
+        train(History.of(checked(READINGS, make_settings()), make_settings()), make_settings(model=model))
 
 
 @pytest.mark.parametrize("experience", [1, 10**6], ids=["outgrown", "fine-tuned"])

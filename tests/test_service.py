@@ -65,7 +65,7 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
         "missing_field": json.dumps({"entity": MARKER, "value": 1}).encode(),
         "bad_time": record(0, 1, entity=MARKER, time="noon"),
         "too_large": record(0, 1, entity=MARKER, padding="x" * 1_000_000),
-        "too_late": record(-100, 1, entity=MARKER),
+        "clock_jump": record(100, 1, entity=MARKER),
     }
     good = [record(hour, 80, entity=MARKER) for hour in range(len(bad) + 2)]
     mixed = [one for pair in zip(good, [*bad.values(), record(0, float("nan"))], strict=False) for one in pair]
@@ -80,7 +80,7 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
     }
     assert letters.keys() == bad.keys()
     assert letters["bad_json"].value == bad["bad_json"]
-    assert dict(letters["too_late"].headers)["offbeat.topic"].decode() == deployment.kafka.input
+    assert dict(letters["clock_jump"].headers)["offbeat.topic"].decode() == deployment.kafka.input
     eventually(lambda: worker.metric("consumer_lag") == 0, "the lag to clear")
     eventually(lambda: deployment.committed(4) == len(readings) + len(mixed) + 1, "offsets to pass the bad records")
     assert MARKER not in worker.get("/metrics").text

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from helpers import checked, frame, make_settings
+from helpers import at, checked, frame, make_settings
 from offbeat import Pipeline
 from offbeat.backtest import replay
 from offbeat.demo import ward
@@ -68,8 +68,9 @@ def test_chances_are_calibrated():
     assert raw < -0.02 < calibrated
 
 
-def test_a_variable_that_never_moves_stays_exact():
+def test_a_variable_that_never_moves_is_exact_once_that_is_clear():
     settings = make_settings(learning={"fine_tune": False})
     readings = checked(frame([("a", hour, "still", 0) for hour in range(30)]), settings)
     table = pl.concat(replay(Pipeline(settings), readings))
-    assert table.select("value", "lower", "upper").unique().rows() == [(0, 0, 0)]
+    assert table["upper"][0] > 0
+    assert table.filter(pl.col("origin") >= at(12)).select("value", "lower", "upper").unique().rows() == [(0, 0, 0)]

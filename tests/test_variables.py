@@ -148,6 +148,23 @@ def test_one_wild_value_wrecks_no_scaler_and_no_model():
     np.testing.assert_allclose(served.answers.value, expected.answers.value, rtol=0.02)
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "reason"),
+    [
+        *((name, 0, "no_signal") for name in ("MAP", "NIMAP", "SpO2", "SysBP", "DiasABP", "Temp")),
+        *((name, code, "missing_value") for name in ("HR", "SaO2", "GCS", "K") for code in (-100, -999, -99.9)),
+        *((name, 0, None) for name in ("HR", "RespRate", "Urine")),
+    ],
+)
+def test_a_probe_that_has_come_off_is_no_signal_and_a_heart_that_has_stopped_is_a_reading(variable, value, reason):
+    pipeline = Pipeline(
+        make_settings(preset="icu", alerts={"low": {"variable": variable, "below": 20, "within": "1h"}})
+    )
+    pipeline.feed([record(0, value, variable)], micros(0))
+    assert (pipeline.skipped, pipeline.rejected) == ({reason: 1} if reason else {}, {})
+    assert len(pipeline.news) == (reason is None)
+
+
 def test_twelve_dry_hours_forecast_as_rain_score_badly():
     pipeline = Pipeline(make_settings(horizons=["1h"], variables={"rain": {"kind": "amount"}}).without_learning())
     pipeline.feed([record(hour, 20 * (hour < 24), "rain") for hour in range(24)], micros(24))
@@ -155,4 +172,4 @@ def test_twelve_dry_hours_forecast_as_rain_score_badly():
     pipeline.feed([record(hour, 0, "rain") for hour in range(24, 36)], micros(36))
     tally = pipeline.scoreboard.overall("rain")
     assert tally.error - wet > 50
-    assert tally.relative_mae > 1
+    assert tally.naive_error == 20 * 23  # of always saying none

@@ -18,32 +18,28 @@ COLUMNS |= {"retract": pl.Boolean, "close": pl.Boolean}
 
 
 def naive_windows(rows, lookback=24 * HOUR):
-    """Rebuilds each entity's whole window after every row, with dictionaries and no cleverness."""
-    windows, clocks, closed = {}, {}, {}
+    """Keeps everything in dictionaries, with no cleverness, and takes each entity's window at the end."""
+    kept, closed, windows = {}, {}, {}
     for entity, time, variable, value, retract, close in rows:
-        cells = windows.setdefault(entity, {})
+        cells = kept.setdefault(entity, {})
         if close:
             closed[entity] = max(closed.get(entity, time), time)
-            windows[entity] = {key: kept for key, kept in cells.items() if key[1] > time}
-        elif time <= closed.get(entity, 0):
-            continue
+            kept[entity] = {key: own for key, own in cells.items() if key[1] > time}
         elif retract:
             cells.pop((variable, time), None)
-        else:
+        elif time > closed.get(entity, 0):
             cells[variable, time] = value
-            clocks[entity] = max(clocks.get(entity, time), time)
-            old = {key for key in cells if key[1] <= clocks[entity] - lookback}
-            old -= {max((key for key in old if key[0] == "height"), default=None)}
             newest = {(name, when // MINUTE): when for name, when in sorted(cells)}
-            windows[entity] = {
-                (name, when): kept
-                for (name, when), kept in cells.items()
-                if (name, when) not in old and (newest[name, when // MINUTE] == when or (name == "rain" and kept))
+            kept[entity] = {
+                (name, when): own
+                for (name, when), own in cells.items()
+                if newest[name, when // MINUTE] == when or (name == "rain" and own)
             }
-    return {
-        entity: {(name, (when - T0) / HOUR): value for (name, when), value in cells.items()}
-        for entity, cells in windows.items()
-    }
+    for entity, cells in kept.items():
+        old = {key for key in cells if key[1] <= max(when for _, when in cells) - lookback}
+        old -= {max((key for key in old if key[0] == "height"), default=None)}
+        windows[entity] = {(key[0], (key[1] - T0) / HOUR): own for key, own in cells.items() if key not in old}
+    return windows
 
 
 def random_stream(rng, size):

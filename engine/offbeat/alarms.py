@@ -21,7 +21,7 @@ from offbeat.variables import COUNTER, STATIC, Variables
 from offbeat_connectors.readings import CLOSE, SET
 from offbeat_models.compiled import compiled
 
-CLEAR_READINGS = 4  # in a row, to end an alert that a reading has borne out, unless they take longer than `within`
+CLEAR_READINGS = 4  # in a row, to end an alert that a reading has borne out, unless they take over twice `within`
 # One rule's view of one entity. Times are event times.
 WATCH = np.dtype(
     [
@@ -81,7 +81,7 @@ class Alarms:
         table["likely"][slots[likely]] = origins[likely]
         crossed = np.where(own["crossed"] >= own["start"], own["crossed"], NEVER)
         settling = origins - rule.within // LEADS < np.maximum(crossed, own["likely"])
-        settling |= (run > -CLEAR_READINGS) & (origins - rule.within < crossed)
+        settling |= (run > -CLEAR_READINGS) & (origins - 2 * rule.within < crossed)
         now: Flags = present & (fact | likely | (was & (settling | (chances >= rule.clears_at))))
         for place in np.flatnonzero(now != was).tolist():
             slot, origin = int(slots[place]), int(origins[place])

@@ -13,7 +13,7 @@ from offbeat_models.compiled import compiled
 NORMAL_SCORES = np.array([NormalDist().inv_cdf(level) for level in QUANTILES])
 # Before a series has moved, it is guessed to move by this share of its size in an hour. Zero may be no special
 # value, as in °C, so a size is at least LEAST_SIZE, or a tenth of a declared range if that is less.
-GUESSED_SHARE, LEAST_SIZE = 0.15, 10.0
+GUESSED_SHARE, LEAST_SIZE = 0.15, 15.0
 GUESSED_READINGS = 8  # after which the guess counts for nothing
 
 

@@ -293,6 +293,7 @@ class Engine:
             applied.archived += int((past & (changes["action"] == SET)).sum())
             changes = changes.compress(~past)
         self._write(changes, applied)
+        self._owe_for_statics(changes.compress(changes["time"] <= changes["clock"] - self.settings.forecast.lookback))
         for slot in verdict.shaken:
             if self.clocks.rewind(slot, self.store.newest(slot)):
                 self.scorer.withdraw(np.array([slot]))
@@ -300,6 +301,15 @@ class Engine:
             self.note_read(changes["variable"][changes["action"] == SET])
             self.recount_alerts(self.alarms.see(changes))
         return verdict.postponed
+
+    def _owe_for_statics(self, old: Records) -> None:
+        """Of changes dated before the look-back, those that the window has taken are owed a forecast."""
+        table = self.entities.table
+        for slot in np.unique(old["slot"]).tolist() if len(old) else ():
+            sent = set(old.compress(old["slot"] == slot)[["time", "variable"]].tolist())
+            taken = not sent.isdisjoint(self.windows(np.array([slot])).cells[["time", "variable"]].tolist())
+            if taken and table["waiting"][slot] == NEVER:
+                table["waiting"][slot] = self.ticker.last
 
     def _write(self, everything: Records, applied: Applied) -> None:
         for pausing, changes in _rounds(everything, self.scorer.pauses(everything)):

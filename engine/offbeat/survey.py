@@ -61,8 +61,7 @@ class Survey:
         variables = self.history.variables
         number = variables.names.index(name)
         (values, entity), moves = self._values[number], self._moves[self._variable == number]
-        # The bulk leaves out at least one value at each end, so that one wild reading cannot set a scale.
-        tail = min(max(0.002, 1.5 / len(values)), 0.5)
+        tail = _tail(values)
         rare = max(float(np.clip(FAMILIAR_ORIGINS / self.history.origins(), *FAMILIAR_TAILS)), tail)
         tails = np.array([tail, rare, max(rare / SEEN_SHARE, tail)])
         centre, *ends = np.quantile(values, [0.5, *tails, *(1 - tails)], method="nearest").tolist()
@@ -107,13 +106,14 @@ class Survey:
             if not len(cells):
                 continue
             values, entity = history.quantity[cells], entities[cells]
-            level, count = _means(entity, values, len(lasting))
+            bulk = values.clip(*np.quantile(values, [tail := _tail(values), 1 - tail], method="nearest"))
+            level, count = _means(entity, bulk, len(lasting))
             present = count > 0
             weight = _within(count / lasting, present, DENSITY_LEAD)
             if not turn[number]:
                 same = entity[1:] == entity[:-1]
-                move, pairs = _means(entity[1:][same], abs(np.diff(values))[same], len(lasting))
-                distance, _ = _means(entity, abs(values - np.median(level[present])), len(lasting))
+                move, pairs = _means(entity[1:][same], abs(np.diff(bulk))[same], len(lasting))
+                distance, _ = _means(entity, abs(bulk - np.median(level[present])), len(lasting))
                 # Squared, so that the further out an entity is, the less it pulls.
                 weight *= (
                     np.minimum(_within(move, pairs > 0, MOVE_LEAD), _within(distance, present, DISTANCE_LEAD)) ** 2
@@ -122,6 +122,11 @@ class Survey:
                 self._odd[number], kept = weight, rng.random(len(cells)) < weight[entity]
                 values, entity = values[kept], entity[kept]
             self._values[number] = values, entity
+
+
+def _tail(values: Floats) -> float:
+    """The share that the bulk leaves out at each end: at least one value, so that no wild reading sets a scale."""
+    return min(max(0.002, 1.5 / len(values)), 0.5)
 
 
 def _means(entity: Ints, values: Floats, entities: int = 0) -> tuple[Floats, Ints]:

@@ -22,7 +22,9 @@ FILE_NAME = "model.safetensors"
 
 def _stated(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """Leaves out what a stored model may lack, so that one keeps its bytes, and so its version."""
-    return {name: own for name, own in fields if own is not None or name not in ("familiar", "seen", "cadence", "timescale")}
+    return {
+        name: own for name, own in fields if own is not None or name not in ("familiar", "seen", "cadence", "timescale")
+    }
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def weighted(entity: Ints, weights: dict[int, float]) -> Floats:
 
 @compiled
 def review(records: Records, keys: Ints, error: Floats, worst: Floats, missed: Flags, miss_rate: float) -> Floats:
-    """Adds each score to its RECORD, which it takes over if another key has it. `worst` is of any blend's errors.
+    """Adds each score to its RECORD, which it takes over if another key has it. `worst` is the measure of its losses.
 
     Gives, per score: how far its entity's misses are to be trusted, from 0 to 1; its entity's usual error, from a
     geometric mean, which a fault code moves little; and the factor that frees its losses of their unit.

@@ -78,7 +78,9 @@ class Tuner:
             flat[column][touched] = (flat[column][touched].T * np.exp(-count / memory)).T + added
 
         losses = abs(miss[:, None] - workings["experts"] @ BLENDS.T)
-        worst, miss_rate = losses.max(axis=1), 1 - self._forecast.interval
+        # With the interval in the measure, blends that differ by a trifle do not count as if that were all the error.
+        worst = losses.max(axis=1) + (workings["below"].astype(float) + workings["above"]) / 2
+        miss_rate = 1 - self._forecast.interval
         trust, usual_error, factor = review(self.records, self._keys(rows), abs(miss), worst, ~covered, miss_rate)
         losses *= (weight * factor)[:, None]
         order = np.argsort(group, kind="stable")
@@ -154,9 +156,9 @@ def _median_error(histograms: Floats) -> Floats:
 
 
 def from_format_1(stored: Records) -> Records:
-    """Its losses were in each variable's unit, and gave the usual error too."""
+    """Its losses were in each variable's unit, and gave the usual error too. Today that is about a third."""
     sums = upgraded(stored, SUMS)
     error = stored["losses"].min(axis=-1) / stored["count"].clip(1e-300)
-    sums["losses"] /= np.where(error > 0, error, stored["losses"].max(axis=-1).clip(1e-300))[..., None]
+    sums["losses"] /= 3 * np.where(error > 0, error, stored["losses"].max(axis=-1).clip(1e-300))[..., None]
     np.put_along_axis(sums["errors"], np.searchsorted(ERROR_EDGES, error)[..., None], stored["count"][..., None], -1)
     return sums
