@@ -52,7 +52,10 @@ def test_everything_stored_by_any_release_opens_whole(folder):
     for name, forecast in expected["models"].items():
         engine = Engine(settings, Forecaster(settings, TrainedModel.load(folder / name)))
         assert engine.apply([batch]).accepted == expected["readings"]
-        assert numbers(engine) == pytest.approx(forecast, rel=1e-4)
+        every = 1 if len(engine.forecaster.model.network.quantiles) > 1 else 3  # or its interval is the baseline's
+        assert numbers(engine)[::every] == pytest.approx(forecast[::every], rel=1e-4)
+        stored = (folder / name / "model.safetensors").read_bytes()
+        assert engine.forecaster.name == TrainedModel.version_of(stored)
 
     learner = state.load(joined(folder / "learner"), settings)
     assert (learner.catalogue.serving, learner.catalogue.pinned) == (expected["version"], True)
@@ -92,7 +95,7 @@ def test_newer_formats_are_refused_by_name(monkeypatch):
     with pytest.raises(StateError, match=f"{release.catalogue.serving}.*upgrade"):
         state.load(joined(folder / "learner"), settings)
     monkeypatch.setattr(packing, "FORMAT", 0)
-    with pytest.raises(StateError, match=r"snapshot has format 1.*upgrade"):
+    with pytest.raises(StateError, match=r"snapshot has format 2.*upgrade"):
         snapshot.load(joined(folder / "snapshot"), settings)
     monkeypatch.setattr(journal, "FORMAT", 0)
     with pytest.raises(StateError, match=r"journal record 7.*upgrade"):

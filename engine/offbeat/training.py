@@ -47,7 +47,7 @@ RECENT_CYCLES = 7
 FADING = 1.5  # with a full store, the share of experience that it holds settles at 1 - 1 / FADING
 SCALER_PACE = 0.05  # the most that a scaler moves towards the replay store's in one run
 NEW_VARIABLE_READINGS = 50
-AVERAGING = 0.8  # the share of the running average that each run leaves in place
+AVERAGING = 0.6  # the share of the running average that each run leaves in place
 
 
 def check_model(settings: Settings) -> None:

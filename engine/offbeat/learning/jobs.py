@@ -18,7 +18,7 @@ from offbeat.trained import TrainedModel
 from offbeat.variables import Variables
 from offbeat_models import ModelError
 
-TRIAL_WINDOWS = 512
+TRIAL_WINDOWS = 1024
 TRIAL_CELLS = 1_000_000
 MIN_GROUPS = 8  # separate stretches of an entity's time, below which a trial decides nothing
 INTERVAL_WEIGHT = 0.1  # of the interval score, which is about six times the absolute error

@@ -31,7 +31,7 @@ def dump_in_place(learner: Learner, offset: int, term: int) -> Pieces:
         "kinds": learner.variables.kind,
         "log": learner.replay.rows(),
         "sums": learner.tuner.sums,
-        "records": learner.tuner.records,
+        "records": learner.tuner.records.compress(learner.tuner.records["count"] > 0),
     }
     return pack_in_place("learner", header, arrays | {f"model_{name}": data for name, data in learner.models.items()})
 
@@ -43,7 +43,8 @@ def load(data: bytes, settings: Settings) -> Learner:
     learner.replay.add(arrays["log"])
     if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
         learner.tuner.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
-        learner.tuner.records = arrays.get("records", learner.tuner.records)
+        if "records" in arrays:
+            learner.tuner.records[arrays["records"]["key"] % len(learner.tuner.records)] = arrays["records"]
     else:
         log.info("forecast.horizons or interval changed: blend weights, calibration and error monitors start again")
         for watch in learner.drift.watches.values():

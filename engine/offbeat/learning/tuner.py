@@ -3,7 +3,7 @@
 Everything rests on decayed sums of quantities that do not depend on the tuning in force when a forecast was made.
 So feedback may come a horizon late, in batches of any size, without the tuning overshooting.
 
-No sum is in a variable's unit. A score's losses are measured by its own entity's usual ones, and the rest are counts.
+No sum is in a variable's unit. Losses are shares of the mean, as `standings` bounds them, and the rest are counts.
 """
 
 import zlib
@@ -78,10 +78,11 @@ class Tuner:
             flat[column][touched] = (flat[column][touched].T * np.exp(-count / memory)).T + added
 
         losses = abs(miss[:, None] - workings["experts"] @ BLENDS.T)
-        # With the interval in the measure, blends that differ by a trifle do not count as if that were all the error.
+        # With the interval in the measure of a loss, a variable that mostly repeats has one too.
         worst = losses.max(axis=1) + (workings["below"].astype(float) + workings["above"]) / 2
         miss_rate = 1 - self._forecast.interval
-        trust, usual_error, factor = review(self.records, self._keys(rows), abs(miss), worst, ~covered, miss_rate)
+        whose = rows["entity"], self._kinds(rows)
+        trust, usual_error, factor = review(self.records, *whose, abs(miss), worst, ~covered, miss_rate)
         losses *= (weight * factor)[:, None]
         order = np.argsort(group, kind="stable")
         accumulate("losses", np.add.reduceat(losses[order], sizes.cumsum() - sizes), BLEND_MEMORY)
@@ -110,12 +111,12 @@ class Tuner:
         self._tuning = self._tuning or self._solve()
         return self._tuning
 
-    def _keys(self, rows: Records) -> Ints:
-        """Of each score's entity, variable and horizon. Variables go by name, since their numbers can change."""
+    def _kinds(self, rows: Records) -> Ints:
+        """A number for each score's variable and horizon. Variables go by name, since their numbers can change."""
         numbers, place = np.unique(rows["variable"], return_inverse=True)
         names = np.array([zlib.crc32(self._variables.names[number].encode()) for number in numbers.tolist()])
-        keys: Ints = rows["entity"] + names[place] * 101 + rows["horizon"]
-        return keys
+        kinds: Ints = names[place] * 101 + rows["horizon"]
+        return kinds
 
     def _solve(self) -> Tuning:
         sums = self.sums[: len(self._variables)]
