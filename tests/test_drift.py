@@ -82,7 +82,7 @@ def test_a_nan_does_not_deafen_a_monitor():
     values = abs(NOISE) * (1 + LATER)
     values[5000] = np.nan
     ones = np.ones(len(values))
-    shift = Monitor(Blocks(), positive=True, span=0).add(np.arange(len(values)), ones, ones, values, ones)
+    shift = Monitor(Blocks(), positive=True, span=0).add(np.arange(len(values)), ones.astype(int), ones, values, ones)
     assert shift.after / shift.before == pytest.approx(2, rel=0.15)
 
 

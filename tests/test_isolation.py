@@ -74,8 +74,5 @@ def test_one_entity_cannot_harm_the_others(ward_model, modelled, seed, style):
     model = ward_model if modelled else None
     found = others_fare(pl.concat([OTHERS, hostile(style, np.random.default_rng(seed))]), model)
     expected = undisturbed(model and model.to_bytes())
-    print(
-        style, modelled, (found["error"] / expected["error"]).to_list(), (found["width"] / expected["width"]).to_list()
-    )
     assert found["error"].to_list() == pytest.approx(expected["error"].to_list(), rel=0.05)
     assert found["width"].to_list() == pytest.approx(expected["width"].to_list(), rel=0.15)

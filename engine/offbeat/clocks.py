@@ -316,7 +316,7 @@ def _in_runs(rows: Records, table: Records) -> Flags:
 def _enter(entity: Record, row: Record, past: bool, lookback: int, change: Record) -> None:
     """Fills in the change that an accepted row makes."""
     time, arrival, before = row["time"], row["arrival"], entity["clock"]
-    # A static variable's old reading is mostly out of date. If the window does take it, the Engine sees to the forecast.
+    # A static variable's old reading is mostly out of date. If the window takes it, the Engine owes a forecast.
     if not past and not (row["action"] == SET and entity["support"] and time <= before - lookback):
         if row["action"] == SET and (time > before or entity["support"] == 0):
             if entity["support"] and time - before <= lookback:

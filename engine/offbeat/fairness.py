@@ -3,6 +3,7 @@
 import numpy as np
 
 from offbeat.arrays import Floats, Ints
+from offbeat_models.compiled import compiled
 
 QUORUM = 4  # entities. Among fewer, nothing tells which is the odd one out.
 ODD_ONE_IN = 20  # besides the first, this many entities may have one more among them that stands out
@@ -23,13 +24,17 @@ def shares_within(sizes: Floats, limit: float) -> Floats:
     return shares
 
 
-def pooled_means(sums: Floats) -> Floats:
-    """From a row per entity, of a count and then sums. The highest and lowest means count as the next ones do."""
-    counts, odd = sums[:, 0], 1 + len(sums) // ODD_ONE_IN
-    means, weights = sums[:, 1:] / counts[:, None], counts.clip(max=limit_of(counts, FAIR_LEAD))
-    ranked = np.sort(means, axis=0)
-    pooled: Floats = weights @ means.clip(ranked[odd], ranked[-1 - odd]) / weights.sum()
-    return pooled
+@compiled
+def pooled_mean(counts: Floats, sums: Floats) -> float:
+    """From a count and a sum per entity. The largest counts, and the highest and lowest means, count as the next do."""
+    if len(counts) < QUORUM:
+        return float(sums.sum() / counts.sum())
+    odd, means = 1 + len(counts) // ODD_ONE_IN, sums / counts
+    ranked, most, total, weights = np.sort(means), FAIR_LEAD * np.sort(counts)[-1 - odd], 0.0, 0.0
+    for i in range(len(counts)):
+        total += min(counts[i], most) * min(max(means[i], ranked[odd]), ranked[-1 - odd])
+        weights += min(counts[i], most)
+    return total / weights
 
 
 def fair_weights(entity: Ints, amounts: Floats, lead: float = FAIR_LEAD) -> Floats:

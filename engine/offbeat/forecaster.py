@@ -202,12 +202,18 @@ def _blend(
     return answers
 
 
+@compiled
 def chance_above(quantiles: Floats, threshold: Floats) -> Floats:
     """Read off the quantiles, linearly between the two either side. Beyond the grid, half of the tail."""
-    under = (quantiles <= threshold[:, None]).sum(axis=1)
-    first = (under - 1).clip(0, len(QUANTILES) - 2)
-    low, high = np.take_along_axis(quantiles, first[:, None] + [0, 1], 1).T
-    level = _LEVELS[first] + np.diff(_LEVELS)[first] * (threshold - low) / np.where(high > low, high - low, 1)
-    level = np.select([under == 0, under == len(QUANTILES)], [_LEVELS[0] / 2, (1 + _LEVELS[-1]) / 2], level)
-    chance: Floats = np.where(np.isnan(low), np.nan, 1 - level)
+    chance = np.empty(len(threshold))
+    for q in range(len(threshold)):
+        own, under = quantiles[q], 0
+        for k in range(len(own)):
+            under += own[k] <= threshold[q]
+        if under in (0, len(own)):
+            level = (1 + _LEVELS[-1]) / 2 if under else _LEVELS[0] / 2
+        else:
+            share = (threshold[q] - own[under - 1]) / (own[under] - own[under - 1])
+            level = _LEVELS[under - 1] + share * (_LEVELS[under] - _LEVELS[under - 1])
+        chance[q] = np.nan if np.isnan(own[0]) else 1 - level
     return chance

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from offbeat.arrays import Floats, Ints
-from offbeat.fairness import QUORUM, pooled_means
+from offbeat.fairness import QUORUM, pooled_mean
+from offbeat_models.compiled import compiled
 
 BLOCK = 50  # observations
 RECENT = 10  # blocks that are compared with the rest
@@ -38,8 +39,9 @@ class Blocks:
     squares: list[float] = field(default_factory=list)  # each block's mean square
     times: list[int] = field(default_factory=list)
     scale_from: int = WARM_UP  # how many of the first blocks set the scale
-    partial: tuple[float, float, float, int] = (0, 0, 0, 0)  # count, sum, squares and first time of the open block
-    parts: dict[int, tuple[float, float, float]] = field(default_factory=dict)  # the same sums, by entity
+    # The open block: its first time, and each entity's count, sum and squares.
+    opened: int = 0
+    parts: dict[int, list[float]] = field(default_factory=dict)
 
 
 class Monitor:
@@ -50,25 +52,20 @@ class Monitor:
 
     def add(self, time: Ints, entity: Ints, count: Floats, total: Floats, squares: Floats) -> Shift | None:
         """Sums of observations, in order. Stops at a shift."""
-        usable, parts = np.isfinite(total) & np.isfinite(squares) & (count > 0), self.blocks.parts
-        held, summed, squared, first = self.blocks.partial
-        columns = (column[usable].tolist() for column in (time, entity, count, total, squares))
-        for when, key, more, more_summed, more_squared in zip(*columns, strict=True):
-            # A block waits for enough entities to outvote one, unless the same ones are coming round again.
-            if held >= BLOCK and abs(when - first) >= self._span and (len(parts) > QUORUM or key in parts):
-                crowded = len(parts) >= QUORUM
-                mean, square = (
-                    pooled_means(np.array(list(parts.values()))) if crowded else (summed / held, squared / held)
-                )
-                held = summed = squared = 0
-                parts.clear()
-                if shift := self._close(float(mean), float(square), first):
-                    self.blocks.partial = 0, 0, 0, 0
-                    return shift
-            first, own = first if held else when, parts.get(key, (0, 0, 0))
-            held, summed, squared = held + more, summed + more_summed, squared + more_squared
-            parts[key] = own[0] + more, own[1] + more_summed, own[2] + more_squared
-        self.blocks.partial = held, summed, squared, first
+        usable, blocks = np.isfinite(total) & np.isfinite(squares) & (count > 0), self.blocks
+        keys, number = np.unique(np.append(np.fromiter(blocks.parts, np.int64), entity[usable]), return_inverse=True)
+        carried, parts = number[: len(blocks.parts)], np.zeros((3, len(keys)))
+        parts[:, carried] = np.reshape(list(blocks.parts.values()), (-1, 3)).T
+        rows = time[usable], number[len(carried) :], np.stack([count, total, squares], axis=1)[usable].astype(float)
+        firsts, means, present = _cut_blocks(*rows, parts, carried, blocks.opened, self._span)
+        blocks.opened, blocks.parts = (
+            int(firsts[-1]),
+            dict(zip(keys[present].tolist(), parts.T[present].tolist(), strict=True)),
+        )
+        for first, (mean, square) in zip(firsts.tolist(), means.tolist(), strict=False):
+            if shift := self._close(mean, square, first):
+                blocks.parts = {}
+                return shift
         return None
 
     def recent(self) -> float | None:
@@ -132,3 +129,35 @@ class Monitor:
             return None
         onset = count + int(np.argmax(np.cumsum(np.where(moved[count:], 1, -1)[::-1])[::-1]))
         return Shift(self.blocks.times[onset], float(means[:count].mean()), float(np.median(means[-RECENT:])))
+
+
+@compiled
+def _cut_blocks(
+    time: Ints, entity: Ints, sums: Floats, parts: Floats, carried: Ints, opened: int, span: int
+) -> tuple[Ints, Floats, Ints]:
+    """Adds rows to the open block's `parts` (3, entities), which are those of the `carried` entities so far.
+
+    Gives each block's first time, the open one's last; each closed one's mean and mean square; and the open one's entities.
+    """
+    firsts, means = np.full(len(time) + 1, opened), np.empty((len(time), 2))
+    present, size, closed, held = np.empty(parts.shape[1], np.int64), 0, 0, parts[0].sum()
+    for own in carried:
+        present[size], size = own, size + 1
+    for i in range(len(time)):
+        own = entity[i]
+        # A block waits for enough entities to outvote one, unless the same ones are coming round again.
+        if held >= BLOCK and abs(time[i] - firsts[closed]) >= span and (size > QUORUM or parts[0, own] > 0):
+            counts = parts[0][present[:size]]
+            for k in range(2):
+                means[closed, k] = pooled_mean(counts, parts[k + 1][present[:size]])
+            for done in present[:size]:
+                parts[0, done] = parts[1, done] = parts[2, done] = 0
+            size, closed, held = 0, closed + 1, 0.0
+        if not size:
+            firsts[closed] = time[i]
+        if not parts[0, own]:
+            present[size], size = own, size + 1
+        for k in range(3):
+            parts[k, own] += sums[i, k]
+        held += sums[i, 0]
+    return firsts[: closed + 1], means[:closed], present[:size]

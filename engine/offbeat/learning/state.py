@@ -1,6 +1,7 @@
 """The Learner's state and its releases, as bytes."""
 
 import logging
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -39,7 +40,10 @@ def dump_in_place(learner: Learner, offset: int, term: int) -> Pieces:
 def load(data: bytes, settings: Settings) -> Learner:
     """What changed settings have outdated is left out, with a notice."""
     header, arrays = unpack(data, "learner")
-    learner = Learner(settings, msgspec.json.decode(arrays["progress"].tobytes(), type=Progress), header["variables"])
+    progress = msgspec.json.decode(arrays["progress"].tobytes())
+    if header["format"] == 1:
+        _progress_from_format_1(progress)
+    learner = Learner(settings, msgspec.convert(progress, Progress, str_keys=True), header["variables"])
     learner.replay.add(arrays["log"])
     if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
         learner.tuner.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
@@ -55,10 +59,17 @@ def load(data: bytes, settings: Settings) -> Learner:
         learner.tuner.sums[number : number + 1] = 0
         learner.news += learner.drift.forget(name, learner.progress.time)
     learner.models = {name: arrays[f"model_{name}"].tobytes() for name in header["models"]}
-    if header["format"] == 1 and learner.catalogue.serving == BASELINE:  # its pins did not set a given model aside
-        learner.catalogue.given = None
     learner.drop_misfits()
     return learner
+
+
+def _progress_from_format_1(progress: dict[str, Any]) -> None:
+    for watch in progress["watches"].values():
+        for blocks in watch["blocks"].values():  # the open one did not tell entities apart
+            *sums, blocks["opened"] = blocks.pop("partial")
+            blocks["parts"] = {"0": sums} if sums[0] else {}
+    if progress["catalogue"]["line"][-1] == BASELINE:  # a pin did not set a given model aside
+        progress["catalogue"]["given"] = None
 
 
 def dump_release(release: Release, *, with_model: bool) -> bytes:
