@@ -6,7 +6,7 @@ import sys
 import polars as pl
 import pytest
 
-from helpers import WARD_TOML
+from helpers import WARD_TOML, at, frame
 from local_kafka import free_port
 from offbeat import cli
 from offbeat.demo import ward
@@ -118,3 +118,22 @@ def test_help_does_not_wait_for_torch_and_the_connectors_stand_alone():
         subprocess.run(
             [sys.executable, "-c", f"import sys, {module}; assert {unwanted!r} not in sys.modules"], check=True
         )
+
+
+@pytest.mark.parametrize("with_queries", [False, True])
+def test_a_backtest_lists_its_alerts_and_names_a_rule_that_cannot_fire(offbeat, tmp_path, capsys, with_queries):
+    rule = '[alerts.low]\nvariable = "MAP"\nbelow = 65\nwithin = "2h"\n'
+    (tmp_path / "rules.toml").write_text(WARD_TOML + rule + rule.replace("low]", "typo]").replace("MAP", "MPA"))
+    values = [*[82] * 20, 50, *[82] * 20, 55]
+    readings = frame([("a", place / 4, "MAP", value) for place, value in enumerate(values)])
+    readings.write_parquet(tmp_path / "map.parquet")
+    readings.select("entity", "variable", "time", origin="time").write_parquet(tmp_path / "queries.parquet")
+    assert offbeat("backtest map.parquet -c rules.toml -o out" + " --queries queries.parquet" * with_queries) == 0
+    alerts = pl.read_parquet(tmp_path / "out/alerts.parquet")
+    assert alerts.columns == ["id", "rule", "entity", "start", "end", "cause"]
+    assert alerts.select("rule", "entity", "start", pl.col("end").is_null(), "cause").rows() == [
+        ("low", "a", at(5), False, "reading"),
+        ("low", "a", at(10.25), True, "reading"),
+    ]
+    for text in (capsys.readouterr().err, (tmp_path / "out/report.html").read_text()):
+        assert "Alert typo cannot fire: no reading of MPA has arrived; the nearest name is MAP." in text

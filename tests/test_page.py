@@ -20,6 +20,7 @@ from offbeat_connectors.formats import json as json_format
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp; #?/'\"%41"
 ALERT = '[alerts.low]\nvariable = "MAP"\nbelow = 40\nwithin = "2h"\n'
+ALERT += '[alerts.typo]\nvariable = "MPA"\nbelow = 40\nwithin = "2h"\n'
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 # How many of a canvas's pixels have the forecast's colour.
 PAINTED = """canvas => {
@@ -82,7 +83,12 @@ def test_the_overview_finds_one_in_ten_thousand_and_puts_alerts_first(page, runn
     eventually(lambda: page.locator("canvas").first.evaluate(PAINTED) > 50, "the throughput to be drawn")
     running.workers[0].post(record(0, 20, "MAP", "zz-unwell"))
     expect(page.locator("section", has_text="Entities").locator("tbody tr").first).to_contain_text("zz-unwelllow")
-    expect(page.locator("section", has_text="Open alerts")).to_contain_text("MAP below 40 within 2h")
+    expect(page.locator("section", has_text="Open alerts")).to_contain_text("MAP is 20 mmHg, below 40.")
+    running.workers[0].post(record(0.1, 25, "MAP", "zz-unwell"))
+    expect(page.locator("section", has_text="Open alerts")).to_contain_text("MAP is 25 mmHg, below 40.")
+    expect(
+        page.get_by_text("Alert typo cannot fire: no reading of MPA has arrived; the nearest name is MAP.")
+    ).to_be_visible()
     page.get_by_role("button", name="Show more").click()
     expect(page.get_by_text("200 of 10,003")).to_be_visible()
     page.get_by_role("searchbox").fill("CROWD-777")
@@ -109,6 +115,17 @@ def test_an_entity_is_drawn_updates_and_takes_any_horizon(page, running):
     box.press("Enter")
     expect(page.get_by_text("the longest configured is 4h")).to_be_visible()
     assert "422" in page.errors.pop()
+
+
+def test_a_probe_that_has_come_off_and_a_wild_reading_are_shown(page, running):
+    sent = [record(n / 60, 97 * (n < 10), "SpO2", "crowd-0001") for n in range(30)]
+    sent += [record(n / 60, 0.02 if n < 29 else 1.5, "hsTnT", "crowd-0001") for n in range(30)]
+    running.workers[0].post(b"\n".join(sent))
+    open_entity(page, "crowd-0001")
+    expect(page.locator("h2", has_text="SpO2")).to_contain_text("stale since")
+    expect(page.locator("h2", has_text="hsTnT")).to_contain_text("1.5 awaits a second reading")
+    page.get_by_role("link", name="Input").click()
+    expect(page.locator("tr", has_text="no_signal")).to_contain_text("20It has one of its variable's no_signal values")
 
 
 def test_learning_and_input_give_reasons(page, running):

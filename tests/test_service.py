@@ -10,7 +10,7 @@ import polars as pl
 from aiokafka import TopicPartition
 
 from deployment import as_table, eventually
-from helpers import WARD_TOML, assert_same_forecasts, offbeat, record
+from helpers import WARD_TOML, assert_same_forecasts, at, frame, offbeat, record
 from offbeat import Pipeline, TrainedModel
 from offbeat.backtest import replay
 from offbeat.demo import ward
@@ -87,6 +87,39 @@ def test_readings_in_forecasts_out(deployment, ward_model, model_dir, tmp_path):
     assert worker.stop() == 0
     assert "DEBUG" in worker.log
     assert MARKER not in worker.log
+
+
+def test_an_archive_beside_live_data_leaves_the_window_and_its_alert_alone_through_a_crash(deployment, tmp_path):
+    rules = '[alerts.low]\nvariable = "MAP"\nbelow = 65\nwithin = "2h"\n'
+    deployment.configure(WARD_TOML + rules + rules.replace("low]", "typo]").replace("MAP", "MPA"), learning=True)
+    worker = deployment.start()
+
+    def alerts():
+        told = [json.loads(found.value) for found in deployment.read(deployment.kafka.alerts_topic)]
+        return [(one["state"], one["cause"], one["value"]) for one in told if one.get("rule")]
+
+    def read(first, values):
+        deployment.send([record(hour, value, "MAP") for hour, value in enumerate(values, first)], partition=0)
+        origin = at(first + len(values) - 1).strftime("%Y-%m-%dT%H:%M:%SZ")
+        return eventually(lambda: (last := deployment.latest().get("a", {})).get("origin") == origin and last, origin)
+
+    read(0, [82, 50, *[82] * 30])
+    eventually(lambda: len(alerts()) == 2, "an alert to open and end")
+    read(32, [45])
+    frame([("a", hour, "MAP", 90 + hour % 5) for hour in range(-700, -400)]).write_parquet(tmp_path / "old.parquet")
+    assert offbeat(deployment, "publish", tmp_path / "old.parquet").returncode == 0
+    eventually(lambda: worker.metric("archived_total") == 300, "the archive to be counted")
+    eventually(lambda: worker.metric("replay_readings") == 333, "it to reach training")
+    eventually(lambda: "alert typo cannot fire: no reading of MPA has arrived" in worker.log, "the rule to be named")
+    assert [worker.metric("alert_rule_unable", rule=rule) for rule in ("low", "typo")] == [0, 1]
+
+    worker.kill_and_wipe()
+    worker = deployment.start()
+    assert [(one["cause"], one["value"]) for one in read(33, [44])["alerts"]] == [("reading", 44)]
+    assert worker.stop() == 0
+    assert alerts() == [("open", "reading", 50), ("ended", "reading", 50), ("open", "reading", 45)]
+    origins = [json.loads(found.value)["origin"] for found in deployment.read(deployment.kafka.output)]
+    assert origins == sorted(origins)
 
 
 def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deployment, broker):

@@ -116,10 +116,8 @@ class Alarms:
         for episode in (one for one in standing if one.end is None and one.id not in ended):
             name, entity = episode.rule or "", episode.entity or ""
             if name in self.rules and self._entities.has_window(entity):
-                self._open[name][entity], self._table(name)["start"][self._entities.slots[entity]] = (
-                    episode,
-                    episode.start,
-                )
+                self._open[name][entity] = episode
+                self._table(name)["start"][self._entities.slots[entity]] = episode.start
             else:
                 self._news.append(replace(episode, end=episode.start))
 
@@ -138,9 +136,9 @@ class Alarms:
 
     def episodes(self, entity: str | None = None) -> list[Episode]:
         """The open alerts, or one entity's, with their present cause, value and chance."""
-        own = (
-            self.opened() if entity is None else [alerts[entity] for alerts in self._open.values() if entity in alerts]
-        )
+        if entity is None:
+            return list(map(self._present, self.opened()))
+        own = (alerts[entity] for alerts in self._open.values() if entity in alerts)
         return list(map(self._present, own))
 
     def open_count(self, name: str) -> int:
@@ -160,17 +158,15 @@ class Alarms:
     def _present(self, episode: Episode) -> Episode:
         name, rule = episode.rule or "", self.rules[episode.rule or ""]
         _, value, run, crossed, _, chance, _ = self._table(name)[self._entities.slots[episode.entity or ""]].item()
-        if not run:
+        if not run or (np.isnan(chance) and crossed < episode.start):  # restored, and not yet judged again
             return episode
         on_reading = run >= rule.readings or (crossed >= episode.start and not chance >= rule.clears_at)
         return self._stated(episode, "reading" if on_reading else "forecast", value, chance)
 
     def _stated(self, episode: Episode, cause: str, value: float, chance: float) -> Episode:
         rule = self.rules[episode.rule or ""]
-        unit, crossing = (
-            self._variables.unit(rule.variable),
-            f"{'above' if rule.side > 0 else 'below'} {rule.threshold:g}",
-        )
+        unit = self._variables.unit(rule.variable)
+        crossing = f"{'above' if rule.side > 0 else 'below'} {rule.threshold:g}"
         if cause == "forecast":
             outlook = f"and {chance:.0%} likely to be {crossing} within {format_duration(rule.within)}"
         else:

@@ -11,13 +11,15 @@ from itertools import chain
 import numpy as np
 import polars as pl
 
+from offbeat.agenda import PASS_CELLS, PASS_WINDOWS, Agenda
 from offbeat.alarms import Alarms
 from offbeat.arrays import NEVER, Ints, Records, joined, owners
-from offbeat.clocks import ESTABLISHED, ROW, Clocks, Verdict
+from offbeat.clock_rules import ESTABLISHED
+from offbeat.clocks import ROW, Clocks, Verdict
 from offbeat.durations import DAY
 from offbeat.entities import Entities
 from offbeat.evidence import Evidence, Witness
-from offbeat.features import Queries, Series
+from offbeat.features import Queries
 from offbeat.forecaster import Forecaster
 from offbeat.forecasts import FORECAST_TABLE, NUMBERS, Forecasts
 from offbeat.grid import Grid, Windows
@@ -33,9 +35,6 @@ from offbeat.ticks import Ticker, tick_period
 from offbeat.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
 
-# One pass through features and the model takes at most this much, which bounds memory and keeps it in cache.
-PASS_WINDOWS = 256
-PASS_CELLS = 100_000
 POSTPONED_ROWS = 256  # judged at a time, since each retraction at an entity's clock has the rest judged again
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
 _NONE_REJECTED = REJECTED.to_frame()
@@ -65,6 +64,7 @@ class Engine:
         self.entities = Entities(settings.limits.entities)
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
         self.store = WindowStore(settings.forecast.lookback, self.variables, settings.limits.entity_readings)
+        self.agenda = Agenda(self.entities, self.store, settings.forecast.min_interval)
         self.scorer = Scorer(settings.forecast, self.entities, self.variables)
         self.witness = Witness(settings, self.entities, self.variables)
         self.alarms, self.recall = Alarms(settings, self.entities, self.variables), Recall()
@@ -78,8 +78,6 @@ class Engine:
         self._untold: int | None = None  # the first offset whose evidence is still to be given
         self._unscored: list[tuple[Records, Windows, list[bytes]]] = []  # paused changes, and what stood then
         self._scores: list[Scores] = []
-        self._queue: Ints = np.empty(0, np.int64)  # slots that were due when last sought, longest waiting first
-        self._unjudged: Ints = np.empty(0, np.int64)  # slots whose alert rules another model judged
 
     @property
     def forecaster(self) -> Forecaster:
@@ -94,7 +92,7 @@ class Engine:
     def judge_again(self) -> None:
         """Has `forecast` judge the alert rules of every entity, changed or not."""
         if self.alarms.rules:
-            self._unjudged = self.entities.used()
+            self.agenda.unjudged = self.entities.used()
 
     def apply(self, batches: Sequence[JournalBatch], *, testify: bool = True) -> Applied:
         """Without `testify`, scores and evidence wait for a later call, since they cost less in bulk."""
@@ -110,7 +108,7 @@ class Engine:
                 first = index
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
         self._take(batches[first:], applied)
-        self._queue = self._queue[self.entities.table["waiting"][self._queue] != NEVER]  # some may have closed
+        self.agenda.drop_closed()
         self.accepted += applied.accepted
         if testify:
             self._score()
@@ -122,51 +120,20 @@ class Engine:
 
     def next_due(self, now: int) -> int | None:
         """The wall time at which `forecast` next has something to do."""
-        _, due = self._owed(now)
-        return now if len(self._unjudged) else int(due.min()) if len(due) else None
+        return self.agenda.next_due(now)
 
     def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
         """Forecasts for changed entities, longest waiting first. Call it until it gives None."""
-        while (forecasts := issue([self], now, throttle=throttle)) is None and len(self._unjudged):
+        while (forecasts := issue([self], now, throttle=throttle)) is None and len(self.agenda.unjudged):
             pass
         return forecasts
-
-    def take_unjudged(self, sharing: int) -> Ints:
-        """Like `take_due`. Those that are owed a forecast will be judged with it."""
-        if not len(self._unjudged):
-            return self._unjudged
-        count = next(self._passes(self._unjudged[:PASS_WINDOWS], sharing)).stop
-        slots, self._unjudged, table = self._unjudged[:count], self._unjudged[count:], self.entities.table
-        return slots.compress((table["clock"][slots] != NEVER) & (table["waiting"][slots] == NEVER))
-
-    def count_doubted(self, slots: Ints, series: Series, first: int = 0) -> None:
-        """`slots` are those of the windows from `first` on. Each reading counts once, when it is first doubted."""
-        if len(series.doubted):
-            window, counted = series.window[series.doubted["series"]] - first, self.entities.table["doubted"]
-            own = (window >= 0) & (window < len(slots))
-            found = np.stack(
-                [slots[window[own]], series.variable[series.doubted["series"][own]], series.doubted["time"][own]]
-            )
-            if (fresh := found[2] > counted[found[0]]).any():
-                self.doubted += np.unique(found[:, fresh], axis=1).shape[1]
-                np.maximum.at(counted, found[0], found[2])
 
     def note_read(self, numbers: Ints) -> None:
         self.variables_read.update(self.variables.names[number] for number in np.flatnonzero(np.bincount(numbers)))
 
     def recount_alerts(self, slots: Ints, *, opening: bool = True) -> None:
-        for part in self._passes(slots):
+        for part in self.agenda.passes(slots):
             self.alarms.recount(slots[part], self.windows(slots[part]), opening=opening)
-
-    def take_due(self, now: int, sharing: int, *, throttle: bool) -> Ints:
-        """The next slots to forecast, in a pass shared with so many Engines."""
-        if not len(self._queue):
-            slots, due = self._owed(now)
-            slots = slots[due <= now] if throttle else slots
-            self._queue = slots[np.argsort(self.entities.table["waiting"][slots], kind="stable")]
-        count = next(self._passes(self._queue[:PASS_WINDOWS], sharing), slice(0)).stop
-        slots, self._queue = self._queue[:count], self._queue[count:]
-        return slots
 
     def peek(self, entity: str, horizons: Sequence[int], now: int) -> Forecasts | None:
         """One entity's forecast at any horizons, with no effect on what is published. None if it is unknown."""
@@ -186,7 +153,7 @@ class Engine:
         variables = self.variables.renamed([*self.variables.names, *queries["variable"].unique(maintain_order=True)])
         everything = Queries(window, variables.find(queries["variable"]), queries["time"].dt.epoch("us").to_numpy())
         columns = {name: np.empty(len(queries)) for name in NUMBERS}
-        for part in self._passes(slots):
+        for part in self.agenda.passes(slots):
             inside = (part.start <= window) & (window < part.stop)
             chosen = everything.keep(inside)
             series = self.forecaster.describe(self.store.cut(slots[part], origins[part]), variables)
@@ -201,20 +168,6 @@ class Engine:
 
     def windows(self, slots: Ints) -> Windows:
         return self.store.cut(slots, self.entities.table["clock"][slots])
-
-    def _owed(self, now: int) -> tuple[Ints, Ints]:
-        table = self.entities.table
-        slots = np.flatnonzero(table["waiting"] != NEVER)
-        issued = table["issued"][slots]
-        return slots, np.where(issued > now, now, issued + self.settings.forecast.min_interval)
-
-    def _passes(self, slots: Ints, sharing: int = 1) -> Iterator[slice]:
-        cells, start = self.store.sizes(slots).cumsum() if len(slots) else slots, 0
-        while start < len(slots):
-            fitting = int(np.searchsorted(cells, cells[start] + 2 * PASS_CELLS // (sharing + 1), side="right"))
-            stop = min(fitting, start + PASS_WINDOWS)
-            yield slice(start, stop)
-            start = stop
 
     def _take(self, batches: Sequence[JournalBatch], applied: Applied) -> None:
         lengths = np.array([len(batch.rows) for batch in batches], np.int64)
@@ -269,7 +222,7 @@ class Engine:
             self._forget_unused_variables()
         quiet = np.flatnonzero((table["idle"] > 1) & (table["support"] >= MIN_READINGS))
         quiet = quiet[[WHOLE_ENTITY not in self.witness.sensors.open.get(slot, ()) for slot in quiet.tolist()]]
-        for part in self._passes(quiet):
+        for part in self.agenda.passes(quiet):
             self.witness.sensors.inspect_quiet(quiet[part], self.windows(quiet[part]), arrival)
 
     def _forget_unused_variables(self) -> None:
@@ -314,7 +267,7 @@ class Engine:
     def _write(self, everything: Records, applied: Applied) -> None:
         for pausing, changes in _rounds(everything, self.scorer.pauses(everything)):
             slots = pausing["slot"].astype(np.int64)
-            for part in self._passes(slots):
+            for part in self.agenda.passes(slots):
                 stood = self.store.cut(slots[part], pausing["before"][part]), self.scorer.withdraw(slots[part])
                 self._unscored.append((pausing[part], *stood))
                 waiting = [windows for _, windows, _ in self._unscored]
@@ -334,7 +287,7 @@ class Engine:
             (paused, windows, published), self._unscored = zip(*self._unscored, strict=True), []
             changes, series = joined(paused, CHANGE), self.forecaster.describe(Windows.concat(windows), self.variables)
             scores, settling = self.scorer.observe(changes, series, list(chain(*published)), self.forecaster)
-            self.count_doubted(changes["slot"].astype(np.int64), series)
+            self.doubted += series.count_doubted(changes["slot"].astype(np.int64), self.entities.table["doubted"])
             self._scores.append(scores)
             keys = self.entities.table["key"][changes["slot"]]
             self.recall.add(keys[settling], scores.rows)

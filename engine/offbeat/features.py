@@ -64,6 +64,17 @@ class Series:
         """The doubted cells that no sound one has followed yet."""
         return self.doubted.compress(self.doubted["time"] > self.time[self.start[self.doubted["series"] + 1] - 1])
 
+    def count_doubted(self, slots: Ints, counted_until: Ints, first: int = 0) -> int:
+        """Those past each slot's `counted_until`, which it moves on. `slots` are of the windows from `first` on."""
+        if not len(self.doubted):
+            return 0
+        series, time = self.doubted["series"], self.doubted["time"]
+        own = (first <= self.window[series]) & (self.window[series] < first + len(slots))
+        found = np.stack([slots[self.window[series[own]] - first], self.variable[series[own]], time[own]])
+        fresh = found[:, found[2] > counted_until[found[0]]]
+        np.maximum.at(counted_until, fresh[0], fresh[2])
+        return len(set(map(tuple, fresh.T.tolist())))  # an entity's successive windows share readings
+
     def at_horizons(self, origins: Ints, horizons: tuple[int, ...]) -> Queries:
         """Every series at every horizon, so that answers reshape to (series, horizons)."""
         time = origins[self.window, None] + np.array(horizons, np.int64)

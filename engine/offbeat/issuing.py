@@ -23,9 +23,13 @@ if TYPE_CHECKING:
 def issue(engines: Sequence["Engine"], now: int, *, throttle: bool = True) -> Forecasts | None:
     """For changed entities, each Engine's longest waiting first. They must share their settings and forecaster."""
     # Their forecasts are not published again, but a new model may see a danger that the last did not.
-    if unjudged := [(engine, slots) for engine in engines if len(slots := engine.take_unjudged(len(engines)))]:
+    if unjudged := [(engine, slots) for engine in engines if len(slots := engine.agenda.take_unjudged(len(engines)))]:
         forecasts_of(unjudged, (), now, alerting=True)
-    due = [(engine, slots) for engine in engines if len(slots := engine.take_due(now, len(engines), throttle=throttle))]
+    due = [
+        (engine, slots)
+        for engine in engines
+        if len(slots := engine.agenda.take_due(now, len(engines), throttle=throttle))
+    ]
     if not due:
         return None
     forecasts = forecasts_of(due, engines[0].settings.forecast.horizons, now, alerting=True)
@@ -33,7 +37,7 @@ def issue(engines: Sequence["Engine"], now: int, *, throttle: bool = True) -> Fo
     for engine, slots in due:
         engine.entities.mark_issued(slots, now)
         engine.scorer.note_published(slots, first, forecasts.origins, forecasts.series, forecasts.answers)
-        engine.count_doubted(slots, forecasts.series, first)
+        engine.doubted += forecasts.series.count_doubted(slots, engine.entities.table["doubted"], first)
         first += len(slots)
     return forecasts
 

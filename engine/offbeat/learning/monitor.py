@@ -137,7 +137,7 @@ def _cut_blocks(
 ) -> tuple[Ints, Floats, Ints]:
     """Adds rows to the open block's `parts` (3, entities), which are those of the `carried` entities so far.
 
-    Gives each block's first time, the open one's last; each closed one's mean and mean square; and the open one's entities.
+    Gives every block's first time, each closed one's mean and mean square, and the open one's entities.
     """
     firsts, means = np.full(len(time) + 1, opened), np.empty((len(time), 2))
     present, size, closed, held = np.empty(parts.shape[1], np.int64), 0, 0, parts[0].sum()
