@@ -204,7 +204,7 @@ def test_what_was_published_after_the_snapshot_is_taken_on_and_a_removed_rule_en
 
 
 def test_engines_that_share_a_pass_give_what_they_would_alone(ward_model):
-    settings = make_settings(alerts={"low": LOW | {"below": 80}, "unseen": LOW | {"variable": "none"}})
+    settings = make_settings(alerts={"low": LOW | {"below": 68}, "unseen": LOW | {"variable": "none"}})
     readings, forecaster = checked(ward.readings(beds=12, hours=10), settings), Forecaster(settings, ward_model)
     outcomes = []
     for together in (True, False):

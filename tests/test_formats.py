@@ -35,6 +35,16 @@ def joined(path):
     return chunks.Joiner().add(0, path.read_bytes())[1]
 
 
+def assert_forecasts_as_stored(engine, stored):
+    found = numbers(engine)
+    if len(engine.forecaster.model.network.quantiles) > 1:
+        # The last two are an interval at a level that the model has never seen, which may have grown more cautious.
+        assert found[:-2] == pytest.approx(stored[:-2], rel=1e-4)
+        assert found[-2] - 1e-3 <= stored[-2] < stored[-1] <= found[-1] + 1e-3
+    else:  # its interval is the baseline's, and so is the size of change that counts as noise
+        assert found[::3] == pytest.approx(stored[::3], rel=0.02)
+
+
 def test_the_current_formats_have_a_fixture():
     newest = FOLDERS[-1]
     assert unpack(joined(newest / "snapshot"), "snapshot")[0]["format"] == packing.FORMAT
@@ -52,8 +62,7 @@ def test_everything_stored_by_any_release_opens_whole(folder):
     for name, forecast in expected["models"].items():
         engine = Engine(settings, Forecaster(settings, TrainedModel.load(folder / name)))
         assert engine.apply([batch]).accepted == expected["readings"]
-        every = 1 if len(engine.forecaster.model.network.quantiles) > 1 else 3  # or its interval is the baseline's
-        assert numbers(engine)[::every] == pytest.approx(forecast[::every], rel=1e-4)
+        assert_forecasts_as_stored(engine, forecast)
         stored = (folder / name / "model.safetensors").read_bytes()
         assert engine.forecaster.name == TrainedModel.version_of(stored)
 
@@ -64,7 +73,7 @@ def test_everything_stored_by_any_release_opens_whole(folder):
         engine = snapshot.load(
             joined(folder / "snapshot"), settings, release.forecaster(settings, Forecaster(settings))
         )
-        assert numbers(engine) == pytest.approx(expected["released"], rel=1e-4)
+        assert_forecasts_as_stored(engine, expected["released"])
     assert len(engine.scorer.pending.of(engine.entities.used())[0]) == expected["pending"] > 0
     assert engine.apply([replace(batch, offset=1)]).repeated == expected["readings"]
 

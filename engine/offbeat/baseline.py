@@ -11,9 +11,9 @@ from offbeat_models import QUANTILES
 from offbeat_models.compiled import compiled
 
 NORMAL_SCORES = np.array([NormalDist().inv_cdf(level) for level in QUANTILES])
-# Before a series has moved, it is guessed to move by this share of its size in an hour. Zero may be no special
-# value, as in °C, so a size is at least LEAST_SIZE, or a tenth of a declared range if that is less.
-GUESSED_SHARE, LEAST_SIZE = 0.15, 15.0
+# Before a series has moved, it is guessed to move by this share of its size in an hour. Zero may be no special value,
+# as in °C, so a small size is raised to LEAST_SIZE: but no more than MOST_RAISED times, or to a tenth of its range.
+GUESSED_SHARE, LEAST_SIZE, MOST_RAISED = 0.15, 15.0, 50.0
 GUESSED_READINGS = 8  # after which the guess counts for nothing
 
 
@@ -41,10 +41,12 @@ def _deviation(own: Record, least_size: float, ahead: float) -> float:
     walked = move * steps ** min(max(building, 0.5), 0.85)
     # A short window has shown only a part of what the variable does, and a few readings understate even that.
     seen = min(walked, 2 * own["spread"] * np.sqrt(max(2 * ahead / extent, 1.0))) * (1 + 2 / count)
-    evidence = count if own["roughness"] else min(count, 1 + 4 * own["extent"] / max(ahead, 1.0))
+    evidence = count if own["roughness"] else min(count, count ** (1 / 3) + 4 * own["extent"] / max(ahead, 1.0))
     if evidence >= GUESSED_READINGS:
         return float(seen)
-    guess = GUESSED_SHARE * max(abs(own["last"]), least_size) * max(ahead / HOUR, 0.01) ** 0.25 / evidence**2
+    size = abs(own["last"])
+    size = max(size, min(least_size, MOST_RAISED * size)) or least_size
+    guess = GUESSED_SHARE * size * max(ahead / HOUR, 0.01) ** 0.25 / evidence**2
     return float(seen + (min(guess, 2 * seen) if seen else guess))
 
 

@@ -63,6 +63,8 @@ class Sensors:
                 place = places.get(variable)
                 if variable == WHOLE_ENTITY and series.newest[window] > start:
                     self._end(slot, variable, int(series.newest[window]))
+                elif place is not None and fault == "wild" and wild[place] == start:
+                    continue  # it is ended below, at the reading that ended it
                 elif place is not None and (seen[place] > start if fault == "silent" else last[place] != value):
                     self._end(slot, variable, int(seen[place]))
             for variable, place in places.items():
