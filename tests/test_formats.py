@@ -35,12 +35,12 @@ def joined(path):
     return chunks.Joiner().add(0, path.read_bytes())[1]
 
 
-def assert_forecasts_as_stored(engine, stored):
+def assert_forecasts_as_stored(engine, stored, rel=1e-4):
     found = numbers(engine)
     if len(engine.forecaster.model.network.quantiles) > 1:
         # The last two are an interval at a level that the model has never seen, which may have grown more cautious.
-        assert found[:-2] == pytest.approx(stored[:-2], rel=1e-4)
-        assert found[-2] - 1e-3 <= stored[-2] < stored[-1] <= found[-1] + 1e-3
+        assert found[:-2] == pytest.approx(stored[:-2], rel=rel)
+        assert found[-2] * (1 - rel) <= stored[-2] < stored[-1] <= found[-1] * (1 + rel)
     else:  # its interval is the baseline's, and so is the size of change that counts as noise
         assert found[::3] == pytest.approx(stored[::3], rel=0.02)
 
@@ -69,11 +69,12 @@ def test_everything_stored_by_any_release_opens_whole(folder):
     learner = state.load(joined(folder / "learner"), settings)
     assert (learner.catalogue.serving, learner.catalogue.pinned) == (expected["version"], True)
     assert learner.replay.size == expected["readings"]
-    for release in (state.load_release(joined(folder / "release"), None), learner.release()):
+    # The Learner works its blend out afresh from its sums, by today's rules.
+    for release, rel in ((state.load_release(joined(folder / "release"), None), 1e-4), (learner.release(), 2e-3)):
         engine = snapshot.load(
             joined(folder / "snapshot"), settings, release.forecaster(settings, Forecaster(settings))
         )
-        assert_forecasts_as_stored(engine, expected["released"])
+        assert_forecasts_as_stored(engine, expected["released"], rel)
     assert len(engine.scorer.pending.of(engine.entities.used())[0]) == expected["pending"] > 0
     assert engine.apply([replace(batch, offset=1)]).repeated == expected["readings"]
 

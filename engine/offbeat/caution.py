@@ -26,6 +26,7 @@ CADENCE_LEAN = 0.6  # short of 1, since the model still knows the time of day
 WIDENING = 0.2
 # Shares that are added to each half of the interval: of the change forecast, and of the distance beyond the familiar.
 CHANGE_DOUBT, LEVEL_DOUBT = 0.25, 0.3
+FICKLE_STEPS = 5  # a variable that crosses its familiar levels in so few steps soon comes back from anywhere
 MARGIN = 0.3  # of its half-width, by which the interval passes a strange level and the window's median
 # What a model has met of one variable: see its Scaler.
 EXPERIENCE = np.dtype(
@@ -87,6 +88,7 @@ def hedge(
         overdue = max(own.age - 2 * gap, 0.0) / (ahead + gap) if habitual else 0.0
         ageing = (1 + overdue) * (max(ahead / reach, 1.0) if modelled[q] and not amount[v] else 1.0)
         strange = other_cadence = lean = outside = 0.0
+        moving, back = own.moving, own.median
         if modelled[q]:
             known = experience[v]
             if habitual and not known.shortest_gap <= gap <= known.longest_gap:
@@ -98,16 +100,21 @@ def hedge(
                 strange = _ramp(outside / near, STRANGE) if near > 0 else _ramp(outside / known.step, (0.0, 1.0))
             if outside > 0 and not amount[v]:
                 lean = _belief(own, known) / (1 + overdue + 4 * own.age / reach)
+            if outside > 0 and own.count < HABIT_READINGS and not amount[v]:
+                # So short a window cannot say where it would go back to. The variable's habits in training can.
+                fickle = min(FICKLE_STEPS * known.step / max(known.high - known.low, known.step), 1.0) ** 2
+                homeward = fickle * ((known.low + known.high) / 2 - own.last)
+                moving, back = max(moving, fickle), homeward if abs(homeward) > abs(back) else back
         if ageing == 1 and not (strange or other_cadence):
             continue
         centre, ageing = median + max(lean, CADENCE_LEAN * other_cadence) * (own.last - median), ageing**AGEING
-        doubt = strange * (CHANGE_DOUBT * abs(own.last - median) + LEVEL_DOUBT * max(outside, 0.0) * own.moving)
+        doubt = strange * (CHANGE_DOUBT * abs(own.last - median) + LEVEL_DOUBT * max(outside, 0.0) * moving)
         for k in range(len(QUANTILES)):
             offset, side = abs(quantiles[q, k] - median), np.sign(QUANTILES[k] - 0.5)
             share = abs(QUANTILES[k] - 0.5) / 0.45  # 1 at the ends of a 90% interval
             size = offset * (1 + WIDENING * max(strange, other_cadence)) + doubt * share
             size += other_cadence * max(abs(plain[q, k] - plain[q, MEDIAN]) - size, 0.0)
             # A strange level may hold, or go back to where the window was, whatever the model has seen others do.
-            furthest = max(side * (own.last - centre), side * (own.last + own.median - centre))
+            furthest = max(side * (own.last - centre), side * (own.last + back - centre))
             size += strange * max(furthest * share + MARGIN * offset - size, 0.0)
             quantiles[q, k] = centre + side * size * ageing
