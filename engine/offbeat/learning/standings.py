@@ -15,8 +15,9 @@ RECORD_MEMORY = 100  # scores
 MAX_LOSS = 40.0  # that one score counts for, in mean losses: a rare shower counts in full, and a fault code does not
 # Should several entities be wild at once, no total counts for more than this multiple of the upper quartile's.
 QUARTILE_LEAD = 20.0
+CALIBRATION_LEAD = 1.5  # times the limit on losses, past which misses count less too: hard cases must be covered
 BENEFIT = 8  # scores inside the interval, that an entity is taken to have had before its first
-TOLERATED_MISSES = 2.5  # times the share that should miss
+TOLERATED_MISSES = 2.0  # times the share that should miss
 GEOMETRIC_TO_MEAN = 1.5  # of absolute errors, if they are about normal
 # One entity's recent scores of one variable at one horizon, as decayed sums.
 RECORD = np.dtype(
@@ -76,8 +77,9 @@ def review(
     trust, usual, total = _note(records, entity + kind, kind, error, loss, missed, miss_rate)
     kinds, place = np.unique(kind, return_inverse=True)
     limit, mean = _pooled(records, kinds)[:, place]
-    weight = np.divide(limit, total, out=np.ones(len(total)), where=total > limit) ** 2
-    return trust, usual, weight / np.maximum(mean, loss / MAX_LOSS).clip(1e-300)
+    within = np.divide(limit, total, out=np.full(len(total), np.inf), where=total > 0)
+    trust *= np.minimum(CALIBRATION_LEAD * within, 1) ** 2
+    return trust, usual, np.minimum(within, 1) ** 2 / np.maximum(mean, loss / MAX_LOSS).clip(1e-300)
 
 
 @compiled
