@@ -1,19 +1,24 @@
 import bz2
+import datetime
 import gzip
 import lzma
+import resource
+import subprocess
+import sys
 import zipfile
 
 import polars as pl
 import pytest
+import xlsxwriter
 
-from helpers import at, checked, make_settings, record
+from helpers import WARD_TOML, at, checked, make_settings, record
 from offbeat import Pipeline
 from offbeat.backtest import replay
 from offbeat.demo import ward
 from offbeat.history import sample
-from offbeat_connectors import files, sheets, spool
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.files import read_queries, read_readings
+from offbeat_connectors.files import opening, sheets, spool
+from offbeat_connectors.files.reading import read_queries, read_readings
 from offbeat_connectors.readings import READINGS, ConnectorError, Skip
 
 CLEAN = "entity,time,variable,value\n007,2026-03-01T00:00:00Z,HR,84\n007,2026-03-01T01:00:00Z,Temp,37.5\n"
@@ -90,14 +95,23 @@ def test_folders_that_spark_or_pandas_partitioned(tmp_path):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ("a,noon,HR,1", "bad_time"),
-        ("a,2026-03-01T02:00Z,HR,37,5", "bad_field"),
-        ("a,2026-03-01T02:00Z", "missing_field"),
+        (b"a,noon,HR,1", "bad_time"),
+        (b"a,2026-03-01T02:00Z,HR,37,5", "bad_field"),
+        (b"a,2026-03-01T02:00Z", "missing_field"),
+        (b'a,2026-03-01T02:00Z,"v1"x,1', "bad_quote"),
+        (b'a,2026-03-01T02:00Z,"HR,1', "bad_quote"),
+        (b"a,2026-03-01T02:00Z,H\xffR,1", "bad_text"),
+        (b"a,2026-03-01T02:00Z,HR,1" + b"\0" * 4096, "bad_text"),
+        (b"a,2026-03-01T02:00Z,HR," + b"9" * 200_000, "too_large"),
+        (b"a,2026-03-01T02:00Z,HR," + b"9," * 2**20, "too_large"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_row_costs_only_itself(read, row, reason):
-    *good, bad = read(CLEAN + row)
-    assert (good, bad[-1]) == (EXPECTED, reason)
+    head, *lines = CLEAN.encode().splitlines(keepends=True)
+    for place in range(3):
+        found = read(b"".join([head, *lines[:place], row + b"\n", *lines[place:]]))
+        assert (found.pop(place)[-1], found) == (reason, EXPECTED)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +122,8 @@ def test_a_bad_row_costs_only_itself(read, row, reason):
         (CLEAN.replace("84", '"1,234"'), "row 2 .* decimals or thousands"),
         (CLEAN.replace("variable", "name"), "no column named variable"),
         (CLEAN.replace("value", "value,Value"), "two columns named value"),
-        (CLEAN.replace("HR", '"HR'), "quotation mark"),
+        (CLEAN.replace("HR", '"HR').replace("Temp", '"Temp"x'), "quotation mark"),
+        (CLEAN.replace("007", "Zürich").encode("cp1252"), "row 2 .* input.encoding"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("entity,time,HR\n" + "".join(f"a,202603010{n},1\n" for n in range(3)), "hours or epochs"),
         ("entity,time,variable,value\n", "no readings"),
@@ -131,7 +146,7 @@ def test_every_query_must_be_sound(tmp_path, row, message):
         read_queries(tmp_path / "q.csv", Dialect())
 
 
-@pytest.mark.parametrize("module", [gzip, bz2, lzma, files.zstd])
+@pytest.mark.parametrize("module", [gzip, bz2, lzma, opening.zstd])
 def test_compressed_files(read, module):
     suffix = {gzip: "gz", bz2: "bz2", lzma: "xz"}.get(module, "zst")
     assert read(module.compress(CLEAN.encode()), f"r.CSV.{suffix}") == EXPECTED
@@ -179,6 +194,92 @@ def test_wide_files_and_other_columns(read, text, spelling):
 def test_a_long_file_under_other_names_is_not_taken_for_a_wide_one(read, item):
     with pytest.raises(ConnectorError, match=r"set input\.variable and input\.value"):
         read("entity,time,item,num\n" + f"a,2026-03-01T00:00Z,{item},1\n" * 2)
+
+
+WIDE = {"entity": "$file", "fields": ".", "timezone": "UTC"}
+
+
+@pytest.mark.parametrize(
+    ("text", "spelling"),
+    [
+        ("# a comment, with commas, in it\n" * 150 + "time,a x,a y\n2026-03-01 00:00,1,2\n", {}),
+        ("time,a,a\n,x,y\n2026-03-01 00:00,1,2\n", {}),
+        (",a,a\ntime,x,y\n2026-03-01 00:00,1,2\n", {"header_lines": 2}),
+        (
+            ",a,\ntime,x,y\n2026-03-01 00:00,1,2\n",
+            {"header_line": 1, "header_lines": 2, "columns": ("time", "a x", "a y")},
+        ),
+        ("time,a x,a y\n,W/m2,10^9/L\n,avg,avg\n2026-03-01 00:00,1,2\n", {}),
+        ("2026-03-01 00:00,1,2\n", {"columns": ("time", "a x", "a y")}),
+        ('# time   "a x"\t"a y"\n  2026-03-01T00:00   1\t 2  \n', {}),
+        ("time:a x:a y\n2026-03-01:1:2\n", {"separator": ":"}),
+        ("time,a x,a y,z\n2026-03-01 00:00,1,2\n", {"pad_rows": True}),
+        ('time,a x,a y,note\n2026-03-01 00:00,1,2,"two\nlines"\n', {"ignore": {"note"}}),
+        ("time,a x,a y\n2026-02-28T24:00,1 hPa,2%\n", {}),
+        ("time,a x,a y\n2026-03-01 00:00,1E,2 (est.)\n", {"cell": {"": r"(\d+)\D*"}}),
+        ("time (GMT+05:30),a x,a y\n2026-03-01 05:30,1,2\n", {"time": ("time (GMT+04:30)",)}),
+        ("d,h,a x,a y\n28.02.2026,2400,1,2\n", {"time": ("d", "h"), "time_format": "%d.%m.%Y %H%M"}),
+        ("time,a x,a y\n3/1/26 12:00\N{NARROW NO-BREAK SPACE}a.m.,1,2\n", {"time_format": "%m/%d/%y %I:%M %p"}),
+        (f"time,a x,a y\n{at(0).timestamp() / 86400},1,2\n", {"epoch": "d"}),
+    ],
+)
+def test_layouts_of_a_wide_file(read, text, spelling):
+    assert read(text, "s.dat", **WIDE | spelling) == [("s", at(0), "a x", 1, None), ("s", at(0), "a y", 2, None)]
+
+
+def test_words_for_no_value_are_missing_and_other_words_are_not(read):
+    cells = ["M", "T", "--.-", "#DIV/0!", "offline", "-77", "1.2 K", "high"]
+    rows = read(
+        "entity,time,variable,value\n" + "".join(f"a,2026-03-01T00:00Z,x,{cell}\n" for cell in cells),
+        missing=("Offline", -77.0),
+    )
+    assert [row[3:] for row in rows] == [(None, None)] * 6 + [(None, "bad_value")] * 2
+
+
+def test_a_short_row_is_rejected_wherever_a_number_could_have_slid(read):
+    head, whole = "entity,time,variable,value,", "a,2026-03-01T00:00Z,x,84,"
+    assert [row[4] for row in read(f"{head}quality\n{whole}1\n{whole[:-3]}1\n")] == [None, "short_row"]
+    assert [row[4] for row in read(f"{head}note\n{whole}fine\n{whole[:-1]}\n")] == [None, None]
+
+
+def test_a_column_spelt_in_another_case_in_the_next_file_is_the_same_variable(tmp_path):
+    for name, column in (("1", "Heart Rate"), ("2", "heart_rate")):
+        (tmp_path / f"{name}.csv").write_text(f"entity,time,{column}\na,2026-03-0{name}T00:00Z,84\n")
+    assert pl.concat(read_readings(tmp_path, Dialect()))["variable"].to_list() == ["Heart Rate"] * 2
+
+
+def test_a_workbook_with_a_title_typed_cells_and_a_sheet_of_notes(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "r.xlsx") as book:
+        book.add_worksheet("Notes").write_row(0, 0, ["Taken by", "the night shift"])
+        for name, value in (("north", 36.6), ("south", 1 / 3)):
+            sheet = book.add_worksheet(name)
+            sheet.write(0, 0, "Ward 5")
+            sheet.write_row(2, 1, ["bed", "date", "clock", "Temp"])
+            sheet.write(3, 1, 7)
+            sheet.write_datetime(3, 2, datetime.date(2026, 3, 1), book.add_format({"num_format": "dd/mm/yy"}))
+            sheet.write_datetime(3, 3, datetime.time(1), book.add_format({"num_format": "hh:mm"}))
+            sheet.write(3, 4, value)
+    spelling = {"entity": ("$sheet", "bed"), "time": ("date", "clock"), "timezone": "UTC"}
+    rows = pl.concat(read_readings(path, Dialect(**spelling))).select("entity", "time", "value", "row").rows()
+    assert rows == [("north/7", at(1), 36.6, 4), ("south/7", at(1), pytest.approx(1 / 3, rel=1e-15), 4)]
+    assert len(pl.concat(read_readings(path, Dialect(**spelling, sheet="south")))) == 1
+    with pytest.raises(ConnectorError, match="no sheet named east, only Notes, north, south"):
+        list(read_readings(path, Dialect(sheet="east")))
+
+
+@pytest.mark.parametrize("name", ["r.jsonl.zst", "r.csv.zst", "r.hl7.zst", "r.json.zst"])
+def test_a_line_of_three_gigabytes_is_refused_in_little_memory(tmp_path, name):
+    (tmp_path / name).write_bytes(opening.zstd.compress(b"x" * 2**26) * 48)
+    (tmp_path / "o.toml").write_text(WARD_TOML)
+    done = subprocess.run(
+        [sys.executable, "-m", "offbeat", "check", tmp_path / name, "-c", tmp_path / "o.toml"],
+        capture_output=True,
+        text=True,
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31)),
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "line 1 has over" in done.stderr or "too large for one document" in done.stderr
 
 
 def test_a_stated_decimal_mark_settles_thousands(read):

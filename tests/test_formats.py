@@ -24,7 +24,8 @@ from offbeat.learning import state
 from offbeat.learning.learner import Learner
 from offbeat.packing import unpack
 from offbeat.service.releases import Served
-from offbeat_connectors import chunks, database, files
+from offbeat_connectors import chunks, database
+from offbeat_connectors.files.writing import replacing
 from offbeat_connectors.readings import ConnectorError
 from offbeat_models import storage
 
@@ -128,7 +129,7 @@ def test_a_file_is_private_and_replaced_whole_or_not_at_all(tmp_path, ward_model
         ward_model.save(tmp_path / "model")
         (saved,) = (tmp_path / "model").iterdir()
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limit[1]))
-        with pytest.raises(ConnectorError, match="cannot write"), files.replacing(saved) as draft:
+        with pytest.raises(ConnectorError, match="cannot write"), replacing(saved) as (draft,):
             draft.write_bytes(bytes(2000))
     finally:
         os.umask(umask), resource.setrlimit(resource.RLIMIT_FSIZE, limit)

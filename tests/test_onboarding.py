@@ -12,13 +12,13 @@ from offbeat.demo import ward
 from offbeat.durations import HOUR
 from offbeat.onboarding.check import check
 from offbeat.onboarding.proposal import propose
-from offbeat_connectors.files import read_readings
+from offbeat_connectors.files.reading import read_readings
 from test_wire_formats import READINGS, spelt
 
 
 def follow(path, **given):
     """The proposed settings, and what they make of the file."""
-    settings = Settings.from_dict(tomllib.loads(propose(path, given)[0]))
+    settings = Settings.from_dict(tomllib.loads(propose(path, {"timezone": "UTC"} | given)[0]))
     found = Intake(settings).check(pl.concat(read_readings(path, settings.dialect())))
     assert found.rejected.is_empty()
     return settings, found.readings
@@ -56,7 +56,8 @@ def test_a_wide_european_export(tmp_path):
     }
     assert (settings.variables["Temp (°C)"].missing, set(readings["entity"])) == ((-9999,), {"007", "008"})
     assert (readings["time"].max(), len(readings)) == (rows["when"].max(), 4 * len(rows) - 2)
-    assert "UTC is assumed" in propose(tmp_path / "w.csv", {})[1][0]
+    with pytest.raises(UsageError, match="--timezone"):
+        propose(tmp_path / "w.csv", {})
     assert follow(tmp_path / "w.csv", timezone="Europe/Paris")[1]["time"].min() == at(-1)
 
 
@@ -131,6 +132,70 @@ def test_stations_are_not_merged(tmp_path):
     pl.concat(station(48).select("when", which=n, temp=n) for n in (1, 2)).write_csv(tmp_path / "both.csv")
     with pytest.raises(UsageError, match="share an entity, a variable and a time"):
         propose(tmp_path / "both.csv", {})
+
+
+def interleaved(path, label, **columns):
+    """Two sensors that take turns, so that no two readings share a time."""
+    rows = {"time": [at(n / 6) for n in range(40)], label: ["attic", "cellar"] * 20}
+    pl.DataFrame(
+        rows | {name: [a + n / 50 if n % 2 else b - n / 50 for n in range(40)] for name, (a, b) in columns.items()}
+    ).write_csv(path)
+    return path
+
+
+def test_series_that_take_turns_are_not_merged(tmp_path):
+    path = interleaved(tmp_path / "r.csv", "where", temp=(8, 25), damp=(90, 40))
+    with pytest.raises(UsageError, match=r"where seems to tell several series apart. Say --entity where"):
+        propose(path, {})
+    assert set(follow(path, entity=["where"])[1]["entity"]) == {"attic", "cellar"}
+    assert set(follow(path, ignore=["where"])[1]["entity"]) == {"r"}
+
+
+def test_numbers_that_would_go_unused_are_asked_about(tmp_path):
+    rows = [f"2026-03-01T{h:02}:00Z,{h}.5,{h}E,{h + 1}S,{h + 2}E" for h in range(9)]
+    (path := tmp_path / "r.csv").write_text("\n".join(["time,a,b,c,d", *rows]))
+    with pytest.raises(UsageError, match=r"most of its numbers would go unused, in b, c, d.*--set cell=PATTERN"):
+        propose(path, {})
+    assert len(follow(path, cell=r"([\d.]+)[ES]?")[1]) == 36
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        ([9_000_000_001 + n for n in range(9)], "years in the future"),
+        (["2026-03-01T00:00Z"] * 9, "the same time"),
+        ([f"{1950 + 5 * n}-01-01T00:00Z" for n in range(9)], "years apart"),
+    ],
+)
+def test_times_that_make_no_sense_are_asked_about(tmp_path, times, message):
+    pl.DataFrame({"time": times, "level": range(9)}).write_csv(tmp_path / "r.csv")
+    with pytest.raises(UsageError, match=f"{message}.*--time"):
+        propose(tmp_path / "r.csv", {})
+
+
+def test_a_hundred_readings_a_second_get_a_useful_window(tmp_path):
+    pl.DataFrame({"time": [at(n / 360_000) for n in range(3000)], "pleth": np.sin(np.arange(3000))}).write_csv(
+        tmp_path / "r.csv"
+    )
+    forecast = follow(tmp_path / "r.csv")[0].forecast
+    assert (forecast.lookback, forecast.horizons) == (HOUR // 12, (HOUR // 240, HOUR // 60))
+
+
+def test_a_preset_is_offered_where_names_fit_it_but_for_their_units(tmp_path):
+    columns = {"air_temperature_f": [41.0, 50.0], "wind_speed_km_h": [36.0, 18.0], "soil": [1, 2]}
+    pl.DataFrame({"time": [at(0), at(1)], **columns}).rename({"wind_speed_km_h": "wind speed (km/h)"}).write_csv(
+        path := tmp_path / "r.csv"
+    )
+    text, notes = propose(path, {})
+    assert '# preset = "weather"' in text
+    assert "--preset weather" in notes[0]
+    settings = Settings.from_dict(tomllib.loads(propose(path, {}, "weather")[0]))
+    found = Intake(settings).check(pl.concat(read_readings(path, settings.dialect()))).readings
+    assert found.filter(time=at(0)).select("variable", "value").rows() == [
+        ("temperature", 5),
+        ("wind_speed", 10),
+        ("soil", 1),
+    ]
 
 
 def test_check_shows_what_it_understood_and_why_not(tmp_path, capsys):

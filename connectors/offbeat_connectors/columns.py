@@ -2,9 +2,22 @@
 
 import polars as pl
 
+from offbeat_connectors.cells import read_cells
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.readings import ABSENT_TEXTS, CLOSE, DECODED, RETRACT, SET, TIME, Fault, first_reason
+from offbeat_connectors.readings import (
+    ABSENT_TEXTS,
+    CLOSE,
+    DECODED,
+    PROVENANCE,
+    RETRACT,
+    SET,
+    TIME,
+    Fault,
+    first_reason,
+)
 from offbeat_connectors.times import read_times
+
+NAMES = ("entity", "variable")
 
 
 def from_frame(table: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
@@ -38,6 +51,14 @@ def as_names(column: pl.Series) -> pl.Series:
     return text.str.replace(r"\.0+$", "") if column.dtype.is_numeric() else text
 
 
+def tidy_names(names: pl.Series) -> pl.Series:
+    """Names that look the same are the same: a no-break space is a space, and an accent has one encoding."""
+    if names.str.len_bytes().sum() == names.str.len_chars().sum():
+        return names
+    spaced = names.str.replace_all(r"\p{Zs}", " ").str.replace_all("[\u200b\u200e\u200f\u2060\ufeff]", "")
+    return spaced.str.normalize("NFC").str.strip_chars()
+
+
 def stated_unit(text: pl.Expr) -> pl.Expr:
     text = text.str.strip_chars()
     return pl.when(~text.str.to_lowercase().is_in([*ABSENT_TEXTS, '""'])).then(text)
@@ -53,24 +74,35 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     if "micros" in raw.columns and raw["micros"].null_count() < len(raw):
         exact = read_times(raw["micros"].cast(TIME), dialect)
         times = pl.DataFrame([a.zip_with(raw["micros"].is_not_null(), b) for a, b in zip(exact, times, strict=True)])
-    entity, variable = (pl.col(name).cast(pl.String).str.strip_chars() for name in ("entity", "variable"))
-    close, is_set, text = pl.col("action") == CLOSE, pl.col("action") == SET, pl.col("text").str.strip_chars()
+    raw = _read_text(raw.with_columns(tidy_names(raw[name].cast(pl.String)) for name in NAMES), dialect)
+    entity, variable = (pl.col(name).str.strip_chars() for name in NAMES)
+    close, is_set, text = pl.col("action") == CLOSE, pl.col("action") == SET, pl.col("text")
     text = text.str.replace(",", ".") if dialect.decimal == "," else text
     value = pl.col("value").fill_null(text.cast(pl.Float64, strict=False))
+    codes = [code for code in dialect.missing if not isinstance(code, str)]
     reason = first_reason(
         [
             ((entity.fill_null("") == "") | (~close & (variable.fill_null("") == "")), Fault.MISSING_FIELD),
-            (is_set & value.is_null() & ~text.str.to_lowercase().is_in(ABSENT_TEXTS), Fault.BAD_VALUE),
+            (is_set & value.is_null() & text.is_not_null(), Fault.BAD_VALUE),
         ]
     )
     decoded = raw.with_columns(time=times["time"], ambiguous=times["ambiguous"], time_reason=times["reason"]).select(
         entity=entity,
         time="time",
         variable=pl.when(~close).then(variable),
-        value=pl.when(is_set).then(value),
+        value=pl.when(is_set & ~value.is_in(codes) if codes else is_set).then(value),
         action="action",
         unit=stated_unit(pl.col("unit").cast(pl.String)),
+        **{name: pl.col(name) if name in raw.columns else None for name in PROVENANCE},
         ambiguous="ambiguous",
         reason=pl.coalesce("reason", reason, "time_reason"),
     )
     return decoded.cast(DECODED)
+
+
+def _read_text(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+    text = raw["text"]
+    if not dialect.cell and text.cast(pl.Float64, strict=False).null_count() == text.null_count():
+        return raw
+    cells = read_cells(text, raw["variable"], dialect)
+    return raw.with_columns(cells["text"], cells["unit"].fill_null(raw["unit"].cast(pl.String)))

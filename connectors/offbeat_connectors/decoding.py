@@ -7,12 +7,12 @@ from typing import TypeVar
 import msgspec
 import polars as pl
 
-from offbeat_connectors.columns import stated_unit, to_decoded
+from offbeat_connectors.columns import NAMES, stated_unit, tidy_names, to_decoded
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.formats import fhir, hl7, influx, json, senml
 from offbeat_connectors.formats.documents import UNDECODABLE, too_deep
 from offbeat_connectors.formats.rows import Envelope, Message, Row, Unreadable
-from offbeat_connectors.readings import MAX_DEPTH, SET, Fault, Skip
+from offbeat_connectors.readings import MAX_DEPTH, PROVENANCE, SET, Fault, Skip
 from offbeat_connectors.times import EARLIEST, LATEST, usual_time
 
 MAX_ROWS = 2**20  # from one record
@@ -59,9 +59,9 @@ def _decode_plain(records: Sequence[bytes | None], max_bytes: int) -> pl.DataFra
             parsed.append(_NOT_PLAIN)
     units = [one.unit for one in parsed]
     columns = [
-        pl.Series("entity", [one.entity for one in parsed], pl.String),
+        tidy_names(pl.Series("entity", [one.entity for one in parsed], pl.String)),
         pl.Series("time", [one.time for one in parsed], pl.String),
-        pl.Series("variable", [one.variable for one in parsed], pl.String),
+        tidy_names(pl.Series("variable", [one.variable for one in parsed], pl.String)),
         pl.Series("value", [one.value for one in parsed], pl.Float64),
         *([pl.Series("unit", units, pl.String)] if any(units) else []),
     ]
@@ -79,8 +79,16 @@ def _plain_query(with_units: bool) -> tuple[list[pl.Expr], list[pl.Expr]]:
     entity, time, variable = map(pl.col, ("entity", "time", "variable"))
     sound = time.to_physical().is_between(EARLIEST, LATEST) & (entity != "") & (variable != "")
     unit = stated_unit(pl.col("unit")) if with_units else pl.lit(None, pl.String).alias("unit")
-    rest = [pl.lit(SET, pl.UInt8).alias("action"), unit, pl.lit(False).alias("ambiguous")]
-    rest += [pl.lit(None, pl.String).alias("reason"), pl.int_range(pl.len()).alias("place")]
+    rest = [
+        pl.lit(SET, pl.UInt8).alias("action"),
+        unit,
+        *(pl.lit(None, kind).alias(name) for name, kind in PROVENANCE.items()),
+    ]
+    rest += [
+        pl.lit(False).alias("ambiguous"),
+        pl.lit(None, pl.String).alias("reason"),
+        pl.int_range(pl.len()).alias("place"),
+    ]
     first = [entity.str.strip_chars(), variable.str.strip_chars(), usual_time(time)]
     return first, [entity, pl.when(sound).then(time), variable, pl.col("value"), *rest]
 
@@ -94,8 +102,9 @@ def _decode(
         own = _parse(records[place], envelopes[place] if envelopes else _NO_ENVELOPE, dialect)
         rows += own
         owners += [place] * len(own)
-    entity, time, variable, value, unit, action, reason = zip(*rows, strict=True) if rows else [()] * len(Row._fields)
-    texts = {"entity": entity, "variable": variable, "unit": unit, "reason": reason}
+    found = dict(zip(Row._fields, zip(*rows, strict=True) if rows else [()] * len(Row._fields), strict=True))
+    time, value = found["time"], found["value"]
+    texts = {name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority")}
     texts |= {"time": _only(str, time), "text": _only(str, value)}
     raw = pl.DataFrame(
         [
@@ -106,7 +115,8 @@ def _decode(
                 pl.Int64,
             ),
             pl.Series("value", _only(float, value), pl.Float64),
-            pl.Series("action", action, pl.UInt8),
+            pl.Series("action", found["action"], pl.UInt8),
+            pl.Series("revision", found["revision"], pl.Int64),
         ]
     )
     return to_decoded(raw, dialect).with_columns(place=pl.Series(owners, dtype=pl.Int64))
@@ -117,6 +127,8 @@ def _only(kind: type[Item], column: Sequence[object]) -> tuple[Item | None, ...]
 
 
 def _parse(data: bytes | None, envelope: Envelope, dialect: Dialect) -> list[Row]:
+    if not data and any("after" in path.split(".") for path in dialect.entities + (dialect.time or ())):
+        return [Row(reason=Skip.NO_READING)]  # a change stream follows each deletion with an empty record
     if not data:
         return [Row(reason=Fault.BAD_JSON if dialect.format == "json" else Fault.BAD_MESSAGE)]
     if len(data) > dialect.max_bytes:

@@ -1,18 +1,21 @@
 """How one source spells its readings. docs/formats.md describes each field."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 Format = Literal["json", "influx", "senml", "hl7", "fhir"]
-Epoch = Literal["s", "ms", "us", "ns"]
-STAMP = "$arrival"
+Epoch = Literal["d", "h", "m", "s", "ms", "us", "ns"]
+STAMP, SHEET = "$arrival", "$sheet"
 # The record's key; its topic, or its file's path less its suffixes; or one part of that.
 OUTSIDE = re.compile(r"\$(key|(?:topic|file)(?:\[(-?\d{1,3})\])?)")
 HL7_FIELD = re.compile(r"(MSH|PID|PV1|OBR)-([1-9]\d?)(?:\.([1-9]\d?))?")
 _NEVER_READINGS = frozenset({"passkey", "password", "usunits"})  # weather stations send them beside their readings
 _LOINC = re.compile(r"\d{1,7}-\d")
+# As in "Date Time, GMT-05:00", "valid (UTC)" and "dateutc".
+_ZONE_IN_NAME = re.compile(r"(?:GMT|UTC) ?(?:([+-])(\d\d?)(?::?([0-5]\d))?)?[)\]]?$", re.IGNORECASE)
 
 
 def folded(name: str) -> str:
@@ -20,10 +23,14 @@ def folded(name: str) -> str:
     return "".join(name.casefold().replace("_", " ").split())
 
 
-@dataclass(frozen=True)
+def without_zone(name: str) -> str:
+    return _ZONE_IN_NAME.sub("", name.strip()).rstrip(" ,([_")
+
+
+@dataclass(frozen=True, eq=False)  # by identity, so that one is cheap to compare and to use as a key
 class Dialect:
     format: Format = "json"
-    entity: str | None = None  # None is the format's own default
+    entity: str | tuple[str, ...] | None = None  # None is the format's own default; several are joined by slashes
     time: tuple[str, ...] | None = None  # several are joined by spaces
     variable: str = "variable"
     value: str = "value"
@@ -38,15 +45,43 @@ class Dialect:
     epoch: Epoch | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8"
+    missing: tuple[float | str, ...] = ()
+    cell: Mapping[str, str] = field(default_factory=dict)  # patterns by folded variable, and under "" for all others
+    percent: Literal["percent", "ratio"] = "percent"
+    separator: str | None = None
+    header_line: int | None = None
+    header_lines: int | None = None
+    columns: tuple[str, ...] = ()
+    sheet: str | None = None
+    pad_rows: bool = False
     max_bytes: int = 2**18
-    known: frozenset[str] = frozenset()  # the declared variables' names and aliases, folded
+    # The declared variable for each folded name and alias, in order of preference.
+    known: Mapping[str, str] = field(default_factory=dict)
+    angles: frozenset[str] = frozenset()  # declared variables
+    blanks: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # their codes for no value or no signal
+
+    @property
+    def entities(self) -> tuple[str, ...]:
+        return (self.entity,) if isinstance(self.entity, str) else self.entity or ()
+
+    @cached_property
+    def stated_offset(self) -> int | None:
+        """Minutes east of UTC, if the name of the times says so. It then comes before `timezone`."""
+        found = next(filter(None, (_ZONE_IN_NAME.search(name.strip()) for name in self.time or ())), None)
+        return found and (-1 if found[1] == "-" else 1) * (60 * int(found[2] or 0) + int(found[3] or 0))
+
+    @cached_property
+    def arrays(self) -> frozenset[str]:
+        """The paths of arrays in which a declared name is a position, as "obs" and "obs.0" are for "obs.0.7"."""
+        return frozenset(name[: step.start()] for name in self.known for step in re.finditer(r"\.\d+(?=\.|$)", name))
 
     @property
     def plain(self) -> bool:
         """Whether it reads Offbeat's own JSON in the usual way."""
-        paths = self.entity or "entity", self.time or ("time",), self.variable, self.value, self.unit
-        unusual = self.fields or self.records or self.prefix or self.time_format or self.ignore
-        return self.format == "json" and paths == ("entity", ("time",), "variable", "value", "unit") and not unusual
+        paths = *(self.entities or ["entity"]), *(self.time or ["time"]), self.variable, self.value, self.unit
+        unusual = self.fields or self.records or self.prefix or self.time_format or self.ignore or self.cell
+        usual = paths == ("entity", "time", "variable", "value", "unit")
+        return self.format == "json" and usual and not unusual and all(type(code) is str for code in self.missing)
 
     def ignores(self, name: str) -> bool:
         return (key := folded(name)) in self.ignore or key in _NEVER_READINGS

@@ -8,15 +8,23 @@ import polars as pl
 SET, RETRACT, CLOSE = range(3)
 MAX_DEPTH = 64  # of nesting in a record
 ABSENT_TEXTS = ("", "na", "n/a", "#n/a", "null", "none", "-", "--", "---")  # in lower case
+# Between spellings of one unit, in order of preference. After a last one, with nothing more, they may be no unit at
+# all.
+OR = "|"
 
 TIME = pl.Datetime("us", "UTC")
 # `variable` is null for a CLOSE; `value` is null unless the action is SET.
 READINGS = pl.Schema(
     {"entity": pl.String(), "time": TIME, "variable": pl.String(), "value": pl.Float64(), "action": pl.UInt8()}
 )
+# What a hospital's message or a change stream says of a reading besides its value. Other formats leave these null.
+# - `revision`: twice the time at which this version was issued, in microseconds, plus one if it corrects another.
+# - `channel`: which probe, site or method gave it.
+# - `authority`: who issued its entity's id.
+PROVENANCE = pl.Schema({"revision": pl.Int64(), "channel": pl.String(), "authority": pl.String()})
 # A decoder gives at least one row for every record. One that cannot be used has a `reason`, and may have nulls.
 # `ambiguous` marks a local time that came twice.
-DECODED = pl.Schema({**READINGS, "unit": pl.String(), "ambiguous": pl.Boolean(), "reason": pl.String()})
+DECODED = pl.Schema({**READINGS, "unit": pl.String(), **PROVENANCE, "ambiguous": pl.Boolean(), "reason": pl.String()})
 
 
 class ConnectorError(Exception):
@@ -37,6 +45,10 @@ class Fault(StrEnum):
     BAD_MESSAGE = "bad_message"
     FRAMED = "schema_registry"
     TWO_CHANNELS = "two_channels"
+    BAD_TEXT = "bad_text"
+    BAD_QUOTE = "bad_quote"
+    SHORT_ROW = "short_row"
+    BARE_DELETE = "bare_delete"
 
 
 class Skip(StrEnum):
@@ -48,6 +60,7 @@ class Skip(StrEnum):
     NO_READING = "not_a_reading"
     TEST = "test_reading"
     DOUBTFUL = "doubtful_reading"
+    SECOND_SOURCE = "second_source"
 
 
 # Each completes "the record ...".
@@ -55,13 +68,22 @@ ADVICE: dict[str, str] = {
     Fault.NO_TIMEZONE: 'has a time with no UTC offset; set input.timezone, for example to "UTC" or "Europe/Paris"',
     Fault.BAD_TIME: "has a time that is not ISO 8601, such as 2026-03-01T10:15:00Z, or an epoch; "
     "set input.time_format or input.epoch",
-    Fault.BAD_VALUE: "has a value that is not a plain number, such as 1234.5",
+    Fault.BAD_VALUE: "has a value that is not a plain number, such as 1234.5; "
+    "input.missing lists texts that mean no value, and input.cell picks a number out of others",
     Fault.MISSING_FIELD: "lacks its entity, time, variable or value; check input.entity, input.time and the like",
     Fault.BAD_FIELD: "has a field of the wrong type, or more fields than the header",
     Fault.BAD_JSON: "is not a JSON object; check input.format",
     Fault.BAD_MESSAGE: "is not well formed for its input.format",
     Fault.FRAMED: "starts with a schema registry's framing, which Offbeat does not read; send it as plain JSON",
-    Fault.TWO_CHANNELS: 'has one code on two channels; choose with aliases such as "150037@1.1.1.1"',
+    Fault.TWO_CHANNELS: "has two values of one variable at one time, from two channels or methods; "
+    'tell them apart with an alias such as "150037@1.1.1.1"',
+    Fault.BAD_TEXT: "has a NUL, or bytes that are not text in its encoding; save the file as UTF-8, "
+    'or set input.encoding, such as to "cp1252" or "utf-16"',
+    Fault.BAD_QUOTE: "has a misplaced quotation mark",
+    Fault.SHORT_ROW: "has fewer cells than the header, so its columns cannot be known; "
+    "only if such rows leave off empty cells at their ends, set input.pad_rows = true",
+    Fault.BARE_DELETE: "deletes a row without saying what it held; in PostgreSQL, give the table REPLICA IDENTITY FULL",
+    Skip.SECOND_SOURCE: "gives a variable under two of its names at one time, and the name listed first is kept",
     Skip.MISSING: "has no value, or one of its variable's missing codes",
     Skip.NO_SIGNAL: "has one of its variable's no_signal values, so its probe has probably come off",
     Skip.IGNORED: "names a variable that input.only_declared or input.ignore leaves out",
@@ -69,7 +91,7 @@ ADVICE: dict[str, str] = {
     Skip.TEST: "is marked as test, demo or calibration data; input.keep_test_data would keep it",
     Skip.DOUBTFUL: "is marked as invalid, questionable or off the scale",
     Fault.TOO_DEEP: f"is nested more than {MAX_DEPTH} deep",
-    Fault.TOO_LARGE: "is larger than limits.record_bytes",
+    Fault.TOO_LARGE: "is larger than limits.record_bytes, or has a cell of over 128 KiB",
 }
 
 

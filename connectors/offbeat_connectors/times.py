@@ -17,7 +17,9 @@ _COMPACT = r"^(\d{4})(\d\d)(\d\d)T?(\d\d)(\d\d)(\d\d)(\D.*)?$"
 _COMPACT_MINUTES = r"^((?:19|2\d)\d\d)(\d\d)(\d\d)T?(\d\d)(\d\d)([Z+-].*)?$"
 _YEAR_FIRST = r"^(\d{4})/(\d\d)/(\d\d)"
 _EITHER: tuple[Literal["earliest", "latest"], ...] = ("earliest", "latest")
-_PER_SECOND: dict[Epoch, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_NANOS: dict[Epoch, int] = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_LONG_NANOS: dict[Epoch, int] = {"m": 60 * 10**9, "h": 3600 * 10**9, "d": 86_400 * 10**9}  # only where they are named
+_HALF_DAY = r"(?i)(\d\s*[ap])\.?\s?(?:m\b\.?|$)"  # as in "1:00 a" and "1:00 p.m."
 # An epoch's unit is told by its size from 2001 to 2286, where each has its own number of digits.
 _RECOGNISED = 10**9, 10**10
 _LOCAL = pl.Datetime("us")
@@ -45,7 +47,9 @@ def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
         if dialect.time_format or zoned.null_count() > column.null_count():
             zoned, local = _read_any(text, dialect)
     time = later = zoned = zoned.cast(TIME)
-    if (zone := dialect.timezone) and local.null_count() < len(local):
+    if (offset := dialect.stated_offset) is not None:
+        time = later = zoned.fill_null((local.to_physical() - offset * 60 * 10**6).cast(TIME))
+    elif (zone := dialect.timezone) and local.null_count() < len(local):
         local = local.clip(EARLIEST - 10**12, LATEST + 10**12)
         time, later = (
             zoned.fill_null(local.dt.replace_time_zone(zone, ambiguous=which, non_existent="null").cast(TIME))
@@ -55,7 +59,7 @@ def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
     reason = first_reason(
         [
             (pl.col("absent"), Fault.MISSING_FIELD),
-            (pl.col("local") & (zone is None), Fault.NO_TIMEZONE),
+            (pl.col("local") & (dialect.timezone is None and offset is None), Fault.NO_TIMEZONE),
             (~plausible, Fault.BAD_TIME),
         ]
     )
@@ -65,15 +69,18 @@ def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
 
 def _read_any(column: pl.DataFrame, dialect: Dialect) -> tuple[pl.Series, pl.Series]:
     """Times with an offset, and times without."""
-    text = pl.col("text").str.strip_chars()
+    text = pl.col("text").str.replace_all(r"\s+", " ").str.strip_chars()
     iso = text.str.to_uppercase().str.replace(_YEAR_FIRST, "$1-$2-$3")
     if not dialect.epoch:
         iso = iso.str.replace(_COMPACT, "$1-$2-${3}T$4:$5:$6$7").str.replace(_COMPACT_MINUTES, "$1-$2-${3}T$4:$5$6")
     parts = column.select(parts=iso.str.extract_groups(_PARTS), text=text).unnest("parts")
     date, hour, minute, seconds, offset = (pl.nth(index) for index in range(5))
-    clock = date + "T" + hour.fill_null("0").str.zfill(2) + ":" + minute.fill_null("00") + seconds.fill_null(":00")
-    zoned = usual_time(clock + offset.replace("UTC", "Z"))
+    hour = hour.fill_null("0").str.zfill(2)
+    clock = date + "T" + hour.replace("24", "00") + ":" + minute.fill_null("00") + seconds.fill_null(":00")
+    carried = pl.duration(days=(hour == "24").cast(pl.Int8))  # a day's last hour is often written as 24:00
+    zoned = usual_time(clock + offset.replace("UTC", "Z")) + carried
     local = pl.when(offset.is_null()).then(clock).str.to_datetime("%Y-%m-%dT%H:%M:%S%.f", time_unit="us", strict=False)
+    local += carried
     if not (form := dialect.time_format):
         zoned = zoned.fill_null(_epoch(pl.col("text"), dialect.epoch))
     else:
@@ -87,9 +94,18 @@ def _read_any(column: pl.DataFrame, dialect: Dialect) -> tuple[pl.Series, pl.Ser
 
 
 def by_format(text: pl.Expr, form: str) -> pl.Expr:
+    form = form.replace(".%f", "%.f").replace("%T", "%H:%M:%S").replace("%R", "%H:%M")
     if re.search("%[-_0]?[HIkl]", form) and "%M" not in form:  # Polars wants minutes with an hour
         text, form = text + " 00", f"{form} %M"
-    return text.str.to_datetime(form.replace(".%f", "%.f"), time_unit="us", strict=False)
+    if re.search("%[pP]", form):
+        text = text.str.replace(_HALF_DAY, "${1}m")
+    time = text.str.to_datetime(form, time_unit="us", strict=False)
+    if (midnight := re.sub("%[-_0]?[Hk]", "24", form)) == form:
+        return time
+    next_day = (pl.when(time.is_null()).then(text) + " 00").str.to_datetime(
+        f"{midnight} %H", time_unit="us", strict=False
+    )
+    return time.fill_null(next_day + pl.duration(days=1))
 
 
 def could_be_hours(column: pl.Series) -> bool:
@@ -105,12 +121,11 @@ def could_be_hours(column: pl.Series) -> bool:
 def _epoch(text: pl.Expr, unit: Epoch | None) -> pl.Expr:
     whole, real = text.cast(pl.Int64, strict=False), text.cast(pl.Float64, strict=False)
     readings = []
-    for name, per_second in _PER_SECOND.items():
+    for nanos in [(_NANOS | _LONG_NANOS)[unit]] if unit else _NANOS.values():
         low, high = (EARLIEST // 10**6, LATEST // 10**6) if unit else _RECOGNISED
-        exact = whole // (per_second // 10**6) if per_second > 10**6 else whole * (10**6 // per_second)
-        micros = exact.fill_null((real * (1e6 / per_second)).round().cast(pl.Int64, strict=False))
-        if unit in (None, name):
-            readings.append(pl.when((real / per_second).is_between(low, high, closed="left")).then(micros))
+        exact = whole // (1000 // nanos) if nanos < 1000 else whole * (nanos // 1000)
+        micros = exact.fill_null((real * (nanos / 1000)).round().cast(pl.Int64, strict=False))
+        readings.append(pl.when((real / (1e9 / nanos)).is_between(low, high, closed="left")).then(micros))
     return pl.coalesce(readings).cast(TIME)
 
 

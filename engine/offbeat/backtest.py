@@ -17,8 +17,8 @@ from offbeat.rules import unable_to_fire
 from offbeat.scoreboard import Tally, coverage, relative_mae
 from offbeat.scoring import stride
 from offbeat.ticks import tick_period
+from offbeat_connectors.files.spool import Spool
 from offbeat_connectors.readings import READINGS, TIME
-from offbeat_connectors.spool import Spool
 
 OnProgress = Callable[[int, int], None]
 _TEXT = pl.String()

@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import os
+import signal
 import sys
+import tomllib
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from offbeat.errors import StateError, UsageError
 from offbeat.logs import start_logging, without_text
 from offbeat.settings import Settings
+from offbeat.terminal import console, printable
 
 # Tracebacks stay plain: Rich's would print local variables, which hold readings.
 app = typer.Typer(
@@ -24,9 +27,13 @@ app = typer.Typer(
 
 File = Annotated[
     Path,
-    typer.Argument(help="Readings: .csv, .tsv, .jsonl or .parquet, compressed or not, or a folder.", metavar="FILE"),
+    typer.Argument(help="Readings: .csv, .xlsx, .jsonl, .parquet and others, or a folder of them.", metavar="FILE"),
 ]
 Config = Annotated[Path, typer.Option("--config", "-c", help="The settings file (TOML).")]
+Source = Annotated[
+    str | None,
+    typer.Option(help="Read the file as this source's table says, and not as the input table.", metavar="NAME"),
+]
 ModelDir = Annotated[Path | None, typer.Option("--model", "-m", help="A folder written by `offbeat train`.")]
 
 
@@ -68,15 +75,43 @@ def init(
     time_format: Annotated[str | None, typer.Option(help='Such as "%d/%m/%Y %H:%M".')] = None,
     decimal: Annotated[str | None, typer.Option(help='"," or ".".')] = None,
     encoding: Annotated[str | None, typer.Option(help='Such as "cp1252".')] = None,
+    entity: Annotated[list[str] | None, typer.Option(help="The column that names the entity. May be repeated.")] = None,
+    time: Annotated[list[str] | None, typer.Option(help="The column of times. May be repeated.")] = None,
+    epoch: Annotated[
+        str | None, typer.Option(help="The unit of times that are numbers: d, h, m, s, ms, us or ns.")
+    ] = None,
+    variable: Annotated[str | None, typer.Option(help="The column that names each row's variable.")] = None,
+    value: Annotated[str | None, typer.Option(help="The column of values, beside --variable.")] = None,
+    records: Annotated[str | None, typer.Option(help="The path of an array of readings in each record.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out. May be repeated.")] = None,
+    others: Annotated[
+        list[str] | None, typer.Option("--set", help="Any other key of the input table.", metavar="KEY=VALUE")
+    ] = None,
+    preset: Annotated[Feed | None, typer.Option(help="Use this preset's names, units and ranges.")] = None,
+    source: Annotated[
+        str | None, typer.Option(help="Print only a table for this source, to add to other settings.", metavar="NAME")
+    ] = None,
 ) -> None:
-    """Print settings inferred from a sample of readings."""
+    """Print settings inferred from a sample of readings, or stop and say what it needs to know."""
     from offbeat.onboarding.proposal import propose
 
     given = {"timezone": timezone, "time_format": time_format, "decimal": decimal, "encoding": encoding}
-    text, doubts = propose(file, {key: setting for key, setting in given.items() if setting})
+    given |= {"epoch": epoch, "variable": variable, "value": value, "records": records}
+    keys = given | {"entity": entity, "time": time, "ignore": ignore} | dict(map(_key_and_value, others or ()))
+    stated = {key: setting for key, setting in keys.items() if setting is not None}
+    text, doubts = propose(file, stated, preset and preset.value, source)
     sys.stdout.buffer.write(text.encode())
     for doubt in doubts:
-        print(doubt, file=sys.stderr)
+        console.print(printable(doubt, 1000))
+
+
+def _key_and_value(text: str) -> tuple[str, Any]:
+    """A value that is not TOML is text, so that it needs no second pair of quotes in a shell."""
+    key, _, value = text.partition("=")
+    try:
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), value
 
 
 @app.command()
@@ -84,9 +119,12 @@ def check(
     config: Config,
     file: Annotated[Path | None, typer.Argument(help="Default: the live sources.", metavar="[FILE]")] = None,
     seconds: Annotated[float, typer.Option(min=0.1, help="How long to listen to MQTT.")] = 10,
+    source: Source = None,
 ) -> None:
     """Show what would be understood and rejected in a sample of the input. Commits nothing."""
-    settings = Settings.load(config)
+    if source and not file:
+        raise UsageError("--source says how to read a file; give one, or leave it out to check every live source")
+    settings = Settings.load(config).reading(source)
     from offbeat.onboarding.check import check
 
     if not asyncio.run(check(settings, file, seconds)):
@@ -109,6 +147,7 @@ def publish(
     file: File,
     config: Config,
     speed: Annotated[float | None, typer.Option(help="Times real time. Default: as fast as possible.")] = None,
+    source: Source = None,
 ) -> None:
     """Send a file of readings to the input topic, in time order."""
     if speed is not None and not speed > 0:
@@ -116,18 +155,21 @@ def publish(
     settings = Settings.load(config)
     from offbeat import commands
 
-    commands.publish(file, settings, speed)
+    commands.publish(file, settings.reading(source), speed)
 
 
 @app.command()
 def train(
-    file: File, config: Config, output: Annotated[Path, typer.Option("--output", "-o", help="The model's folder.")]
+    file: File,
+    config: Config,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The model's folder.")],
+    source: Source = None,
 ) -> None:
     """Fit a model to a file of readings."""
     settings = Settings.load(config)
     from offbeat import commands
 
-    commands.train(file, settings, output)
+    commands.train(file, settings.reading(source), output)
 
 
 @app.command()
@@ -138,9 +180,10 @@ def backtest(
     model: ModelDir = None,
     queries: Annotated[Path | None, typer.Option(help="Answer just these: entity, origin, variable, time.")] = None,
     frozen: Annotated[bool, typer.Option("--frozen", help="Turn off all learning.")] = False,
+    source: Source = None,
 ) -> None:
     """Replay a file through the engine in time order."""
-    settings = Settings.load(config)
+    settings = Settings.load(config).reading(source)
     from offbeat import commands
 
     commands.backtest(file, settings.without_learning() if frozen else settings, model, queries, output)
@@ -198,6 +241,7 @@ def _limit_threads() -> None:
 def main() -> None:
     os.umask(0o077)  # models, forecasts and state describe people
     start_logging()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that drafts are cleared away
     try:
         app()
     except Exception as error:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,14 @@ from offbeat.backtest import alert_table, replay, summarise
 from offbeat.errors import UsageError
 from offbeat.forecasts import FORECAST_TABLE
 from offbeat.history import History, sample
-from offbeat.intake import ADVICE, SKIPS, Checked, Intake, count_reasons
+from offbeat.intake import SKIPS, Checked, Intake, advice_for, count_reasons
+from offbeat.journal import NOTES
 from offbeat.pipeline import Pipeline
+from offbeat.reconcile import Reconciler
 from offbeat.report.alerts import judge_rule
 from offbeat.report.chronicle import Chronicle
 from offbeat.report.render import render
+from offbeat.review import review
 from offbeat.service import models as catalogue
 from offbeat.service import publish as publishing
 from offbeat.service import run as service
@@ -29,10 +32,13 @@ from offbeat.service.releases import Command
 from offbeat.settings import Settings
 from offbeat.terminal import console, printable, progress
 from offbeat.trained import TrainedModel
-from offbeat_connectors import files
 from offbeat_connectors.embedded import only_worker
+from offbeat_connectors.files.reading import read_queries, read_readings
+from offbeat_connectors.files.spool import Scratch, Spool, gathered
+from offbeat_connectors.files.writing import RESULTS, is_result, replacing
 from offbeat_connectors.readings import READINGS
-from offbeat_connectors.spool import Spool
+
+REVIEWED_ROWS = 200_000
 
 
 def run(settings: Settings, model_dir: Path | None) -> None:
@@ -46,8 +52,10 @@ def publish(file: Path, settings: Settings, speed: float | None) -> None:
 
     def readable(decoded: pl.DataFrame) -> Checked:
         unusable, skip = pl.col("reason").is_not_null(), pl.col("reason").is_in(SKIPS)
-        return Checked(decoded.filter(~unusable), decoded.filter(~skip), count_reasons(decoded.filter(skip)))
+        sound, bad = decoded.filter(~unusable).drop("reason"), decoded.filter(~skip)
+        return Checked(sound, bad, count_reasons(decoded.filter(skip))).then(reconciler.by_provenance)
 
+    reconciler = _reconciler(settings)
     with _spooled(file, settings, readable) as readings, progress("Publishing") as report:
         asyncio.run(publishing.publish(readings, settings, speed, report))
     where = "Kafka" if settings.kafka else settings.state_dir
@@ -62,7 +70,8 @@ def train(file: Path, settings: Settings, output: Path) -> None:
     training.check_model(settings)
     torch.set_num_threads(min(max(torch.get_num_threads() - 1, 1), 4))  # one core prepares the batches
     (intake := Intake(settings)).glossary.check_units()
-    with _spooled(file, settings, intake.check, output) as spool:
+    reconciler = _reconciler(settings)
+    with _spooled(file, settings, lambda rows: intake.check(rows).then(reconciler.reconcile), output) as spool:
         readings = sample(spool, settings)
     if len(readings) < len(spool):
         console.print(f"Training on {len(readings):,} of {len(spool):,} readings: see training.max_readings.")
@@ -78,23 +87,28 @@ def train(file: Path, settings: Settings, output: Path) -> None:
 def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path) -> None:
     torch.set_num_threads(1)
     pipeline, chronicle = Pipeline(settings, _model(model_dir)), Chronicle()
-    asked = files.read_queries(queries, settings.dialect()) if queries else None
-    with _spooled(file, settings, pipeline.check, output) as readings:
-        with progress("Replaying") as report:
-            unanswered = _write_forecasts(replay(pipeline, readings, asked, report, chronicle), output)
+    asked = read_queries(queries, settings.dialect()) if queries else None
+    results = [output / name for name in RESULTS]
+    if foreign := [path for path in results if path.exists() and not is_result(path)]:
+        raise UsageError(f"{foreign[0]} was not written by Offbeat, and would be replaced; choose another folder")
+    with _spooled(file, settings, pipeline.check, output) as readings, Scratch(_nearest_folder(output)) as scratch:
+        with progress("Replaying") as report:  # forecasts go to disk, since they can far outnumber the readings
+            for block in gathered(replay(pipeline, readings, asked, report, chronicle), 500_000):
+                scratch.add(block)
         rules = {
-            name: judge_rule(pipeline.engine.alarms.rules[name], pl.concat(parts), readings.scan())
+            name: judge_rule(pipeline.engine.alarms.rules[name], pl.concat(parts), readings.readings())
             for name, parts in chronicle.assessed.items()
             if any(map(len, parts))
         }
-        page = render(pipeline, chronicle, readings.scan(), rules, file.name)
-    summary: dict[str, Any] = summarise(pipeline) | {"unanswered": unanswered, "alerts": rules}
-    with files.replacing(output / "summary.json") as draft:
-        draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-    with files.replacing(output / "alerts.parquet") as draft:
-        alert_table(pipeline).write_parquet(draft)
-    with files.replacing(output / "report.html") as draft:
-        draft.write_text(page, encoding="utf-8")
+        forecasts = scratch.scan(FORECAST_TABLE.to_frame())
+        unanswered = int(forecasts.select(pl.col("value").null_count()).collect().item())
+        summary: dict[str, Any] = summarise(pipeline) | {"unanswered": unanswered, "alerts": rules}
+        page = render(pipeline, chronicle, readings.readings(), rules, file.name)
+        with replacing(*results) as (forecasts_draft, alerts_draft, report_draft, summary_draft):
+            forecasts.sink_parquet(forecasts_draft)
+            alert_table(pipeline).write_parquet(alerts_draft)
+            report_draft.write_text(page, encoding="utf-8")
+            summary_draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     console.print(f"Accepted {pipeline.accepted:,} readings; rejected {_listed(pipeline.rejected)}.")
     if unanswered:
         console.print(f"{unanswered:,} queries have no answer: no reading in the window, and unknown to the model.")
@@ -109,21 +123,8 @@ def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Pa
     console.print(f"Results are in {output}; open {output / 'report.html'}.")
 
 
-def _write_forecasts(coming: Iterable[pl.DataFrame], output: Path) -> int:
-    """To disk as they come, since they can outnumber the readings many times over. Returns how many are null."""
-    with tempfile.TemporaryDirectory(dir=output) as scratch:
-        parts: list[Path] = []
-        tables, rows = [FORECAST_TABLE.to_frame()], 0
-        for table in coming:
-            tables.append(table)
-            if (rows := rows + len(table)) >= 500_000:
-                parts.append(Path(scratch) / f"{len(parts)}.parquet")
-                pl.concat(tables).write_parquet(parts[-1])
-                tables, rows = tables[:1], 0
-        everything = pl.concat([*(pl.scan_parquet(part, glob=False) for part in parts), pl.concat(tables).lazy()])
-        with files.replacing(output / "forecasts.parquet") as draft:
-            everything.sink_parquet(draft)
-        return int(everything.select(pl.col("value").null_count()).collect().item())
+def _reconciler(settings: Settings) -> Reconciler:
+    return Reconciler(settings.limits.entities, settings.limits.variables)
 
 
 def _model(folder: Path | None) -> TrainedModel | None:
@@ -136,32 +137,34 @@ def _spooled(
 ) -> Iterator[Spool]:
     """The whole file is read before any work starts, so that one refused half way has had no effect."""
     left_out: Counter[str] = Counter()
-    first: list[dict[str, str]] = []
+    first: list[dict[str, Any]] = []
 
     def usable(decoded: pl.DataFrame) -> pl.DataFrame:
         checked = check(decoded)
         left_out.update(count_reasons(checked.rejected) + checked.skipped)
-        if len(checked.rejected) and not first:
-            first.append(checked.rejected.row(0, named=True))
-        return checked.readings.select(*READINGS, "unit")
+        reasons = checked.rejected.filter(~pl.col("reason").is_in([row["reason"] for row in first]))
+        first.extend(reasons.unique("reason", keep="first", maintain_order=True).rows(named=True))
+        return checked.readings.select(*READINGS, *NOTES)
 
-    if output:
-        _make_folder(output)
-    with tempfile.TemporaryDirectory(dir=output, prefix=".offbeat-") as scratch:
-        spool = Spool(Path(scratch), map(usable, files.read_readings(file, settings.dialect())))
+    folder = output and _nearest_folder(output)
+    with Spool(folder, map(usable, read_readings(file, settings.dialect()))) as spool:
         if left_out:
-            where = "".join(f" Row {row['row']} of {row['file']} {ADVICE[row['reason']]}." for row in first)
+            where = "".join(f" Row {row['row']} of {row['file']} {printable(advice_for(row), 1000)}." for row in first)
             console.print(f"Rows left out: {_listed(left_out)}.{where}")
+        if len(spool) and output:
+            for doubt in review(spool.readings().head(REVIEWED_ROWS).collect(), settings):
+                console.print(f"Check: {printable(doubt, 1000)}.")
         yield spool
 
 
-def _make_folder(folder: Path) -> None:
-    """Before long work, so that an unusable folder costs none of it."""
+def _nearest_folder(output: Path) -> Path:
+    """The output's, or the one that it will be made in. It is tried before long work, so that it costs none of it."""
+    folder = next(path for path in (output, *output.absolute().parents) if path.exists())
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise UsageError(f"cannot write to the folder {folder}: {error.strerror}") from None
+        raise UsageError(f"cannot write to the folder {output}: {error.strerror}") from None
+    return folder
 
 
 def _listed(counts: Counter[str]) -> str:

@@ -26,6 +26,7 @@ from offbeat.grid import Grid, Windows
 from offbeat.issuing import forecasts_of, issue
 from offbeat.journal import ENTRIES, JournalBatch
 from offbeat.recall import Recall
+from offbeat.reconcile import Reconciler
 from offbeat.repeats import Repeats
 from offbeat.scoring import Scorer, Scores
 from offbeat.sensors import MIN_READINGS, WHOLE_ENTITY
@@ -74,6 +75,7 @@ class Engine:
         self.accepted = 0  # ever, from this journal partition
         self.doubted = self._doubted_told = 0  # readings, since this Engine was made
         self.repeats = Repeats()
+        self.reconciler = Reconciler(settings.limits.entities, settings.limits.variables)
         self.variables_read: set[str] = set()  # of which a reading has come; kept only for the sake of alert rules
         self._untold: int | None = None  # the first offset whose evidence is still to be given
         self._unscored: list[tuple[Records, Windows, list[bytes]]] = []  # paused changes, and what stood then
@@ -173,7 +175,8 @@ class Engine:
         lengths = np.array([len(batch.rows) for batch in batches], np.int64)
         if not lengths.sum():
             return
-        frame = pl.concat([batch.rows for batch in batches], rechunk=True)
+        noted = any(batch.rows.width > len(ENTRIES) for batch in batches)
+        frame = pl.concat([batch.rows for batch in batches], how="diagonal" if noted else "vertical", rechunk=True)
         rows = np.empty(len(frame), ROW)
         rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
         record = frame["record"]
@@ -182,6 +185,11 @@ class Engine:
         if not fresh.all():
             applied.repeated += int((~fresh).sum())
             frame, rows = frame.filter(fresh), rows[fresh]
+        if noted or self.reconciler:
+            frame, refused = self.reconciler.reconcile(frame.with_row_index("place"))
+            frame, rows = frame.select(ENTRIES.names()), rows.take(frame["place"].to_numpy())
+            if len(refused):
+                applied.rejected = pl.concat([applied.rejected, refused.select(REJECTED.names())])
         rows["slot"], rows["variable"] = self.entities.admit(frame["entity"]), self.variables.admit(frame["variable"])
         rows["time"], rows["action"] = frame["time"].to_physical().to_numpy(), frame["action"].to_numpy()
         rows["value"] = frame["value"].to_numpy()
@@ -214,6 +222,7 @@ class Engine:
             self._score()
             self.store.clear(expired)
             self.entities.release(expired)
+        self.reconciler.keep(self.entities.slots)
         # A repeat follows its original within a restart. A day outlasts that, however short the look-back.
         limit = max(self.settings.forecast.idle_limit, DAY) + 2 * self.ticker.period
         if (numbers := self.repeats.age(self.ticker.period, limit)) is not None:

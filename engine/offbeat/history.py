@@ -14,8 +14,8 @@ from offbeat.grid import CELL, Windows
 from offbeat.settings import ForecastSettings, Settings
 from offbeat.store import thinning_period
 from offbeat.variables import AMOUNT, COUNTER, STATIC, Variables
+from offbeat_connectors.files.spool import Spool
 from offbeat_connectors.readings import CLOSE, READINGS, RETRACT
-from offbeat_connectors.spool import Spool
 from offbeat_models.compiled import compiled
 
 SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
@@ -64,7 +64,7 @@ def settle(log: Records, variables: Variables, lookback: int) -> Records:
 
 def sample(readings: Spool, settings: Settings) -> pl.DataFrame:
     """In order of arrival: all of them, or as many as `training.max_readings` in runs that keep most windows whole."""
-    rows, most = readings.scan().select(*READINGS, "arrived"), settings.training.max_readings
+    rows, most = readings.readings().select(*READINGS, "arrived"), settings.training.max_readings
     if len(readings) > most:
         run = pl.col("time").dt.epoch("us") // (SEGMENT_LOOKBACKS * settings.forecast.lookback)
         runs = rows.group_by("entity", run=run).len().collect(engine="streaming").sort("entity", "run")

@@ -1,25 +1,27 @@
 """Decodes and checks records, and routes them to the journal. No I/O and no clock: the time is an argument."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from offbeat.durations import HOUR
 from offbeat.glossary import MAX_NAME_BYTES, Glossary
-from offbeat.journal import ENTRIES, JournalBatch, partitions_of
+from offbeat.journal import ENTRIES, NOTES, JournalBatch, partitions_of
 from offbeat.settings import Settings
 from offbeat_connectors import readings as faults
 from offbeat_connectors.decoding import decode
-from offbeat_connectors.readings import SET, Skip
+from offbeat_connectors.readings import OR, SET, Skip
 
 # Each completes "the record ...".
 ADVICE = faults.ADVICE | {
     "name_too_long": f"has an entity or a variable of over {MAX_NAME_BYTES} bytes",
-    "bad_unit": "has a unit that cannot be converted to its variable's; if they are the same, add it to unit_aliases",
+    "bad_unit": "has a unit that cannot be converted to its variable's, or to the one that its series began in; "
+    "give the variable a unit, with unit_aliases for other spellings and molar_mass between mass and amount",
+    "superseded": "was issued before a correction of the same reading, which stands",
     "out_of_range": "has a value outside its variable's range; check the unit, or add a code for no value to missing",
     "future": "is dated ahead of this host's clock; check the sender's clock and input.timezone",
     "closed": "is dated at or before its entity's close",
@@ -40,6 +42,11 @@ class Checked:
     rejected: pl.DataFrame  # with `reason`
     skipped: Counter[str]
 
+    def then(self, stage: Callable[[pl.DataFrame], tuple[pl.DataFrame, pl.DataFrame]]) -> "Checked":
+        """After a further stage, which gives the readings that it keeps and those that it rejects."""
+        kept, rejected = stage(self.readings)
+        return Checked(kept, pl.concat([self.rejected, rejected], how="diagonal"), self.skipped)
+
     @property
     def ambiguous(self) -> int:
         """How many of the readings have a local time that came twice, as clocks went back."""
@@ -52,7 +59,20 @@ class Receipt(NamedTuple):
     accepted: int
     rejected: Counter[str]
     skipped: Counter[str]
-    seconds: float  # of CPU time
+    seconds: float = 0.0  # of CPU time
+    unconfirmed: int = 0  # of those accepted, how many an Engine may yet reject
+    units: tuple[str, ...] = ()  # that were refused
+
+
+def advice_for(rejected: Mapping[str, Any]) -> str:
+    """For one rejected row. It completes "the record ..."."""
+    unit = (rejected.get("unit") or "").strip(OR).replace(OR, '" or "')
+    advice = ADVICE[rejected["reason"]]
+    return (
+        advice.replace("a unit that", f'the unit "{unit}", which', 1)
+        if unit and rejected["reason"] == "bad_unit"
+        else advice
+    )
 
 
 def count_reasons(rows: pl.DataFrame) -> Counter[str]:
@@ -93,6 +113,8 @@ class Intake:
         if found.value is not None:
             columns["value"] = pl.Series("value", found.value, nan_to_null=True)
         reason, failed = columns.pop("reason"), np.array(list(cases.values()))
+        if found.unit is not None:  # a refusal keeps the unit as it was sent, so that it can be named
+            columns["unit"] = columns["unit"].zip_with(pl.Series(is_set & found.bad_unit), found.unit)
         judged = pl.DataFrame(list(columns.values()))
         if reason.null_count() == len(reason) and not failed.any():
             return Checked(judged, decoded.clear(), Counter())
@@ -108,7 +130,8 @@ class Intake:
         given = readings.columns
         absent = {name: pl.lit(None, dtype) for name, dtype in ENTRIES.items() if name not in given}
         readings = readings.with_columns(**absent) if absent else readings
-        rows = pl.DataFrame(list(map(readings.get_column, ENTRIES)))
+        notes = [name for name in NOTES if name in given and readings[name].null_count() < len(readings)]
+        rows = pl.DataFrame(list(map(readings.get_column, [*ENTRIES, *notes])))
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}
         owners = partitions_of(rows["entity"].to_list(), self._partitions)

@@ -12,18 +12,22 @@ import polars as pl
 
 from offbeat.arrays import Ints
 from offbeat.errors import StateError
-from offbeat_connectors.readings import READINGS
+from offbeat_connectors.readings import PROVENANCE, READINGS
 
-FORMAT = 1
+FORMAT = 2  # which adds NOTES
 _HEAD = struct.Struct(">4sHq")  # magic, format, arrival
 _MAGIC = b"OBJL"
 # `record` is a row's position in its `source`, such as a Kafka offset. It rises within a source, which lets the
 # Engine drop repeats. Rows with a null source are never taken for repeats.
 ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
+NOTES = pl.Schema({"unit": pl.String(), **PROVENANCE})  # a batch has only those of these that some row of it uses
+NAMESAKE = "@@"  # between an id and its authority, for the second of two patients who have the same id
 
 
 def partitions_of(entities: Sequence[str], partitions: int) -> Ints:
-    """Part of the journal's format: an entity must keep its partition in every release."""
+    """Part of the journal's format: an entity must keep its partition in every release. Namesakes share one."""
+    if NAMESAKE in "\n".join(entities):
+        entities = [name.partition(NAMESAKE)[0] for name in entities]
     return np.fromiter(map(zlib.crc32, map(str.encode, entities)), np.int64, len(entities)) % partitions
 
 
@@ -32,7 +36,7 @@ class JournalBatch:
     """With no rows, it only tells the Engine that time has passed."""
 
     arrival: int  # microseconds
-    rows: pl.DataFrame  # ENTRIES
+    rows: pl.DataFrame  # ENTRIES, and any NOTES
     offset: int | None = None  # position in the journal; None means the next one
 
     def encode(self, max_bytes: int) -> list[bytes]:

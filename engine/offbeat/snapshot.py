@@ -66,6 +66,7 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
         "accepted": engine.accepted,
         "next_record": dict(engine.repeats.next_record),
         "source_idle": dict(engine.repeats.idle),
+        "reconciler": engine.reconciler.dump(),
         "terms": _terms(engine.settings),
         "units": {name: own.unit for name, own in engine.settings.variables.items() if own.unit},
         "variables": list(engine.variables.names),
@@ -101,6 +102,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine.offset, engine.began, engine.accepted = header["offset"], header["began"], header["accepted"]
     engine.ticker.last, engine.ticker.behind_since = header["ticker"]
     engine.repeats = Repeats(header["next_record"], header.get("source_idle", {}))
+    engine.reconciler.load(header.get("reconciler", {}))
     engine.entities.add(header["entities"])
     engine.entities.table[:] = upgraded(arrays["entities"], ENTITY, engine.entities.table)
     engine.entities.table["issued"] = NEVER  # it was another host's clock

@@ -32,6 +32,6 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     yield report
 
 
-def printable(text: str) -> str:
+def printable(text: str, most: int = 300) -> str:
     """A feed's names must not be able to steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:300])
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text[:most])

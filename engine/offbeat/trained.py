@@ -14,7 +14,7 @@ from offbeat.errors import UsageError
 from offbeat.settings import Settings, VariableSettings
 from offbeat.units import same_unit
 from offbeat.variables import KINDS
-from offbeat_connectors.files import replacing
+from offbeat_connectors.files.writing import replacing
 from offbeat_models import Model, ModelError, storage
 
 FILE_NAME = "model.safetensors"
@@ -50,7 +50,7 @@ class TrainedModel:
         return cls(network, msgspec.convert(notes, Encoder))
 
     def save(self, folder: str | Path) -> None:
-        with replacing(Path(folder) / FILE_NAME) as draft:
+        with replacing(Path(folder) / FILE_NAME) as (draft,):
             draft.write_bytes(self.to_bytes())
 
     @classmethod

@@ -4,11 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from offbeat_connectors.dialect import STAMP, Dialect
-from offbeat_connectors.formats.documents import ABSENT, as_name, as_value, at, load
-from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, outside, stamp_of
-from offbeat_connectors.readings import RETRACT, Fault, Skip
+from offbeat_connectors.formats.documents import ABSENT, BROKEN, as_name, as_value, at, load
+from offbeat_connectors.formats.rows import (
+    Envelope,
+    Row,
+    Unreadable,
+    clipped,
+    joined,
+    outside,
+    revision_of,
+    stamp_of,
+    without_clashes,
+)
+from offbeat_connectors.readings import OR, RETRACT, Fault, Skip
 
 Resource = dict[str, Any]
+_REVISED = "$revised"  # marks a resource that its bundle shows to replace another
 _TIMES = (
     "effectiveDateTime",
     "effectiveInstant",
@@ -20,49 +31,96 @@ _TEST_CODES, _DOUBT_CODES = (
     {"HTEST", "test-data", "demo-data"},
     {"<", ">", "invalid", "questionable", "calibration-ongoing"},
 )
+_CHANNELS = ("method.coding.0.code", "bodySite.coding.0.code", "device.reference", "method.text", "bodySite.text")
 
 
 def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
-    for resource in load(data):
-        yield from _rows(resource, {}, envelope, dialect)
+    rows = [row for resource in load(data) for row in _rows(resource, {}, envelope, dialect)]
+    yield from without_clashes(rows, dialect)
 
 
-def _rows(resource: Resource, ids: dict[str, Any], envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
+def _rows(resource: Resource, beside: dict[str, Resource], envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
+    """`beside` has the resources of its bundle, by their addresses."""
     kind = resource.get("resourceType")
     labels = _codes(resource, "meta.security") + _codes(resource, "meta.tag") + _interpretations(resource)
     if type(kind) is not str:
-        yield Row(reason=Fault.BAD_MESSAGE)
+        yield Row(reason=Fault.BAD_JSON if resource is BROKEN else Fault.BAD_MESSAGE)
     elif _TEST_CODES.intersection(labels) and not dialect.keep_test_data:
         yield Row(reason=Skip.TEST)
     elif kind == "Bundle":
-        entries = [entry for entry in _objects(resource, "entry") if type(entry.get("resource")) is dict]
-        # Within a bundle, a reference may be another entry's address.
-        ids = {entry["fullUrl"]: entry["resource"].get("id") for entry in entries if type(entry.get("fullUrl")) is str}
-        for entry in entries:
-            yield from _rows(entry["resource"], ids, envelope, dialect)
+        entries = _objects(resource, "entry")
+        whole = [entry for entry in entries if type(entry.get("resource")) is dict]
+        beside = {entry["fullUrl"]: entry["resource"] for entry in whole if type(entry.get("fullUrl")) is str}
+        for inner in _newest(entries) if resource.get("type") == "history" else (one["resource"] for one in whole):
+            yield from _rows(inner, beside, envelope, dialect)
     elif kind != "Observation":
         yield Row(reason=Skip.NO_READING)
     else:
         try:
-            head = Row(_entity(resource, ids, envelope, dialect), _time(resource, envelope, dialect))
-            components = _objects(resource, "component")
-            own = not components or any(name.startswith("value") for name in resource)
-            doubted = bool(_DOUBT_CODES.intersection(labels))
-            yield from [
-                _row(head, part, resource.get("status"), doubted, dialect) for part in [resource][:own] + components
-            ]
+            yield from _observation(resource, beside, bool(_DOUBT_CODES.intersection(labels)), envelope, dialect)
         except Unreadable as fault:
             yield Row(reason=fault.args[0])
 
 
-def _row(head: Row, part: Resource, status: Any, doubted: bool, dialect: Dialect) -> Row:
+def _newest(entries: list[Resource]) -> Iterator[Resource]:
+    """A history lists versions newest first.
+
+    Those that were replaced or deleted are retracted, and then the rest set.
+    """
+    replaced: dict[str, Any] = {}  # by id, when
+    stale, current = list[tuple[str, Resource]](), list[tuple[str, Resource]]()
+    for entry in entries:
+        resource = entry["resource"] if type(entry.get("resource")) is dict else {}
+        address = next((text for path in ("fullUrl", "request.url") if type(text := at(entry, path)) is str), "")
+        name = str(resource.get("id") or _split(address)[1] or id(entry))
+        if resource and name in replaced:
+            stale.append((name, resource | {"status": "entered-in-error", "issued": replaced[name], "meta": {}}))
+        elif resource:
+            current.append((name, resource))
+        when = at(entry, "response.lastModified")
+        replaced.setdefault(name, _issued(resource) or (None if when is ABSENT else when))
+    gone = dict(stale)
+    yield from (resource for _, resource in reversed(stale))
+    yield from (resource | {_REVISED: True} if name in gone else resource for name, resource in reversed(current))
+
+
+def _issued(resource: Resource) -> Any:
+    return next((time for path in ("meta.lastUpdated", "issued") if type(time := at(resource, path)) is str), None)
+
+
+def _observation(
+    resource: Resource, beside: dict[str, Resource], doubted: bool, envelope: Envelope, dialect: Dialect
+) -> list[Row]:
+    (entity, authority), status = _entity(resource, beside, envelope, dialect), resource.get("status")
+    version = str(at(resource, "meta.versionId"))
+    revised = _REVISED in resource or (version.isdecimal() and version not in ("0", "1"))
+    corrects = bool(revised) or status in ("amended", "corrected", "entered-in-error", "cancelled")
+    channels = [_split(name)[1] for path in _CHANNELS if (name := as_name(at(resource, path)))]
+    head = Row(
+        entity,
+        _time(resource, envelope, dialect),
+        revision=revision_of(_issued(resource), corrects=corrects),
+        channel=clipped(" ".join([*channels, as_name(resource.get("id")) or ""])),
+        authority=authority,
+    )
+    components = _objects(resource, "component")
+    own = not components or any(name.startswith("value") for name in resource)
+    return [
+        _row(head._replace(variable=_variable(part, channels, dialect)), part, status, doubted, dialect)
+        for part in [resource][:own] + components
+    ]
+
+
+def _variable(part: Resource, channels: list[str], dialect: Dialect) -> str:
     # The vital signs profile puts this code on every oxygen saturation, so any other says more.
     codes = sorted(_codes(part, "code.coding"), key=lambda code: code == "2708-6")
-    row, value = (
-        head._replace(variable=dialect.choose(codes, [as_name(at(part, "code.text")) or ""])),
-        at(part, "valueQuantity.value"),
-    )
-    value = part.get("valueInteger") if value is ABSENT else value
+    on_channels = (f"{code}@{channel}" for code in codes[:10] for channel in channels)
+    named = next(filter(dialect.knows, on_channels), None)
+    return named or dialect.choose(codes, [as_name(at(part, "code.text")) or ""])
+
+
+def _row(row: Row, part: Resource, status: Any, doubted: bool, dialect: Dialect) -> Row:
+    value = part.get("valueInteger") if (quantity := at(part, "valueQuantity.value")) is ABSENT else quantity
     doubted = (
         doubted
         or at(part, "valueQuantity.comparator") is not ABSENT
@@ -70,28 +128,65 @@ def _row(head: Row, part: Resource, status: Any, doubted: bool, dialect: Dialect
     )
     if dialect.ignores(row.variable or ""):
         return Row(reason=Skip.IGNORED)
-    withdrawn = status in ("amended", "corrected") and (doubted or "dataAbsentReason" in part)
+    withdrawn = status in ("amended", "corrected") and (doubted or value is None)
     if withdrawn or status == "entered-in-error" or (status == "cancelled" and value is not None):
         return row._replace(action=RETRACT)
     if status == "cancelled" or (value is None and "dataAbsentReason" not in part):
         return Row(reason=Skip.NO_READING)
     if doubted:
         return Row(reason=Skip.DOUBTFUL)
-    code, words = (as_name(at(part, f"valueQuantity.{name}")) or "" for name in ("code", "unit"))
-    numbered = code.isdecimal() and code != "1"  # as SNOMED's and IEEE 11073's units are
-    return row._replace(value=as_value(value), unit=(words if numbered else code) or words or None)
+    units = (as_name(at(part, f"valueQuantity.{name}")) for name in ("code", "unit"))
+    return row._replace(value=as_value(value), unit=OR.join(dict.fromkeys(filter(None, units))) or None)
 
 
-def _entity(resource: Resource, ids: dict[str, Any], envelope: Envelope, dialect: Dialect) -> str | None:
-    if dialect.entity and dialect.entity.startswith("$"):
-        return outside(dialect.entity, envelope)
-    paths = [dialect.entity] if dialect.entity else ["subject.reference", "subject.identifier.value"]
-    for path in paths:
-        if (found := as_name(at(resource, path))) and not path.endswith("reference"):
-            return found
-        if found and not found.startswith("#"):  # a contained resource's id means nothing outside it
-            return as_name(ids.get(found)) or found.partition("/_history/")[0].rpartition("/")[2]
-    return None
+def _entity(
+    resource: Resource, beside: dict[str, Resource], envelope: Envelope, dialect: Dialect
+) -> tuple[str | None, str | None]:
+    """With what kind of thing its id is of. An observation with a focus, such as a foetus, is of that."""
+    if dialect.entities:
+        found = [_named(resource, source, beside, envelope) for source in dialect.entities]
+    else:
+        found = [_referred(at(resource, "subject"), beside)]
+    focus, subject = (_referred(at(resource, path), beside) for path in ("focus.0", "subject"))
+    entity = joined(name for name, _ in found)
+    if entity and focus != subject and at(resource, "focus.0") is not ABSENT:
+        entity = f"{entity}/{focus[0] or 'focus'}"
+    return entity, found[0][1] if len(found) == 1 else None
+
+
+def _named(
+    resource: Resource, source: str, beside: dict[str, Resource], envelope: Envelope
+) -> tuple[str | None, str | None]:
+    if source.startswith("$"):
+        return outside(source, envelope), None
+    if source.endswith("reference"):
+        return _referred({"reference": at(resource, source)}, beside)
+    return as_name(at(resource, source)), None
+
+
+def _referred(reference: Any, beside: dict[str, Resource]) -> tuple[str | None, str | None]:
+    """A urn:uuid lasts only as long as its bundle, so a business identifier comes before one."""
+    address = as_name(at(reference, "reference")) or "#"  # a contained resource's id means nothing outside it
+    target = beside.get(address, {})
+    kind, name = as_name(target.get("resourceType") or at(reference, "type")), as_name(target.get("id"))
+    if not address.startswith(("#", "urn:")):
+        return name or _split(address)[1], kind or _split(address)[0]
+    if name and not address.endswith(name):
+        return name, kind
+    identifiers = sorted(
+        (one for one in [*_objects(target, "identifier"), at(reference, "identifier")] if as_name(at(one, "value"))),
+        key=lambda one: ("MR" not in _codes(one, "type.coding"), str(one.get("system")), str(one["value"])),
+    )
+    if identifiers:
+        system = as_name(identifiers[0].get("system"))
+        return as_name(identifiers[0]["value"]), OR.join(filter(None, [kind or "Patient", system]))
+    return name or (None if address.startswith("#") else address), kind
+
+
+def _split(address: str) -> tuple[str | None, str]:
+    """The kind and the id in "https://host/Patient/1/_history/2"."""
+    rest, _, name = address.partition("/_history/")[0].rpartition("/")
+    return rest.rpartition("/")[2] or None, name
 
 
 def _time(resource: Resource, envelope: Envelope, dialect: Dialect) -> str | int | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from offbeat_connectors.dialect import STAMP, Dialect
@@ -21,15 +22,21 @@ _ESCAPE, _INTEGER = re.compile(r'\\([,= "\\])'), re.compile(r"(-?\d++)[iu]")
 
 
 def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
-    mapping = replace(dialect, entity=dialect.entity or "series", time=dialect.time or ("timestamp",), fields="fields")
-    untimed = replace(mapping, time=dialect.time or (STAMP,))
+    mapping, untimed = _mappings(dialect)
     for line in map(bytes.strip, data.removeprefix(b"\xef\xbb\xbf").splitlines()):
         if line and not line.startswith(b"#"):
             try:
                 point = _point(line, dialect)
-                yield from mapped(point, envelope, mapping if point["timestamp"] else untimed)
+                yield from mapped((point,), envelope, mapping if point["timestamp"] else untimed, {})
             except Unreadable as fault:
                 yield Row(reason=fault.args[0])
+
+
+@lru_cache(64)
+def _mappings(dialect: Dialect) -> tuple[Dialect, Dialect]:
+    """For a line with a time, and for one without."""
+    mapping = replace(dialect, entity=dialect.entity or "series", time=dialect.time or ("timestamp",), fields="fields")
+    return mapping, replace(mapping, time=dialect.time or (STAMP,))
 
 
 def _point(line: bytes, dialect: Dialect) -> dict[str, Any]:

@@ -2,70 +2,119 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import polars as pl
 
+from offbeat_connectors.cells import may_be_reading
 from offbeat_connectors.dialect import STAMP, Dialect
-from offbeat_connectors.formats.documents import ABSENT, as_name, as_value, at, leaves, load
-from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped, outside, stamp_of
-from offbeat_connectors.formats.weewx import units_of
+from offbeat_connectors.formats.changes import unwrapped
+from offbeat_connectors.formats.documents import (
+    ABSENT,
+    BROKEN,
+    Scopes,
+    as_name,
+    as_value,
+    at,
+    inherited,
+    items,
+    leaves,
+    load,
+)
+from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped, joined, outside, stamp_of
+from offbeat_connectors.formats.stations import rain_names, unit_fields, units_of
 from offbeat_connectors.readings import ABSENT_TEXTS, CLOSE, RETRACT, SET, Fault, Skip
 from offbeat_connectors.times import write_times
 
+_UNIT_MEMBER = re.compile(r".(?:units?|uom)$|units\.", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|[+-]?(?:nan|inf|infinity)", re.ASCII)
 
 
 def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
     for document in load(data):
-        batch = at(document, dialect.records) if dialect.records else ABSENT
-        for item in batch if type(batch) is list else [document]:
-            try:
-                yield from mapped(item if type(item) is dict else {}, envelope, dialect)
-            except Unreadable as fault:
-                yield Row(reason=fault.args[0])
+        if document is BROKEN:
+            yield Row(reason=Fault.BAD_JSON)
+        else:
+            yield from unwrapped(document, partial(_rows, document, envelope, dialect))
 
 
-def mapped(item: dict[str, Any], envelope: Envelope, dialect: Dialect) -> list[Row]:
-    source, times = dialect.entity or "entity", dialect.time or ("time",)
-    entity = outside(source, envelope) if source.startswith("$") else as_name(at(item, source))
-    time, prefix = _time(item, times, envelope), as_name(at(item, dialect.prefix)) if dialect.prefix else None
-    flags = [item.get("retract"), item.get("close")]
+def _rows(document: dict[str, Any], envelope: Envelope, dialect: Dialect) -> list[Row]:
+    rows, around = [], dict[int, dict[str, str]]()
+    for scopes in items(document, dialect.records):
+        try:
+            rows += mapped(scopes, envelope, dialect, around)
+        except Unreadable as fault:
+            rows.append(Row(reason=fault.args[0]))
+    return rows
+
+
+def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: dict[int, dict[str, str]]) -> list[Row]:
+    """`around` keeps what was found in each scope, since many items may share one."""
+    item, sources = scopes[0], dialect.entities or ("entity",)
+    names = [outside(path, envelope) if path[0] == "$" else as_name(inherited(scopes, path)) for path in sources]
+    flags = [item.get("retract"), item.get("close")] if type(item) is dict else [None, None]
     if any(type(flag) not in (bool, type(None)) for flag in flags) or all(flags):
         raise Unreadable(Fault.BAD_FIELD)
+    entity, time = names[0] if len(names) == 1 else joined(names), _time(scopes, dialect.time or ("time",), envelope)
     if flags[1]:
         return [Row(entity, time, action=CLOSE)]
+    prefix = as_name(inherited(scopes, dialect.prefix)) if dialect.prefix else None
     lead, action = f"{prefix}." if prefix else "", RETRACT if flags[0] else SET
-    variable, value = at(item, dialect.variable), at(item, dialect.value)
-    unit = clipped(stated) if type(stated := at(item, dialect.unit)) is str else None
-    if not dialect.fields and (variable is not ABSENT or value is not ABSENT):
-        name = as_name(variable)
-        if name is None or (value is ABSENT and action == SET):
-            raise Unreadable(Fault.MISSING_FIELD)
-        if dialect.ignores(name):
-            return [Row(reason=Skip.IGNORED)]
-        number = as_value(None if value is ABSENT else value)
-        return [Row(entity, time, lead + name, number, unit, action)]
-
-    members, path = at(item, dialect.fields or "."), "" if dialect.fields in (None, ".") else f"{dialect.fields}."
-    if type(members) is not dict:
+    variable, value = inherited(scopes, dialect.variable), at(item, dialect.value)
+    unit = clipped(stated) if type(stated := inherited(scopes, dialect.unit)) is str else None
+    if dialect.fields or (variable is ABSENT and value is ABSENT):
+        return _wide(Row(entity, time, lead, None, unit, action), scopes, dialect, around)
+    name = as_name(variable)
+    if name is None or (value is ABSENT and action == SET):
         raise Unreadable(Fault.MISSING_FIELD)
-    taken, rows = {source, *times, dialect.prefix, "retract", "close", unit and dialect.unit}, []
-    units = units_of(members.get("usUnits"))
-    for name, value in leaves(members).items():
+    if dialect.ignores(name):
+        return [Row(reason=Skip.IGNORED)]
+    return [Row(entity, time, lead + name, as_value(None if value is ABSENT else value), unit, action)]
+
+
+def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: dict[int, dict[str, str]]) -> list[Row]:
+    """`head` has the prefix as its variable."""
+    entity, time, lead, _, unit, action, *_ = head
+    members, path = at(scopes[0], dialect.fields or "."), "" if dialect.fields in (None, ".") else f"{dialect.fields}."
+    if type(members) is not dict and not (type(members) is list and dialect.records):
+        raise Unreadable(Fault.MISSING_FIELD)
+    found, stated = leaves(members, opened=dialect.arrays), _unit_members(scopes, around)
+    taken = {*(dialect.entities or ["entity"]), *(dialect.time or ["time"]), dialect.prefix, unit and dialect.unit}
+    taken |= {"retract", "close", *stated}
+    units, rain, rows = units_of(found.get("usUnits")), rain_names(found, dialect), []
+    if stated:
+        own = {field.removeprefix(path): text for field, text in stated.items()}
+        units = units | {name: own[field] for name, field in unit_fields(tuple(found), tuple(own)).items()}
+    for name, value in found.items():
         if path + name in taken:
             continue
+        variable, own_unit = rain.get(name) or (f"{lead}{name}", units.get(name, unit))
+        # Without `fields`, a letter may be the name in a narrow record whose variable goes by another member.
+        expected = dialect.fields or dialect.knows(variable)
         if dialect.ignores(name):
             rows.append(Row(reason=Skip.IGNORED))
-        elif is_number(value):
-            rows.append(Row(entity, time, lead + name, as_value(value), units.get(name, unit), action))
-        elif not dialect.fields:  # it may be a narrow record whose variable goes by another name
+        elif is_number(value) or (expected and type(value) is str and may_be_reading(value, variable, dialect)):
+            rows.append(Row(entity, time, variable, as_value(value), own_unit, action))
+        elif not dialect.fields:
             raise Unreadable(Fault.MISSING_FIELD)
         else:
-            rows.append(Row(reason=Fault.BAD_VALUE if dialect.knows(lead + name) else Skip.NO_READING))
+            rows.append(Row(reason=Fault.BAD_VALUE if dialect.knows(variable) else Skip.NO_READING))
     if not rows and not dialect.fields:
         raise Unreadable(Fault.MISSING_FIELD)
     return rows
+
+
+def _unit_members(scopes: Scopes, around: dict[int, dict[str, str]]) -> dict[str, str]:
+    """Those such as "TempUnit": "F", by path."""
+    stated: dict[str, str] = {}
+    for scope in reversed(scopes):
+        if id(scope) not in around:
+            texts = ((name, text) for name, text in leaves(scope).items() if type(text) is str)
+            named = [(name, clipped(text)) for name, text in texts if _UNIT_MEMBER.search(name) and not is_number(text)]
+            around[id(scope)] = dict(named[:256])
+        stated |= around[id(scope)]
+    return stated
 
 
 def is_number(value: Any) -> bool:
@@ -76,8 +125,8 @@ def is_number(value: Any) -> bool:
     return type(value) in (float, int, type(None))
 
 
-def _time(item: dict[str, Any], paths: tuple[str, ...], envelope: Envelope) -> str | int | None:
-    parts = ["now" if path == STAMP else at(item, path) for path in paths]
+def _time(scopes: Scopes, paths: tuple[str, ...], envelope: Envelope) -> str | int | None:
+    parts = ["now" if path == STAMP else inherited(scopes, path) for path in paths]
     if any(part is ABSENT or part is None for part in parts):
         return None
     if any(type(part) not in (str, int, float) for part in parts):

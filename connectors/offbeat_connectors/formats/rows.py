@@ -1,9 +1,13 @@
 """What a format takes and gives."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import NamedTuple, Protocol
 
-from offbeat_connectors.dialect import OUTSIDE
-from offbeat_connectors.readings import SET, Fault
+from offbeat_connectors.dialect import OUTSIDE, Dialect, folded
+from offbeat_connectors.readings import SET, Fault, Skip
 
 
 class Envelope(Protocol):
@@ -34,6 +38,9 @@ class Row(NamedTuple):
     unit: str | None = None
     action: int = SET
     reason: str | None = None
+    revision: int | None = None
+    channel: str | None = None
+    authority: str | None = None
 
 
 class Unreadable(Exception):
@@ -43,6 +50,54 @@ class Unreadable(Exception):
 def clipped(name: str) -> str:
     """Still too long to be accepted, but cheap to repeat in each of a record's rows."""
     return name if len(name) <= 300 else f"{name[:300]}..."
+
+
+def joined(parts: Iterable[str | None]) -> str | None:
+    """The name of an entity that takes several fields to tell apart. Some may be blank, as a room or a channel is."""
+    names = [(part or "").strip() for part in parts]
+    return clipped("/".join(names)) if any(names) else None
+
+
+def revision_of(issued: object, *, corrects: bool) -> int:
+    """From a time in ISO 8601, if there is one. Only one sender's are ever compared, so any zone will do for it."""
+    with suppress(ValueError, TypeError):
+        time = datetime.fromisoformat(issued)  # type: ignore[arg-type]
+        return 2 * max(round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1e6), 0) + corrects
+    return int(corrects)
+
+
+def without_clashes(rows: list[Row], dialect: Dialect) -> list[Row]:
+    """Where one record gives a variable two values at one time, neither may replace the other unseen."""
+    rivals = defaultdict(list)
+    for place, row in enumerate(rows):
+        if row.action == SET and not row.reason and not (row.revision or 0) % 2:
+            variable = dialect.known.get(folded(row.variable or ""), row.variable)
+            rivals[row.entity, row.authority, row.time, variable].append(place)
+    for places in rivals.values():
+        if len(places) > 1:
+            _settle(rows, places, dialect)
+    return rows
+
+
+def _settle(rows: list[Row], places: list[int], dialect: Dialect) -> None:
+    """A pulse from the oximeter gives way to the ECG's rate, whose name comes first. Equals are both refused."""
+    names = {place: folded(rows[place].variable or "") for place in places if _is_reading(rows[place], dialect)}
+    spellings = set(names.values())
+    first = next(filter(spellings.__contains__, dialect.known)) if len(spellings) > 1 else next(iter(spellings), "")
+    equals = [rows[place] for place in names if names[place] == first]
+    clash = len({row.value for row in equals}) > 1 and len({row.channel for row in equals}) > 1
+    for place in places if names else ():
+        if names.get(place) != first:
+            rows[place] = rows[place]._replace(reason=Skip.SECOND_SOURCE if place in names else Skip.MISSING)
+        elif clash:
+            rows[place] = rows[place]._replace(reason=Fault.TWO_CHANNELS)
+
+
+def _is_reading(row: Row, dialect: Dialect) -> bool:
+    try:
+        return float(row.value) not in dialect.blanks.get(dialect.known.get(folded(row.variable or ""), ""), ())  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return False
 
 
 def stamp_of(envelope: Envelope) -> int | None:

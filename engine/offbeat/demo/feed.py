@@ -2,9 +2,7 @@
 
 import asyncio
 import secrets
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import polars as pl
 
@@ -12,7 +10,7 @@ from offbeat.demo import ward
 from offbeat.service.publish import publish
 from offbeat.settings import Settings
 from offbeat_connectors.columns import from_frame
-from offbeat_connectors.spool import Spool
+from offbeat_connectors.files.spool import Spool
 
 ROUND_HOURS = 24 * 30
 
@@ -25,5 +23,5 @@ async def feed(settings: Settings, beds: int, speed: float, seconds: float | Non
                 seed = secrets.randbelow(10_000)
                 readings = ward.with_discharges(ward.readings(beds, ROUND_HOURS, seed))
                 readings = from_frame(readings.with_columns(pl.col("entity") + f"-{seed:04}"), None)
-                with tempfile.TemporaryDirectory() as scratch:
-                    await publish(Spool(Path(scratch), [readings]), settings, speed, lambda done, total: None)
+                with Spool(None, [readings]) as spool:
+                    await publish(spool, settings, speed, lambda done, total: None)

@@ -44,7 +44,7 @@ PRINT_SECONDS = 5  # between tables, when the output is not a terminal
 def run_demo(feed: str, seconds: float | None, port: int) -> None:
     torch.set_num_threads(1)
     source = weather if feed == "weather" else ward
-    settings = Settings.from_dict(
+    settings = Settings.with_environment(
         source.SETTINGS
         | {"training": {"max_steps": TRAINING_STEPS}, "learning": {"every": "3d"}, "http": {"port": port}}
     )

@@ -13,13 +13,15 @@ from rich.console import Console
 from rich.table import Table
 
 from offbeat.errors import UsageError
-from offbeat.intake import ADVICE, SKIPS, Intake
+from offbeat.intake import ADVICE, Intake, advice_for
+from offbeat.onboarding.trial import sample_file
+from offbeat.reconcile import Reconciler
+from offbeat.review import review
 from offbeat.rules import unable_to_fire
 from offbeat.service.sources import Sources, mqtt_access
 from offbeat.service.storage import open_log
 from offbeat.settings import Settings
 from offbeat.terminal import printable
-from offbeat_connectors import files
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.embedded import FILE_NAME
@@ -27,17 +29,8 @@ from offbeat_connectors.formats.rows import Message
 from offbeat_connectors.mqtt import Link
 from offbeat_connectors.readings import SET
 
-SAMPLE_ROWS, SAMPLE_RECORDS, MAX_LISTED = 500_000, 1000, 40
+SAMPLE_RECORDS, MAX_LISTED = 1000, 40
 Sample = tuple[str, pl.DataFrame | None]  # its name; decoded rows, with an `example` that says where each is
-
-
-def sample_file(path: Path, dialect: Dialect) -> pl.DataFrame:
-    frames: list[pl.DataFrame] = []
-    for frame in files.read_readings(path, dialect, strict=False):
-        frames.append(frame)
-        if sum(map(len, frames)) >= SAMPLE_ROWS:
-            break
-    return pl.concat(frames)
 
 
 async def check(settings: Settings, file: Path | None, seconds: float) -> bool:
@@ -113,7 +106,8 @@ def _show(
     screen: Console, intake: Intake, name: str, rows: pl.DataFrame, settings: Settings, now: int | None
 ) -> pl.DataFrame:
     """Returns the readings that were understood."""
-    checked, value = intake.check(rows, now), pl.col("value")
+    reconciler, value = Reconciler(settings.limits.entities, settings.limits.variables), pl.col("value")
+    checked = intake.check(rows, now).then(reconciler.reconcile)
     good, others = checked.readings.filter(action=SET), checked.readings.filter(pl.col("action") != SET)
     screen.print(
         f"{printable(name)}: {len(good):,} readings of {good['entity'].n_unique():,} entities understood, "
@@ -144,17 +138,16 @@ def _show(
         screen.print(table)
         if len(counts) > MAX_LISTED:
             screen.print(f"and {len(counts) - MAX_LISTED:,} more variables")
-    reasons = (
-        checked.rejected.group_by("reason")
-        .agg(pl.len(), pl.col("example", "variable").first())
-        .sort("len", descending=True)
-    )
-    for reason, count, example, variable in [
-        *reasons.rows(),
-        *((*pair, None, None) for pair in checked.skipped.most_common()),
-    ]:
-        where = f" The first is at {example}{f', for {variable}' if variable else ''}." if example else ""
-        verb = "left out" if reason in SKIPS else "rejected"
-        screen.print(f"\n{count:,} {verb} as {reason}: a record {ADVICE[reason]}.{printable(where)}", soft_wrap=True)
+    reasons = checked.rejected.group_by("reason").agg(pl.len(), pl.col("example", "variable", "unit").first())
+    for first in reasons.sort("len", "reason", descending=True).rows(named=True):
+        where = f"The first is at {first['example']}" + (f", for {first['variable']}" if first["variable"] else "")
+        advice = printable(advice_for(first), 1000)
+        screen.print(
+            f"\n{first['len']:,} rejected as {first['reason']}: a record {advice}. {printable(where)}.", soft_wrap=True
+        )
+    for reason, count in checked.skipped.most_common():
+        screen.print(f"\n{count:,} left out as {reason}: a record {ADVICE[reason]}.", soft_wrap=True)
+    for doubt in review(checked.readings, settings):
+        screen.print(f"\nCheck: {printable(doubt, 1000)}.", soft_wrap=True)
     screen.print()
     return checked.readings

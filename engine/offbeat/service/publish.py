@@ -12,9 +12,9 @@ from offbeat.service.sources import OWN_JSON
 from offbeat.service.storage import open_log
 from offbeat.service.topics import WEEK
 from offbeat.settings import Settings
+from offbeat_connectors.files.spool import Spool
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log import Outgoing, Topic
-from offbeat_connectors.spool import Spool
 
 BATCH = 20_000
 

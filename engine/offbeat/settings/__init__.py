@@ -98,9 +98,28 @@ class Settings(Table):
 
     def dialect(self, source: str | None = None) -> Dialect:
         """That of [input], or of a source. A source takes only the time zone from [input]."""
-        keys = (self.sources[source] if source else self.input).model_dump(include=set(Spelling.model_fields))
-        keys |= {"timezone": keys["timezone"] or self.input.timezone, "ignore": frozenset(map(folded, keys["ignore"]))}
-        return Dialect(**keys, max_bytes=self.limits.record_bytes, known=frozenset(map(folded, self.spellings())))
+        own = self.sources[source] if source else self.input
+        words = (code for table in self.variables.values() for code in table.missing if isinstance(code, str))
+        keys: dict[str, Any] = own.model_dump(include=set(Spelling.model_fields)) | {
+            "timezone": own.timezone or self.input.timezone,
+            "ignore": frozenset(map(folded, own.ignore)),
+            "missing": (*own.missing, *words),
+            "cell": {folded(name): pattern for name, pattern in own.cell.items()},
+            "known": {folded(name): variable for name, variable in self.spellings().items()},
+            "angles": frozenset(name for name, table in self.variables.items() if table.kind == "angle"),
+            "blanks": {name: (*table.missing, *table.no_signal) for name, table in self.variables.items()},
+        }
+        return Dialect(**keys, max_bytes=self.limits.record_bytes)
+
+    def reading(self, source: str | None) -> Self:
+        """With a source's table in the place of [input]'s."""
+        if source is None:
+            return self
+        if source not in self.sources:
+            raise UsageError(f"the settings have no [sources.{source}]; they have {', '.join(self.sources) or 'none'}")
+        keys = {name: getattr(self.sources[source], name) for name in Spelling.model_fields}
+        keys["timezone"] = keys["timezone"] or self.input.timezone
+        return self.model_copy(update={"input": self.input.model_copy(update=keys)})
 
     def without_learning(self) -> Self:
         return self.model_copy(update={"learning": self.learning.model_copy(update={"enabled": False})})
@@ -119,19 +138,24 @@ class Settings(Table):
             raise UsageError("\n".join(_explain(problem) for problem in problems)) from None
 
     @classmethod
-    def load(cls, path: str | Path) -> Self:
-        """From a TOML file, overridden by variables such as OFFBEAT_KAFKA__BOOTSTRAP."""
+    def with_environment(cls, tables: dict[str, Any]) -> Self:
+        """From tables, overridden by variables such as OFFBEAT_KAFKA__BOOTSTRAP."""
         try:
-            tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
             return cls.from_dict(_merged(tables, EnvSettingsSource(_Environment)()))
+        except SettingsError as error:
+            raise UsageError(f"an OFFBEAT_ environment variable needs JSON for a list or table: {error}") from None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """From a TOML file and the environment."""
+        try:
+            return cls.with_environment(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
         except OSError as error:
             raise UsageError(f"cannot read the settings file {path}: {error.strerror}") from None
         except UnicodeDecodeError:
             raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
         except tomllib.TOMLDecodeError as error:
             raise UsageError(f"{path} is not valid TOML: {error}") from None
-        except SettingsError as error:
-            raise UsageError(f"an OFFBEAT_ environment variable needs JSON for a list or table: {error}") from None
 
 
 class _Environment(BaseSettings, Settings):

@@ -4,21 +4,48 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from offbeat.settings.base import MqttFilter, Table, TopicName
-from offbeat_connectors.dialect import HL7_FIELD, OUTSIDE, STAMP, Epoch, Format, folded
+from offbeat_connectors.dialect import HL7_FIELD, OUTSIDE, SHEET, STAMP, Epoch, Format, folded
 
 Place = Annotated[str, Field(min_length=1)]
 Places = Annotated[tuple[Place, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 _TIME_CODES = r"(?:[^%]|%(?:[YymdejbBhaAHIklMSpPTRFDz%]|[-_0][mdHI]|\.?[369]?f|[:#]z))*"
 
 
+def _number_if_so(code: float | str) -> float | str:
+    try:
+        return float(code)
+    except ValueError:
+        return code
+
+
+def _cell_pattern(pattern: str) -> str:
+    import polars as pl  # whose own dialect of patterns is the one that runs
+
+    try:
+        pl.Series([""]).str.extract(pattern)
+        groups = re.compile(pattern).groups
+    except (re.error, pl.exceptions.PolarsError):
+        raise ValueError("expected a regular expression, with no look-around") from None
+    if not groups:
+        raise ValueError("put the number's part of the pattern in parentheses")
+    return pattern
+
+
+Codes = tuple[Annotated[float | str, AfterValidator(_number_if_so)], ...]
+Patterns = Annotated[
+    dict[str, Annotated[str, AfterValidator(_cell_pattern)]],
+    BeforeValidator(lambda given: {"": given} if isinstance(given, str) else given),
+]
+
+
 class Spelling(Table):
     """Becomes a Dialect."""
 
     format: Format = "json"
-    entity: Place | None = None
+    entity: Places | None = Field(default=None, min_length=1)
     time: Places | None = Field(default=None, min_length=1)
     variable: Place = "variable"
     value: Place = "value"
@@ -33,6 +60,15 @@ class Spelling(Table):
     epoch: Epoch | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8"
+    missing: Codes = ()
+    cell: Patterns = {}
+    percent: Literal["percent", "ratio"] = "percent"
+    separator: str | None = Field(default=None, pattern=r'^[^"\r\n\w]$')
+    header_line: int | None = Field(default=None, ge=1, le=100_000)
+    header_lines: int | None = Field(default=None, ge=1, le=10)
+    columns: tuple[str, ...] = ()
+    sheet: Place | None = None
+    pad_rows: bool = False
 
     @field_validator("timezone")
     @classmethod
@@ -68,8 +104,8 @@ class Spelling(Table):
 
     @model_validator(mode="after")
     def _fits_the_format(self) -> Self:
-        entity, special = self.entity or "", 'such as "$key", "$topic" or "$topic[1]"'
-        if entity and not OUTSIDE.fullmatch(entity):
+        special = 'such as "$key", "$topic" or "$topic[1]"'
+        for entity in (one for one in self.entity or () if one != SHEET and not OUTSIDE.fullmatch(one)):
             if entity.startswith("$") or self.format == "senml":
                 raise ValueError(f"entity must be one {special}")
             if self.format == "hl7" and not HL7_FIELD.fullmatch(entity):
@@ -101,7 +137,7 @@ class SourceSettings(Spelling):
 class VariableSettings(Table):
     kind: Literal["level", "angle", "amount", "counter", "static"] = "level"
     range: tuple[float, float] | None = None
-    missing: tuple[float, ...] = ()
+    missing: Codes = ()
     no_signal: tuple[float, ...] = ()
     max_rate: float | None = Field(default=None, gt=0)
     aliases: tuple[Place, ...] = ()
