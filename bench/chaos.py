@@ -24,7 +24,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
-from aiokafka import TopicPartition
 
 import task_files
 from accuracy import trained
@@ -36,9 +35,9 @@ from offbeat.history import settle
 from offbeat.learning import state
 from offbeat.packing import unpack
 from offbeat.store import thinning_period
-from offbeat_connectors import chunks
-from offbeat_connectors.access import Outage
-from offbeat_connectors.log import Outgoing
+from offbeat_connectors.errors import Outage
+from offbeat_connectors.log import chunks
+from offbeat_connectors.log.interface import Outgoing, Partition
 
 SESSION_SECONDS = 3
 KAFKA = f'snapshot_interval = "3s"\nsession_timeout = "{SESSION_SECONDS}s"\n'
@@ -196,12 +195,12 @@ class Run:
         kafka = self.deployment.kafka
 
         async def follow(cluster) -> None:
-            partitions = [TopicPartition(kafka.own("journal"), number) for number in range(kafka.partitions)]
+            partitions = [Partition(kafka.own("journal"), number) for number in range(kafka.partitions)]
             async with cluster.consumer() as reader:
                 reader.assign(partitions)
                 for partition in partitions:
                     reader.seek(partition, len(self.journal[partition.partition]))
-                while (found := await reader.getmany(timeout_ms=1000)) or not over.is_set():
+                while (found := await reader.poll(1)) or not over.is_set():
                     for partition, records in found.items():
                         self.journal[partition.partition] |= {record.offset: record.value for record in records}
 
@@ -214,7 +213,7 @@ class Run:
         for _ in range(2):  # lag is measured once a second
             time.sleep(2)
             eventually(lambda: all(w.ready() and not w.metric("journal_lag") for w in self.workers), "the Engines")
-        group, evidence = kafka.own("learner"), TopicPartition(kafka.own("evidence"), 0)
+        group, evidence = kafka.own("learner"), Partition(kafka.own("evidence"), 0)
 
         async def learner_is_done(cluster) -> bool:
             async with cluster.consumer() as asker:

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import httpx
 import polars as pl
-from aiokafka import TopicPartition
 from prometheus_client.parser import text_string_to_metric_families
 
 from offbeat import Settings
 from offbeat.forecasts import FORECAST_TABLE
 from offbeat.service.storage import open_log
-from offbeat_connectors.log import Outgoing, Topic
+from offbeat_connectors.log.interface import Outgoing, Partition, Topic
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "deploy"))
 from local_kafka import LocalKafka, free_port
@@ -142,13 +141,13 @@ class Deployment:
     def read(self, topic):
         async def read(cluster):
             count = (await cluster.ensure([Topic(topic, self.kafka.partitions)]))[topic]
-            return [found for n in range(count) async for found in cluster.read_all(TopicPartition(topic, n))]
+            return [found for n in range(count) async for found in cluster.read_all(Partition(topic, n))]
 
         return self.on_cluster(read)
 
     def committed(self, count=3):
         """Input records whose offsets are committed."""
-        partitions = [TopicPartition(self.kafka.input, n) for n in range(count)]
+        partitions = [Partition(self.kafka.input, n) for n in range(count)]
         marks = self.on_cluster(lambda cluster: cluster.committed(self.kafka.group, partitions))
         return sum(mark.offset for mark in marks.values())
 

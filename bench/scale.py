@@ -29,7 +29,7 @@ from offbeat.settings import OWN_TOPICS
 from offbeat.training import train
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.formats import json as json_format
-from offbeat_connectors.log import Outgoing
+from offbeat_connectors.log.interface import Outgoing
 from offbeat_connectors.readings import TIME
 
 VARIABLES, ROUNDS = 10, 50

@@ -1,4 +1,4 @@
-"""A real single-node Apache Kafka (KRaft) on loopback, for `make kafka`, the tests and the benchmarks.
+"""A real Apache Kafka (KRaft) on loopback, for `make kafka`, the tests and the benchmarks.
 
 Needs Java 17 and Maven. The broker's jars are resolved once into .cache/.
 """
@@ -74,12 +74,16 @@ class Extra:
 class LocalKafka:
     """Keeps its data in `folder`, so it can be stopped and started again."""
 
-    def __init__(self, folder: Path, port: int | None = None, extra: Extra | None = None) -> None:
+    def __init__(
+        self, folder: Path, port: int | None = None, extra: Extra | None = None, beside: Self | None = None
+    ) -> None:
+        """`beside` another, it is a second broker of that one's cluster."""
         self._extra = extra or Extra()
         self.folder, self.port = folder, port or free_port()
         self.bootstrap = f"127.0.0.1:{self.port}"
         self.log = folder / "broker.log"
-        self._controller = f"127.0.0.1:{free_port()}"
+        self._second, self._controller = bool(beside), beside._controller if beside else f"127.0.0.1:{free_port()}"
+        self._cluster = beside._cluster if beside else base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         self.process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -100,8 +104,12 @@ class LocalKafka:
         java = ["java", "-Xmx768m", *self._extra.java, "-cp", str(JARS / "*")]
         with self.log.open("w") as log:
             if not (self.folder / "data" / "meta.properties").exists():
-                cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-                formatting = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", f"--config={config}"]
+                formatting = [
+                    "kafka.tools.StorageTool",
+                    "format",
+                    f"--cluster-id={self._cluster}",
+                    f"--config={config}",
+                ]
                 subprocess.run([*java, *formatting, *self._extra.formatting], stdout=log, stderr=log, check=True)
             self.process = subprocess.Popen([*java, "kafka.Kafka", str(config)], stdout=log, stderr=log)
         deadline = time.monotonic() + START_SECONDS
@@ -125,11 +133,11 @@ class LocalKafka:
         addresses = ",".join(f"{name}://127.0.0.1:{port}" for name, (_, port) in listeners.items())
         protocols = ",".join(f"{name}:{protocol}" for name, (protocol, _) in listeners.items())
         return {
-            "process.roles": "broker,controller",
-            "node.id": 1,
+            "process.roles": "broker" if self._second else "broker,controller",
+            "node.id": 2 if self._second else 1,
             "controller.quorum.voters": f"1@{self._controller}",
             "controller.listener.names": "CONTROLLER",
-            "listeners": f"{addresses},CONTROLLER://{self._controller}",
+            "listeners": addresses if self._second else f"{addresses},CONTROLLER://{self._controller}",
             "advertised.listeners": addresses,
             "listener.security.protocol.map": f"{protocols},CONTROLLER:PLAINTEXT",
             "log.dirs": (self.folder / "data").as_posix(),

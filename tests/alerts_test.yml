@@ -40,6 +40,17 @@ tests:
       - { expr: *firing, eval_time: 35m, exp_samples: [] }
       - { expr: *firing, eval_time: 45m, exp_samples: *down }
 
+  - name: a worker starts with a gap already counted, and then comes and goes
+    interval: 1m
+    input_series:
+      - { series: 'up{job="offbeat",instance="a"}', values: 1x70 }
+      - { series: 'offbeat_gap_records_total{topic="readings"}', values: _x5 50x65 }
+      - { series: 'offbeat_ready{instance="a"}', values: 1x45 0 1 0 1 0 1 0 1 0 1 0 1 0 1 1x10 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 10m, exp_samples: [{ labels: '{alertname="OffbeatLostRecords"}', value: 1 }] }
+      - { expr: *firing, eval_time: 45m, exp_samples: [] }
+      - { expr: *firing, eval_time: 59m, exp_samples: [{ labels: '{alertname="OffbeatNotReady"}', value: 1 }] }
+
   - name: everything else goes wrong
     interval: 1m
     input_series:

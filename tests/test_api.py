@@ -42,10 +42,25 @@ def test_a_quiet_entity_is_stale():
 
 
 @pytest.mark.parametrize(
-    ("params", "status"), [({"horizon": "5h"}, 422), ({"horizon": "x"}, 422), ({"entity": "?"}, 404)]
+    ("params", "status"),
+    [
+        ({"horizon": "5h"}, 422),
+        ({"horizon": "x"}, 422),
+        ({"entity": "?"}, 404),
+        ({"at": "noon"}, 422),
+        ({"horizon": ["1h", "2h"]}, 422),
+    ],
 )
 def test_bad_questions(params, status):
     assert ask(served(), **params).status_code == status
+
+
+def test_a_gateway_may_give_the_token_in_its_query_which_opens_nothing_else():
+    client = served(http={"host": "0.0.0.0", "token": "secret"})
+    sent = [
+        client.get("/api/readings", params={"PASSWORD": token, "t": 1}).status_code for token in ("guess", "secret")
+    ]
+    assert (sent, ask(client, token="secret").status_code) == ([401, 503], 401)  # 503: this stand-in has no journal
 
 
 def test_entities_are_not_shown_beyond_loopback_without_the_token():

@@ -10,8 +10,9 @@ import pytest
 
 from offbeat import Pipeline, Settings, UsageError
 from offbeat.onboarding.proposal import propose
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files.reading import read_readings
-from offbeat_connectors.readings import SET, ConnectorError
+from offbeat_connectors.readings import SET
 
 CASES = Path(__file__).with_name("cases")
 NAMES = sorted(path.stem for path in CASES.glob("*.toml"))

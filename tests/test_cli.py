@@ -1,5 +1,7 @@
 import json
 import re
+import resource
+import signal
 import subprocess
 import sys
 
@@ -16,6 +18,7 @@ from offbeat.demo import ward
 def offbeat(tmp_path, monkeypatch):
     """Runs the command line in this process, in a folder with settings and readings. Gives its exit code or message."""
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
     (tmp_path / "ward.toml").write_text(WARD_TOML + "[training]\nmax_steps = 5\n")
     (tmp_path / "kafka.toml").write_text(
         WARD_TOML + f'[kafka]\nbootstrap = "127.0.0.1:{free_port()}"\n[http]\nport = 0\n'
@@ -63,7 +66,7 @@ def test_train_then_backtest(offbeat, tmp_path):
     [
         ("train ward.csv -c absent.toml -o model", "cannot read the settings file absent.toml"),
         ("train absent.csv -c ward.toml -o model", "cannot read absent.csv"),
-        ("train model -c ward.toml -o model", "has no .csv"),
+        ("train empty -c ward.toml -o model", "has no .csv"),
         ("train ward.toml -c ward.toml -o model", "cannot tell the format"),
         ("train ward.csv -c ward.toml -o ward.csv", "cannot write to the folder"),
         ("backtest ward.csv -c ward.toml -m absent -o out", "cannot read the model"),
@@ -77,6 +80,52 @@ def test_a_mistake_gets_one_short_line(offbeat, line, message):
     shown = offbeat(line)
     assert message in shown
     assert "\n" not in shown
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_one_settings_file_reads_an_archive_as_a_source(offbeat, tmp_path, capfd):
+    pl.read_csv("ward.csv").rename({"entity": "stay", "variable": "label"}).write_csv("archive.csv", separator=";")
+    assert offbeat("init archive.csv --source archive") == 0
+    (tmp_path / "ward.toml").write_text(WARD_TOML + '[input]\nformat = "hl7"\n' + capfd.readouterr().out)
+    assert offbeat("backtest archive.csv -c ward.toml --frozen --source archive -o out") == 0
+    assert json.loads((tmp_path / "out/summary.json").read_text())["accepted"] == len(pl.read_csv("ward.csv"))
+    assert "they have archive" in offbeat("check archive.csv -c ward.toml --source other")
+
+
+def test_a_backtest_neither_reads_its_own_results_nor_replaces_anyone_elses(offbeat, tmp_path):
+    (tmp_path / "ward.csv").rename(tmp_path / "empty/ward.csv")
+    for output in ("empty/out", "empty", "empty", "empty/out"):
+        assert offbeat(f"backtest empty -c ward.toml --frozen -o {output}") == 0
+    assert (tmp_path / "empty/summary.json").read_text() == (tmp_path / "empty/out/summary.json").read_text()
+    (tmp_path / "summary.json").write_text('{"mine": 1}')
+    assert "summary.json was not written by Offbeat" in offbeat("backtest empty -c ward.toml --frozen -o .")
+    assert (tmp_path / "summary.json").read_text() == '{"mine": 1}'
+
+
+@pytest.mark.parametrize("trouble", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "full disk"])
+def test_a_backtest_that_is_cut_short_leaves_everything_as_it_was(offbeat, tmp_path, trouble):
+    assert offbeat("backtest ward.csv -c ward.toml --frozen -o out") == 0
+    ward.readings(beds=2, hours=30 if trouble == "full disk" else 5000, seed=1).write_csv("next.csv")
+    before, command = (
+        contents(tmp_path),
+        [sys.executable, "-m", "offbeat", "backtest", "next.csv", "-c", "ward.toml", "-o", "out"],
+    )
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert "Replaying" in process.stderr.readline()
+        if trouble == "full disk":
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
+        else:
+            process.send_signal(trouble)
+        said = process.stderr.read()
+    assert (process.returncode != 0, "Traceback" in said, contents(tmp_path) == before) == (True, False, True)
+
+
+def test_the_demo_takes_its_device_from_the_environment(offbeat, monkeypatch):
+    monkeypatch.setenv("OFFBEAT_MODEL__DEVICE", "cuda:99")
+    assert "finds no such GPU" in offbeat("demo icu --seconds 0 --port 0")
 
 
 def test_names_stay_text_in_the_report(offbeat, tmp_path):
@@ -113,7 +162,7 @@ def test_the_demo_shows_forecasts(offbeat, capsys, monkeypatch, feed, expected):
 def test_help_does_not_wait_for_torch_and_the_connectors_stand_alone():
     for module, unwanted in (
         ("offbeat.cli", "torch"),
-        ("offbeat_connectors.files, offbeat_connectors.kafka", "offbeat"),
+        ("offbeat_connectors.files.reading, offbeat_connectors.log.kafka", "offbeat"),
     ):
         subprocess.run(
             [sys.executable, "-c", f"import sys, {module}; assert {unwanted!r} not in sys.modules"], check=True

@@ -44,6 +44,11 @@ def test_compose_accepts_the_file_and_it_is_closed_to_the_network():
         assert not [name for name in service.get("environment", ()) if "PASSWORD" in name]
 
 
+def test_a_single_figure_is_of_now_and_not_the_last_that_there_was():
+    stats = [panel for dashboard in DASHBOARDS for panel in dashboard["panels"] if panel["type"] == "stat"]
+    assert {(target["instant"], target["range"]) for panel in stats for target in panel["targets"]} == {(True, False)}
+
+
 def as_run(name, deployment):
     """A service's arguments and environment, with this test's broker, group and loopback."""
     service = COMPOSE["services"][name]
@@ -109,6 +114,10 @@ def test_two_workers_and_the_feed_fill_every_dashboard_and_add_up(deployment, pr
             subprocess.run([program("promtool"), "check", "metrics"], input=worker.get("/metrics").content, check=True)
         assert feed.poll() is None
         feed.terminate(), feed.wait()
+        sent = [json.loads(one.value) for one in deployment.read(deployment.kafka.input) if one.key]
+        staying = {one["entity"] for one in sent} - {
+            one["entity"] for one in sent if "close" in one
+        }  # a bed may be empty
 
         def everything_agrees():
             totals = [from_page(worker, "overview").json() for worker in workers]
@@ -116,10 +125,12 @@ def test_two_workers_and_the_feed_fill_every_dashboard_and_add_up(deployment, pr
             return [[total["readings"], total["workers"]] for total in totals] == [[*applied, 2]] * 2
 
         eventually(everything_agrees, "either page and Prometheus to count every reading")
-        listed = [[row["entity"] for row in from_page(worker, "entities").json()["entities"]] for worker in workers]
-        assert sorted(listed[0]) == sorted(listed[1])
-        assert len(listed[0]) == 12
-        assert {from_page(workers[0], "entity", entity=name).json()["entity"] for name in listed[0]} == set(listed[0])
+
+        def listed(worker):
+            return sorted(row["entity"] for row in from_page(worker, "entities").json()["entities"])
+
+        eventually(lambda: list(map(listed, workers)) == [sorted(staying)] * 2, "either page to list every stay")
+        assert {from_page(workers[0], "entity", entity=name).json()["entity"] for name in staying} == staying
     finally:
         for process in (feed, prometheus):
             process.kill(), process.wait()

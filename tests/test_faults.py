@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from aiokafka import TopicPartition
 from aiokafka.admin import NewPartitions
 
 import chaos
@@ -23,7 +22,7 @@ from offbeat.service.releases import ReleaseReader, ReleaseWriter, send_command
 from offbeat.service.snapshots import Snapshots
 from offbeat.service.topics import ensure_topics
 from offbeat.tuning import Tuning
-from offbeat_connectors.log import Outgoing, Topic
+from offbeat_connectors.log.interface import Outgoing, Partition, Topic
 
 ENTITIES = [f"bed {n}&?" for n in range(12)]
 
@@ -101,7 +100,7 @@ def test_short_retention_new_partitions_and_gaps(deployment):
         return sorted(deployment.latest().get("a", {}).get("variables", ()))
 
     def trim(topic, partition, before=-1):
-        deployment.on_cluster(lambda cluster: cluster.trim(TopicPartition(topic, partition), before))
+        deployment.on_cluster(lambda cluster: cluster.trim(Partition(topic, partition), before))
 
     deployment.send([record(0, 1, "first"), record(0, 1, entity="idle")], partition=0)
     worker = deployment.start()
@@ -153,7 +152,7 @@ def stores(deployment):
         async def play(cluster):
             context = Context(deployment.settings, kafka, cluster, Metrics(deployment.settings), 1)
             await ensure_topics(cluster, deployment.settings)
-            source = TopicPartition(kafka.own("evidence"), 0)
+            source = Partition(kafka.own("evidence"), 0)
             await cluster.send([Outgoing(source.topic, b"record")] * 10)
             async with cluster.consumer() as consumer:
                 make = partial(Snapshots, context, context.compute, source, kafka.own("learner-snapshots"))
@@ -210,7 +209,7 @@ def test_a_worker_that_stalls_while_restoring_does_not_resume_with_a_hole(stores
 
 def test_a_damaged_snapshot_gives_way_to_the_one_before_and_a_lost_one_is_a_gap(stores):
     async def scene(make, consumer, context):
-        owner, home = make(), TopicPartition(context.kafka.own("learner-snapshots"), 0)
+        owner, home = make(), Partition(context.kafka.own("learner-snapshots"), 0)
         await save(owner, 1), await save(owner, 4)
         *_, newest = [found.value async for found in context.cluster.read_all(home)]
         await context.cluster.send([Outgoing(home.topic, newest.replace(b'"offset": 4', b'"offset": 8'))])
@@ -236,7 +235,7 @@ def test_a_stalled_learners_late_release_is_not_served(deployment):
 def test_a_coordinator_that_is_still_loading_is_not_taken_for_a_new_group(deployment):
     async def scene(cluster):
         await ensure_topics(cluster, deployment.settings)
-        partition, ask = TopicPartition(deployment.kafka.input, 0), cluster._admin.list_consumer_group_offsets
+        partition, ask = Partition(deployment.kafka.input, 0), cluster._admin.list_consumer_group_offsets
         async with cluster.consumer(deployment.kafka.group) as consumer:
             consumer.assign([partition])
             await consumer.commit({partition: 7})

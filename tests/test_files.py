@@ -17,9 +17,10 @@ from offbeat.backtest import replay
 from offbeat.demo import ward
 from offbeat.history import sample
 from offbeat_connectors.dialect import Dialect
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files import opening, sheets, spool
 from offbeat_connectors.files.reading import read_queries, read_readings
-from offbeat_connectors.readings import READINGS, ConnectorError, Skip
+from offbeat_connectors.readings import READINGS, Skip
 
 CLEAN = "entity,time,variable,value\n007,2026-03-01T00:00:00Z,HR,84\n007,2026-03-01T01:00:00Z,Temp,37.5\n"
 EXPECTED = [("007", at(0), "HR", 84, None), ("007", at(1), "Temp", 37.5, None)]
@@ -221,6 +222,7 @@ WIDE = {"entity": "$file", "fields": ".", "timezone": "UTC"}
         ("d,h,a x,a y\n28.02.2026,2400,1,2\n", {"time": ("d", "h"), "time_format": "%d.%m.%Y %H%M"}),
         ("time,a x,a y\n3/1/26 12:00\N{NARROW NO-BREAK SPACE}a.m.,1,2\n", {"time_format": "%m/%d/%y %I:%M %p"}),
         (f"time,a x,a y\n{at(0).timestamp() / 86400},1,2\n", {"epoch": "d"}),
+        ("time,a x,a y\n46082.0416666667,1,2\n", {"epoch": "excel", "timezone": "Europe/Paris"}),
     ],
 )
 def test_layouts_of_a_wide_file(read, text, spelling):
@@ -234,6 +236,13 @@ def test_words_for_no_value_are_missing_and_other_words_are_not(read):
         missing=("Offline", -77.0),
     )
     assert [row[3:] for row in rows] == [(None, None)] * 6 + [(None, "bad_value")] * 2
+
+
+def test_negatives_in_an_accountants_form_are_not_passed_over_as_words(read):
+    rows = read(
+        "time,t\n" + "".join(f"2026-03-01 0{n}:00,{cell}\n" for n, cell in enumerate(["(2)", "1-", "3"])), **WIDE
+    )
+    assert [row[4] for row in rows] == ["bad_value", "bad_value", None]
 
 
 def test_a_short_row_is_rejected_wherever_a_number_could_have_slid(read):

@@ -24,9 +24,9 @@ from offbeat.learning import state
 from offbeat.learning.learner import Learner
 from offbeat.packing import unpack
 from offbeat.service.releases import Served
-from offbeat_connectors import chunks, database
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files.writing import replacing
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.log import chunks, database
 from offbeat_models import storage
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("formats/*/expected.json"))

@@ -9,8 +9,8 @@ from offbeat import Intake
 from offbeat.errors import StateError
 from offbeat.intake import count_reasons
 from offbeat.journal import JournalBatch
-from offbeat_connectors import chunks
 from offbeat_connectors.formats import json as json_format
+from offbeat_connectors.log import chunks
 
 VARIABLES = {"HR": {"range": [0, 300], "missing": [-999]}, "rain": {"kind": "amount"}}
 HEAD = b'{"entity": "a", "time": "2026-03-01T00:00:00Z", "variable": "HR"'

@@ -5,8 +5,8 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 
 from deployment import eventually
-from offbeat_connectors import kafka
-from offbeat_connectors.log import Outgoing, Topic
+from offbeat_connectors.log import kafka
+from offbeat_connectors.log.interface import Outgoing, Topic
 
 
 def test_keys_are_forgotten_and_keep_their_partitions(deployment, monkeypatch):

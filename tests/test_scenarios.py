@@ -9,7 +9,7 @@ from offbeat.episodes import Episode
 from offbeat.journal import JournalBatch
 from offbeat.logs import without_text
 from offbeat.metrics import Metrics
-from offbeat.service import doorway
+from offbeat.service import journal_writer
 from offbeat.service.context import Context
 from offbeat_connectors.formats.rows import Message
 
@@ -21,13 +21,15 @@ class Host:
 
     def __init__(self, monkeypatch, now, **tables):
         self.settings, self.now = make_settings(kafka={}, **tables), now
-        monkeypatch.setattr(doorway, "wall_clock", lambda: self.now)
+        monkeypatch.setattr(journal_writer, "wall_clock", lambda: self.now)
         self.metrics, self.engine = Metrics(self.settings), Engine(self.settings)
-        self._doorway = doorway.Doorway(Context(self.settings, self.settings.kafka, None, self.metrics, 1))
+        self._journal_writer = journal_writer.JournalWriter(
+            Context(self.settings, self.settings.kafka, None, self.metrics, 1)
+        )
 
     def receive(self, records):
-        delivery = doorway.Delivery("http", self.settings.dialect(), list(map(Message, records)))
-        outgoing, _ = self._doorway.prepare([delivery], self.now)
+        delivery = journal_writer.Delivery("http", self.settings.dialect(), list(map(Message, records)))
+        outgoing, *_ = self._journal_writer.prepare([delivery], self.now)
         batches = [JournalBatch.decode(one.value, 0) for one in outgoing if one.partition is not None]
         self.metrics.count_applied(self.engine.apply(batches), self.now)
 

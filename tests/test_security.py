@@ -3,17 +3,15 @@
 import asyncio
 
 import pytest
-from aiokafka import TopicPartition
 
 from deployment import Deployment, eventually
 from helpers import WARD_TOML, certify, make_settings, record
 from local_kafka import Extra, LocalKafka, free_port
 from offbeat import Settings, UsageError
 from offbeat.service.storage import access
-from offbeat_connectors.access import Outage
-from offbeat_connectors.kafka import connect
-from offbeat_connectors.log import Outgoing, Topic
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.errors import ConnectorError, Outage
+from offbeat_connectors.log.interface import Outgoing, Partition, Topic
+from offbeat_connectors.log.kafka import connect
 
 PASSWORD, KEY_PASSWORD = "hush-4821", "hush-key"
 PROTOCOLS = {"TLS": "SSL", "MUTUAL": "SSL", "LOGIN": "SASL_SSL", "CLEAR": "SASL_PLAINTEXT"}
@@ -61,7 +59,7 @@ def round_trip(listener, table):
         async with connect(access(kafka)) as cluster:
             await cluster.ensure([Topic("echo", 1)])
             (offset,) = await cluster.send([Outgoing("echo", listener.encode())])
-            return {found.offset: found.value async for found in cluster.read_all(TopicPartition("echo", 0))}[offset]
+            return {found.offset: found.value async for found in cluster.read_all(Partition("echo", 0))}[offset]
 
     return asyncio.run(run())
 

@@ -7,7 +7,6 @@ import re
 import signal
 
 import polars as pl
-from aiokafka import TopicPartition
 
 from deployment import as_table, eventually
 from helpers import WARD_TOML, assert_same_forecasts, at, frame, offbeat, record
@@ -17,14 +16,14 @@ from offbeat.demo import ward
 from offbeat.history import History
 from offbeat.metrics import Metrics
 from offbeat.service.context import Context
-from offbeat.service.doorway import MAX_BACKLOG, Doorway
 from offbeat.service.intake_loop import IntakeLoop
+from offbeat.service.journal_writer import MAX_BACKLOG, JournalWriter
 from offbeat.service.releases import ReleaseReader
 from offbeat.training import train
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.formats import json as json_format
-from offbeat_connectors.group import Member
-from offbeat_connectors.log import Topic
+from offbeat_connectors.log.group import Member
+from offbeat_connectors.log.interface import Partition, Topic
 
 MARKER = "patient-zx81"
 
@@ -233,10 +232,10 @@ def test_intake_holds_back_while_no_engine_keeps_up(deployment):
     async def run(cluster):
         await cluster.ensure([Topic(kafka.own("journal"), 1)])
         context, stop = Context(deployment.settings, kafka, cluster, Metrics(deployment.settings), 1), asyncio.Event()
-        journal = TopicPartition(kafka.own("journal"), 0)
+        journal = Partition(kafka.own("journal"), 0)
         async with cluster.consumer(kafka.group) as consumer, cluster.consumer(kafka.own("engine")) as engine:
             member = Member(consumer, [kafka.input], size=1, deadline=0)
-            intake = IntakeLoop(context, member, Doorway(context))
+            intake = IntakeLoop(context, member, JournalWriter(context))
             running = asyncio.create_task(member.run(intake, stop))
             await asyncio.to_thread(eventually, lambda: member.joined and consumer.paused(), "intake to pause")
             held_at = sum(intake.positions.values())

@@ -11,16 +11,15 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
-from aiokafka import TopicPartition, errors
 
 from deployment import eventually
 from helpers import WARD_TOML, certify, make_settings, offbeat, record
 from local_kafka import free_port
 from offbeat import UsageError
 from offbeat.onboarding.check import check
-from offbeat_connectors.embedded import open_embedded
-from offbeat_connectors.log import Outgoing, Topic
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.errors import ConnectorError
+from offbeat_connectors.log.embedded import open_embedded
+from offbeat_connectors.log.interface import OffsetsGone, Outgoing, Partition, Topic
 from test_wire_formats import HEAD, obx
 
 ALERT = '[alerts.low]\nvariable = "MAP"\nbelow = 65\nwithin = "1h"\n'
@@ -99,8 +98,8 @@ def mosquitto(tmp_path, program):
 
 
 @contextmanager
-def full_disk(worker):
-    resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+def full_disk(worker, room=0):
+    resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
     yield
     if worker.process.poll() is None:
         resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
@@ -206,11 +205,11 @@ def test_embedded_topics_are_bounded_report_gaps_and_refuse_damage(tmp_path):
             )
             await log.call(log.database.expire)
             assert await log.call(log.database.bounds) == {"small": (15, 20), "kept": (0, 20)}
-            reader.assign([TopicPartition("small", 0)])
-            with pytest.raises(errors.OffsetOutOfRangeError):
-                await reader.getmany(0)
+            reader.assign([Partition("small", 0)])
+            with pytest.raises(OffsetsGone):
+                await reader.poll(0)
             for topic in ("small", "kept"):
-                await log.trim(TopicPartition(topic, 0), 20)
+                await log.trim(Partition(topic, 0), 20)
 
     asyncio.run(scene())
     assert b"secret-name" not in (tmp_path / "offbeat.sqlite").read_bytes()

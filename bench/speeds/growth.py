@@ -8,7 +8,7 @@ from offbeat import Engine, Intake, Settings, TrainedModel
 from offbeat.forecaster import Forecaster
 from offbeat.journal import JournalBatch
 from offbeat_connectors.formats import json as json_format
-from offbeat_connectors.log import MAX_RECORD_BYTES
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES
 from speeds.feed import FORECAST, Feed, brief_model
 
 BATCH, READINGS, PER_WINDOW = 10_000, 600_000, 200

@@ -18,7 +18,7 @@ from local_kafka import SHORT_PAUSES, Extra
 from offbeat.forecaster import BASELINE
 from offbeat.service.releases import send_command
 from offbeat_connectors.formats import json as json_format
-from offbeat_connectors.log import Outgoing, Topic
+from offbeat_connectors.log.interface import Outgoing, Topic
 from scale import cpu_seconds
 from speeds.feed import FORECAST, Feed, brief_model
 

@@ -23,7 +23,8 @@ _UNITS = (
     r"|[br]pm|pp[mb]|lx|lux|dBm?|psi"
 )
 _WITH_UNIT = rf"^(?P<value>[+-]?[\d.,]*\d) ?(?P<unit>{_UNITS})$"
-_NUMBER = r"^[+-]?[\d.,]*\d\.?([eE][+-]?\d+)?$"
+# With an accountant's (2.5) and 2.5-, which are then refused as values, and not passed over as words.
+_NUMBER = r"^[(+-]?[\d.,]*\d\.?([eE][+-]?\d+)?[)-]?$"
 
 
 def read_cells(text: pl.Series, variable: pl.Series, dialect: Dialect) -> pl.DataFrame:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 Format = Literal["json", "influx", "senml", "hl7", "fhir"]
-Epoch = Literal["d", "h", "m", "s", "ms", "us", "ns"]
+Epoch = Literal["excel", "d", "h", "m", "s", "ms", "us", "ns"]
 STAMP, SHEET = "$arrival", "$sheet"
 # The record's key; its topic, or its file's path less its suffixes; or one part of that.
 OUTSIDE = re.compile(r"\$(key|(?:topic|file)(?:\[(-?\d{1,3})\])?)")

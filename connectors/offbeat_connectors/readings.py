@@ -27,10 +27,6 @@ PROVENANCE = pl.Schema({"revision": pl.Int64(), "channel": pl.String(), "authori
 DECODED = pl.Schema({**READINGS, "unit": pl.String(), **PROVENANCE, "ambiguous": pl.Boolean(), "reason": pl.String()})
 
 
-class ConnectorError(Exception):
-    """A file or a broker cannot be used. The message names the cause and is fit to show to a user."""
-
-
 class Fault(StrEnum):
     """Why a record could not be decoded."""
 
@@ -67,12 +63,12 @@ class Skip(StrEnum):
 ADVICE: dict[str, str] = {
     Fault.NO_TIMEZONE: 'has a time with no UTC offset; set input.timezone, for example to "UTC" or "Europe/Paris"',
     Fault.BAD_TIME: "has a time that is not ISO 8601, such as 2026-03-01T10:15:00Z, or an epoch; "
-    "set input.time_format or input.epoch",
+    'set input.time_format, or input.epoch, which is "excel" for a spreadsheet\'s serial dates',
     Fault.BAD_VALUE: "has a value that is not a plain number, such as 1234.5; "
     "input.missing lists texts that mean no value, and input.cell picks a number out of others",
     Fault.MISSING_FIELD: "lacks its entity, time, variable or value; check input.entity, input.time and the like",
     Fault.BAD_FIELD: "has a field of the wrong type, or more fields than the header",
-    Fault.BAD_JSON: "is not a JSON object; check input.format",
+    Fault.BAD_JSON: "is not a JSON object; check input.format, or name a file .json if it is one document over many lines",
     Fault.BAD_MESSAGE: "is not well formed for its input.format",
     Fault.FRAMED: "starts with a schema registry's framing, which Offbeat does not read; send it as plain JSON",
     Fault.TWO_CHANNELS: "has two values of one variable at one time, from two channels or methods; "

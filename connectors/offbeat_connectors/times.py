@@ -22,6 +22,7 @@ _LONG_NANOS: dict[Epoch, int] = {"m": 60 * 10**9, "h": 3600 * 10**9, "d": 86_400
 _HALF_DAY = r"(?i)(\d\s*[ap])\.?\s?(?:m\b\.?|$)"  # as in "1:00 a" and "1:00 p.m."
 # An epoch's unit is told by its size from 2001 to 2286, where each has its own number of digits.
 _RECOGNISED = 10**9, 10**10
+_EXCEL_1970 = 25_569
 _LOCAL = pl.Datetime("us")
 
 
@@ -81,7 +82,10 @@ def _read_any(column: pl.DataFrame, dialect: Dialect) -> tuple[pl.Series, pl.Ser
     zoned = usual_time(clock + offset.replace("UTC", "Z")) + carried
     local = pl.when(offset.is_null()).then(clock).str.to_datetime("%Y-%m-%dT%H:%M:%S%.f", time_unit="us", strict=False)
     local += carried
-    if not (form := dialect.time_format):
+    if dialect.epoch == "excel":  # local days since 30 December 1899
+        millis = ((pl.col("text").cast(pl.Float64, strict=False) - _EXCEL_1970) * 86_400_000).round()
+        local = local.fill_null((millis * 1000).cast(pl.Int64, strict=False).cast(_LOCAL))
+    elif not (form := dialect.time_format):
         zoned = zoned.fill_null(_epoch(pl.col("text"), dialect.epoch))
     else:
         own = by_format(pl.col("text"), form)

@@ -10,10 +10,14 @@ groups:
         labels: { severity: critical }
         annotations: { summary: A worker cannot be scraped or has gone. }
       - alert: OffbeatNotReady
-        expr: offbeat_ready == 0 or offbeat_mqtt_disconnected == 1
+        # A worker that comes and goes is never unready for long, so changes count too.
+        expr: >-
+          offbeat_ready == 0 or changes(offbeat_ready[15m]) >= 4
+          or offbeat_mqtt_disconnected == 1 or changes(offbeat_mqtt_disconnected[15m]) >= 4
+          or offbeat_partitions_leaderless > 0
         for: 5m
         labels: { severity: critical }
-        annotations: { summary: A worker is not ready or has lost MQTT. Its log says why. }
+        annotations: { summary: A worker is not ready or has lost MQTT or a partition. Its log says why. }
       - alert: OffbeatLagging
         # Over a minute's worth of input, and not shrinking.
         expr: >-
@@ -36,7 +40,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "Over 1% of readings are rejected as {{ $labels.reason }}. The page's Input view has advice." }
       - alert: OffbeatLostRecords
-        expr: sum by (topic) (increase(offbeat_gap_records_total[30m])) > 0
+        # A gap is usually found at start-up, so the counter's first sample is already above zero.
+        expr: >-
+          sum by (topic) (
+            increase(offbeat_gap_records_total[30m]) > 0
+            or (offbeat_gap_records_total > 0 unless offbeat_gap_records_total offset 30m)
+          )
         labels: { severity: critical }
         annotations: { summary: "Records in {{ $labels.topic }} were deleted before they were read." }
       - alert: OffbeatRuleCannotFire

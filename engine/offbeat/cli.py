@@ -78,7 +78,7 @@ def init(
     entity: Annotated[list[str] | None, typer.Option(help="The column that names the entity. May be repeated.")] = None,
     time: Annotated[list[str] | None, typer.Option(help="The column of times. May be repeated.")] = None,
     epoch: Annotated[
-        str | None, typer.Option(help="The unit of times that are numbers: d, h, m, s, ms, us or ns.")
+        str | None, typer.Option(help="The unit of times that are numbers: d, h, m, s, ms, us, ns or excel.")
     ] = None,
     variable: Annotated[str | None, typer.Option(help="The column that names each row's variable.")] = None,
     value: Annotated[str | None, typer.Option(help="The column of values, beside --variable.")] = None,
@@ -246,7 +246,7 @@ def main() -> None:
         app()
     except Exception as error:
         # Looked up, not imported: if a package is not loaded, the error is not its own.
-        foreign = (("offbeat_connectors.readings", "ConnectorError"), ("offbeat_models.contract", "ModelError"))
+        foreign = (("offbeat_connectors.errors", "ConnectorError"), ("offbeat_models.contract", "ModelError"))
         expected = [getattr(sys.modules[module], name) for module, name in foreign if module in sys.modules]
         foreseen = isinstance(error, (UsageError, StateError, *expected))
         sys.exit(f"offbeat: {error}" if foreseen else without_text(error))

@@ -32,10 +32,10 @@ from offbeat.service.releases import Command
 from offbeat.settings import Settings
 from offbeat.terminal import console, printable, progress
 from offbeat.trained import TrainedModel
-from offbeat_connectors.embedded import only_worker
 from offbeat_connectors.files.reading import read_queries, read_readings
 from offbeat_connectors.files.spool import Scratch, Spool, gathered
 from offbeat_connectors.files.writing import RESULTS, is_result, replacing
+from offbeat_connectors.log.embedded import only_worker
 from offbeat_connectors.readings import READINGS
 
 REVIEWED_ROWS = 200_000
@@ -53,7 +53,7 @@ def publish(file: Path, settings: Settings, speed: float | None) -> None:
     def readable(decoded: pl.DataFrame) -> Checked:
         unusable, skip = pl.col("reason").is_not_null(), pl.col("reason").is_in(SKIPS)
         sound, bad = decoded.filter(~unusable).drop("reason"), decoded.filter(~skip)
-        return Checked(sound, bad, count_reasons(decoded.filter(skip))).then(reconciler.by_provenance)
+        return Checked(sound, bad, decoded.filter(skip)).then(reconciler.by_provenance)
 
     reconciler = _reconciler(settings)
     with _spooled(file, settings, readable) as readings, progress("Publishing") as report:

@@ -36,16 +36,20 @@ REASONS = tuple(str(reason) for reason in ADVICE if reason not in SKIPS)
 
 @dataclass(frozen=True)
 class Checked:
-    """Every row given is in `readings`, in `rejected`, or counted in `skipped`. Extra columns are kept."""
+    """Every row given is in `readings`, in `rejected`, or in `left_out`. Extra columns are kept."""
 
     readings: pl.DataFrame
     rejected: pl.DataFrame  # with `reason`
-    skipped: Counter[str]
+    left_out: pl.DataFrame  # likewise, through no fault of their sender
+
+    @property
+    def skipped(self) -> Counter[str]:
+        return count_reasons(self.left_out)
 
     def then(self, stage: Callable[[pl.DataFrame], tuple[pl.DataFrame, pl.DataFrame]]) -> "Checked":
         """After a further stage, which gives the readings that it keeps and those that it rejects."""
         kept, rejected = stage(self.readings)
-        return Checked(kept, pl.concat([self.rejected, rejected], how="diagonal"), self.skipped)
+        return Checked(kept, pl.concat([self.rejected, rejected], how="diagonal"), self.left_out)
 
     @property
     def ambiguous(self) -> int:
@@ -59,9 +63,8 @@ class Receipt(NamedTuple):
     accepted: int
     rejected: Counter[str]
     skipped: Counter[str]
-    seconds: float = 0.0  # of CPU time
-    unconfirmed: int = 0  # of those accepted, how many an Engine may yet reject
-    units: tuple[str, ...] = ()  # that were refused
+    unconfirmed: int  # of those accepted, how many an Engine may yet reject
+    advice: dict[str, str]  # for each reason in `rejected`
 
 
 def advice_for(rejected: Mapping[str, Any]) -> str:
@@ -117,13 +120,13 @@ class Intake:
             columns["unit"] = columns["unit"].zip_with(pl.Series(is_set & found.bad_unit), found.unit)
         judged = pl.DataFrame(list(columns.values()))
         if reason.null_count() == len(reason) and not failed.any():
-            return Checked(judged, decoded.clear(), Counter())
+            return Checked(judged, none := decoded.clear(), none)
         first = pl.Series([*map(str, cases), None]).gather(
             np.where(failed.any(axis=0), failed.argmax(axis=0), len(cases))
         )
         reason = reason.cast(pl.String).fill_null(first)
         skip, left = pl.col("reason").is_in(SKIPS), judged.with_columns(reason).filter(reason.is_not_null())
-        return Checked(judged.filter(reason.is_null()), left.filter(~skip), count_reasons(left.filter(skip)))
+        return Checked(judged.filter(reason.is_null()), left.filter(~skip), left.filter(skip))
 
     def route(self, readings: pl.DataFrame, arrival: int) -> dict[int, JournalBatch]:
         """Checked readings, by the journal partition that owns each entity."""

@@ -76,6 +76,8 @@ class Metrics(Collector):
         self.ambiguous = counter("ambiguous_times", "Readings whose local time came twice, as clocks went back.")
         self.host_clock = gauge("host_clock_suspect", "1 if this host's clock is probably wrong.")
         self.mqtt_down = gauge("mqtt_disconnected", "1 if this worker should be connected to MQTT, and is not.")
+        self.mqtt_refused = counter("mqtt_refused", "Forecasts and alerts that the MQTT broker would not take.")
+        self.leaderless = gauge("partitions_leaderless", "This worker's partitions that wait for a Kafka broker.")
         self.ready = gauge("ready", "1 if /readyz says so.")
         self.restoring = gauge("restoring_partitions", "Journal partitions whose windows are not yet whole.")
         self.restore_left = gauge("restoring_batches", "Journal batches left to replay after the snapshots loaded.")

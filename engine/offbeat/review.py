@@ -11,6 +11,7 @@ from offbeat_connectors.dialect import folded
 from offbeat_connectors.readings import SET
 
 ENOUGH = 4  # readings, or steps between them
+SAMPLE, SAMPLE_EVERY, MAX_TOLD = 5000, 1_000_000, 1000
 COLUMNS = ("entity", "time", "variable", "value", "unit", "action")
 
 
@@ -26,6 +27,28 @@ def review(readings: pl.DataFrame, settings: Settings) -> list[str]:
         f"{' and '.join(names)} are read as different variables; if they are one, give it a [variables] table"
         for names in twins
     ]
+
+
+class FeedReview:
+    """Reviews a live feed: often at first, and then one sample in every so many readings. Each doubt is told once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._told = settings, set[str]()
+        self._sample: list[pl.DataFrame] = []
+        self._count, self._due = 0, ENOUGH + 1
+
+    def see(self, readings: pl.DataFrame) -> list[str]:
+        if self._count < SAMPLE and len(readings):
+            self._sample.append(readings.select(COLUMNS).head(SAMPLE).rechunk())
+        self._count += len(readings)
+        doubts = []
+        if self._sample and self._count >= self._due:
+            self._sample, self._due = [pl.concat(self._sample, rechunk=True)], min(2 * self._count, SAMPLE)
+            found = review(self._sample[0], self._settings) if len(self._told) < MAX_TOLD else []
+            self._told.update(doubts := [doubt for doubt in found if doubt not in self._told])
+            self._sample = self._sample if self._count < SAMPLE else []
+        self._count %= SAMPLE_EVERY
+        return doubts
 
 
 def is_running_total(rows: pl.DataFrame) -> bool:

@@ -18,9 +18,9 @@ from offbeat.settings import ForecastSettings, Settings
 from offbeat.survey import Survey
 from offbeat.trained import TrainedModel
 from offbeat_models import Model, ModelError, build
+from offbeat_models.devices import choose_device
 from offbeat_models.registry import find, shared_weights, widened
 from offbeat_models.training import Lesson, Schedule, fit
-from offbeat_models.worker import choose_device
 
 BATCH = 64
 RATE = 0.005

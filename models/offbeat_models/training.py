@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offbeat_models.contract import Batch, Model, ModelError
-from offbeat_models.worker import choose_device
+from offbeat_models.devices import choose_device
 
 # The median is the published value, so it counts for this many of the other quantiles.
 MEDIAN_WEIGHT = 8.0

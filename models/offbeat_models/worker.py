@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from offbeat_models.contract import Batch, Model, ModelError
+from offbeat_models.contract import Batch, Model
+from offbeat_models.devices import choose_device
 from offbeat_models.folded import FoldedKAFNet
 from offbeat_models.kafnet import KAFNet, PublishedKAFNet
 from offbeat_models.replay import Replayer
@@ -19,18 +20,6 @@ Answers = NDArray[np.float32]
 # A batch is cut into pieces of about this many series: few enough on the CPU for its caches.
 CPU_PIECE, GPU_PIECE = 3000, 4000
 _REPLAYERS: WeakValueDictionary[str, Replayer] = WeakValueDictionary()
-
-
-def choose_device(name: str) -> torch.device:
-    """`name` is "auto", "cpu", "cuda" or "cuda:N"."""
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    if device.type == "cuda":
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise ModelError(f'the device "{name}" was asked for, but torch finds no such GPU; use "cpu" or "auto"')
-        # TF32 keeps three digits, so forecasts would depend on the worker that made them.
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
-    return device
 
 
 class Worker:

@@ -16,11 +16,11 @@ from offbeat.history import History
 from offbeat.learning import state
 from offbeat.packing import pack
 from offbeat.training import train
-from offbeat_connectors import chunks
 from offbeat_connectors.columns import from_frame
-from offbeat_connectors.database import Database
-from offbeat_connectors.embedded import FILE_NAME
-from offbeat_connectors.log import Outgoing, Topic
+from offbeat_connectors.log import chunks
+from offbeat_connectors.log.database import Database
+from offbeat_connectors.log.embedded import FILE_NAME
+from offbeat_connectors.log.interface import Outgoing, Topic
 from offbeat_models.backbones import BACKBONES
 
 TABLES = {"forecast": {"lookback": "6h", "horizons": ["1h"]}, "training": {"max_steps": 30}}

@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from offbeat_connectors.dialect import Dialect, folded
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.errors import ConnectorError
 
 _THOUSANDS = r"^[+-]?[1-9]\d{{0,2}}({}\d{{3}})+({}\d*)?$"
 _FLAGGED, _PADDED = r"^[+-]?\d{4,},\w$", r"^[+-]?0\d{3}"  # as NOAA writes 6.4 with the quality 1: +0064,1

@@ -18,8 +18,8 @@ import polars as pl
 from python_calamine import CalamineError
 
 from offbeat_connectors.dialect import Dialect, Format
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files.writing import is_result
-from offbeat_connectors.readings import ConnectorError
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -11,6 +11,7 @@ import polars as pl
 from offbeat_connectors.columns import NAMES, as_names, tidy_names
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.dialect import Dialect, folded
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files.opening import (
     RECORDS,
     explained,
@@ -25,7 +26,7 @@ from offbeat_connectors.files.sheets import REASON, ROW, read_sheets
 from offbeat_connectors.files.tables import Table, find_place
 from offbeat_connectors.formats.documents import FORM
 from offbeat_connectors.formats.rows import Message
-from offbeat_connectors.readings import ADVICE, ConnectorError, Fault
+from offbeat_connectors.readings import ADVICE, Fault
 from offbeat_connectors.times import read_times
 
 QUERY_COLUMNS = ("entity", "origin", "variable", "time")

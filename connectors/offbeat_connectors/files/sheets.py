@@ -12,10 +12,11 @@ import polars as pl
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from offbeat_connectors.dialect import Dialect, folded
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files import delimited
 from offbeat_connectors.files.header import SEARCH_ROWS, Header, find_header
 from offbeat_connectors.files.opening import DELIMITED, KINDS, PARQUET, WORKBOOKS, kind_of, not_text, read_lines
-from offbeat_connectors.readings import ConnectorError, Fault
+from offbeat_connectors.readings import Fault
 
 SHEET_CELLS, SHEET_CHARACTERS = 1_000_000, 2**26
 MAX_WORKBOOK_BYTES = 2**30  # unpacked; each of its sheets is read whole
@@ -86,14 +87,15 @@ def from_workbook(path: Path, dialect: Dialect, wanted: Sequence[str]) -> Iterat
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
                 raise ConnectorError(f"{path} unpacks to over 1 GiB; save it as CSV")
-    with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+    with CalamineWorkbook.from_path(path) as book:
         shown = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
         titles = [one.name for one in book.sheets_metadata if (one.typ, one.visible) == shown]
         if dialect.sheet and dialect.sheet not in book.sheet_names:
             raise ConnectorError(f"{path} has no sheet named {dialect.sheet}, only {', '.join(book.sheet_names)}")
         found = []
         for title in [dialect.sheet] if dialect.sheet else titles:
-            rows = ([*map(_as_text, row)] for row in book.get_sheet_by_name(title).to_python(skip_empty_area=False))
+            cells = book.get_sheet_by_name(title, load_merged_cells=False).to_python(skip_empty_area=False)
+            rows = ([*map(_as_text, row)] for row in cells)
             top = list(islice(rows, SEARCH_ROWS + (dialect.header_line or 0)))
             header = find_header(top, wanted, dialect)
             numbered = ((number, row, None) for number, row in enumerate(chain(top, rows), 1) if number > header.end)

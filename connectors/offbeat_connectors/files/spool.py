@@ -9,7 +9,8 @@ from typing import IO, Self
 import numpy as np
 import polars as pl
 
-from offbeat_connectors.readings import READINGS, ConnectorError
+from offbeat_connectors.errors import ConnectorError
+from offbeat_connectors.readings import READINGS
 from offbeat_connectors.times import EARLIEST, LATEST
 
 BLOCK_ROWS = 2_000_000

@@ -9,11 +9,12 @@ import polars as pl
 from offbeat_connectors.cells import looks_numeric, read_cells
 from offbeat_connectors.columns import as_names, from_table
 from offbeat_connectors.dialect import SHEET, STAMP, Dialect, folded, without_zone
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files.numbers import Numbers
 from offbeat_connectors.files.sheets import REASON, ROW, Sheet
 from offbeat_connectors.formats.rows import Message, outside
 from offbeat_connectors.formats.stations import rain_names, unit_fields, units_of
-from offbeat_connectors.readings import OR, ConnectorError, Fault, Skip
+from offbeat_connectors.readings import OR, Fault, Skip
 from offbeat_connectors.times import could_be_hours
 
 _PANDAS_INDEX = "Unnamed: ", "__index_level_"  # in CSV, and in Parquet

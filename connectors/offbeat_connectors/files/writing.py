@@ -9,7 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.errors import ConnectorError
 
 SUMMARY = "summary.json"
 RESULTS = ("forecasts.parquet", "alerts.parquet", "report.html", SUMMARY)  # of a backtest

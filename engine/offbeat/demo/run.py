@@ -26,8 +26,8 @@ from offbeat.pipeline import Pipeline
 from offbeat.settings import Settings
 from offbeat.terminal import console, progress
 from offbeat.trained import TrainedModel
-from offbeat.web.api import serving
 from offbeat.web.backend import Backend, Status, Unavailable
+from offbeat.web.server import serving
 from offbeat_connectors.columns import from_frame
 
 TITLES = {

@@ -24,9 +24,9 @@ from offbeat.settings import Settings
 from offbeat.terminal import printable
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.embedded import FILE_NAME
 from offbeat_connectors.formats.rows import Message
-from offbeat_connectors.mqtt import Link
+from offbeat_connectors.log.embedded import FILE_NAME
+from offbeat_connectors.mqtt.subscriber import Subscriber
 from offbeat_connectors.readings import SET
 
 SAMPLE_RECORDS, MAX_LISTED = 1000, 40
@@ -64,6 +64,12 @@ async def _from_log(settings: Settings) -> AsyncIterator[Sample]:
             {*sources.topics, *(name for name in existing if not isinstance(wanted, list) and wanted.match(name))}
         ):
             partitions = await log.partitions(topic) if topic in existing else []
+            if lost := await log.leaderless(partitions) if partitions else None:
+                yield (
+                    f'The topic "{topic}", partitions {sorted(part.partition for part in lost)}, which have no leader',
+                    None,
+                )
+                partitions = [partition for partition in partitions if partition not in lost]
             each = SAMPLE_RECORDS // max(len(partitions), 1) + 1
             records = [record for partition in partitions async for record in log.read_all(partition, -each)]
             yield f'The topic "{topic}"', _decoded(list(sources.runs(topic, records)))
@@ -74,7 +80,7 @@ async def _from_mqtt(settings: Settings, seconds: float) -> AsyncIterator[Sample
     sources, messages = Sources(settings), list[Message]()
     if not (settings.mqtt and sources.filters):
         return
-    async with Link(mqtt_access(settings.mqtt), filters := [wanted for wanted, _ in sources.filters]) as link:
+    async with Subscriber(mqtt_access(settings.mqtt), filters := [wanted for wanted, _ in sources.filters]) as link:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while len(messages) < SAMPLE_RECORDS:

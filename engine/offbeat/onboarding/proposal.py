@@ -78,8 +78,8 @@ def propose(
         *_variables(
             readings.filter(~pl.col("variable").is_in(list(declared.variables))).sort("entity", "variable", "time")
         ),
-        "\n# With no [kafka] table, `offbeat run` keeps its state in .offbeat, and reads from `offbeat publish`,",
-        "# POST /api/readings and MQTT.",
+        "\n# With no [kafka] table, `offbeat run` keeps its state in .offbeat, and reads from",
+        "# `offbeat publish`, POST /api/readings and MQTT.",
         '# [mqtt]\n# host = "127.0.0.1"\n# input = "readings/#"',
         '# [kafka]\n# bootstrap = "127.0.0.1:9092"\n# input = "readings"',
     ]
@@ -97,7 +97,7 @@ def _accepted(path: Path, settings: Settings) -> pl.DataFrame:
 
 
 def _fit(path: Path, keys: dict[str, Any], preset: str) -> tuple[set[str], dict[str, Any]]:
-    """The sample's names that a preset knows; and tables for those that it knows but for a unit, as air_temperature_c."""
+    """The sample's names that a preset knows; and tables for those that it knows but for a unit at their end."""
     settings, tables = _settings(keys, preset), dict[str, Any]()
     dialect = settings.dialect()
     names = set(sample_file(path, dialect)["variable"].drop_nulls().unique())

@@ -58,7 +58,14 @@ def time_keys(sample: Sample, given: Dialect) -> dict[str, Any]:
     if found:
         return found[-1][1]
     advice = 'give its form, such as --time-format "%d/%m/%Y %H:%M"'
-    if offset := (given.time or [named(columns, (".*(offset|elapsed|minutes|hours|seconds).*",))])[0]:
+    serials = (
+        own.cast(pl.Float64, strict=False)
+        for name, own in columns.items()
+        if named([name], TIMES) and not own.dtype.is_nested() and not own.dtype.is_temporal()
+    )
+    if any(days.count() and days.is_between(30_000, 60_000).all() for days in serials):
+        advice += "; or --epoch excel, if they are a spreadsheet's serial dates"
+    elif offset := (given.time or [named(columns, (".*(offset|elapsed|minutes|hours|seconds).*",))])[0]:
         advice += f"; or, if it counts from some start, its unit, as in --time {offset} --epoch m (or s, h or d)"
     elif sample.arrays:
         advice = (

@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 import msgspec
-from aiokafka import TopicPartition
 
 from offbeat.engine import Engine
 from offbeat.episodes import Episode
 from offbeat.service.context import Context, wall_clock
-from offbeat_connectors.log import Outgoing
+from offbeat_connectors.log.interface import Outgoing, Partition
 
 TAIL = 20_000  # records of each partition: far more than are written between two snapshots
 
@@ -35,7 +34,7 @@ async def latest(context: Context) -> list[Episode]:
 
 
 async def follow(context: Context, on_episode: Callable[[Episode], None]) -> None:
-    async def read(partition: TopicPartition) -> None:
+    async def read(partition: Partition) -> None:
         async for record in context.cluster.tail(partition, -TAIL):
             if episode := Episode.from_message(record.value):
                 on_episode(episode)

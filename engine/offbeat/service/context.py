@@ -8,11 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from aiokafka import TopicPartition
-
 from offbeat.metrics import Metrics
 from offbeat.settings import KafkaSettings, Settings
-from offbeat_connectors.log import MAX_RECORD_BYTES, Log, Outgoing
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Log, Outgoing, Partition
 
 log = logging.getLogger("offbeat")
 Result = TypeVar("Result")
@@ -51,7 +49,7 @@ class Context:
             self.kafka.dead_letter_topic, (record or b"")[:MAX_RECORD_BYTES], key and key[:1024], headers=headers
         )
 
-    def report_gap(self, partition: TopicPartition, wanted: int, earliest: int) -> None:
+    def report_gap(self, partition: Partition, wanted: int, earliest: int) -> None:
         log.error(
             "%s partition %d: offsets %d to %d were deleted before they were read",
             *partition,

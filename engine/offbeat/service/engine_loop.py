@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable, Collection
 from itertools import compress
 
-from aiokafka import ConsumerRecord, TopicPartition
-
 from offbeat import snapshot
 from offbeat.durations import SECOND
 from offbeat.engine import Engine
@@ -19,12 +17,13 @@ from offbeat.journal import JournalBatch, partitions_of
 from offbeat.service import alerts
 from offbeat.service.context import Compute, Context, Result, log, wall_clock
 from offbeat.service.owners import Owner, signatures
+from offbeat.service.posts import Posts
 from offbeat.service.releases import Served
 from offbeat.service.reports import Owned, Reporter
 from offbeat.service.snapshots import Snapshots
 from offbeat.web.backend import Status, Unavailable
-from offbeat_connectors.group import Member, Polled
-from offbeat_connectors.log import MAX_RECORD_BYTES, Outgoing
+from offbeat_connectors.log.group import Member
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Polled, Record
 
 POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
@@ -33,10 +32,11 @@ Issued = tuple[Forecasts | None, list[Outgoing]]
 
 
 class EngineLoop:
-    def __init__(self, context: Context, member: Member, served: Served, owner: Owner) -> None:
+    def __init__(self, context: Context, member: Member, served: Served, owner: Owner, posts: Posts) -> None:
+        self._posts = posts
         self._context, self._member, self._served, self._owner = context, member, served, owner
-        self.owned: dict[TopicPartition, Owned] = {}
-        self._parked: dict[TopicPartition, Owned] = {}  # during a rebalance, which gives most partitions back
+        self.owned: dict[Partition, Owned] = {}
+        self._parked: dict[Partition, Owned] = {}  # during a rebalance, which gives most partitions back
         self._awaited = 0  # partitions assigned and not yet loaded
         self._patience, self._reporter = POLL_SECONDS, Reporter(context, member, owner)
         self._packer = Compute("snapshots")
@@ -50,7 +50,7 @@ class EngineLoop:
     def patience(self) -> float:
         return self._patience
 
-    async def adopt(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+    async def adopt(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         context, self._awaited = self._context, len(partitions)
         parked, self._parked = {part: owned for part, owned in self._parked.items() if part in partitions}, {}
         if not partitions:
@@ -58,7 +58,7 @@ class EngineLoop:
         await self._reporter.flush({})
         marks = await context.cluster.committed(context.kafka.own("engine"), list(partitions))
 
-        async def take_on(partition: TopicPartition) -> None:
+        async def take_on(partition: Partition) -> None:
             self.owned.pop(partition, None)
             async with turns:
                 owned = await self._resume(partition, parked.pop(partition, None)) or await self._restore(partition)
@@ -78,7 +78,7 @@ class EngineLoop:
         log.info("took on journal partitions %s", sorted(partition.partition for partition in partitions))
         return {partition: self.owned[partition].engine.offset + 1 for partition in partitions}
 
-    async def _resume(self, partition: TopicPartition, parked: Owned | None) -> Owned | None:
+    async def _resume(self, partition: Partition, parked: Owned | None) -> Owned | None:
         consumer = self._member.consumer
         # A report that failed half way has left its Engine ahead of the commit, with nothing to send again.
         if parked is None or parked.engine.offset >= parked.committed or not await parked.snapshots.untouched(consumer):
@@ -86,7 +86,7 @@ class EngineLoop:
         parked.caught_up_at = (await consumer.end_offsets([partition]))[partition] - 1
         return parked
 
-    async def _restore(self, partition: TopicPartition) -> Owned:
+    async def _restore(self, partition: Partition) -> Owned:
         context, forecaster = self._context, self._served.forecaster
         snapshots = Snapshots(context, self._packer, partition, context.kafka.own("snapshots"))
         restored = await snapshots.restore(self._member.consumer, any_will_do=True)
@@ -102,7 +102,9 @@ class EngineLoop:
         return owned
 
     async def handle(self, polled: Polled) -> None:
-        await self._publish(await self._context.compute(self._step, polled), throttle=True)
+        issued = await self._context.compute(self._step, polled)
+        self._posts.show_engines({partition: owned.engine for partition, owned in self.owned.items()})
+        await self._publish(issued, throttle=True)
         if await self._reporter.take_turn(self.owned):
             model = self._served.forecaster.name
             await self.visit_all(lambda engines, now: self._context.metrics.show_engines(engines, model, now))
@@ -114,6 +116,7 @@ class EngineLoop:
             await self._reporter.flush(self.owned)
         finally:
             self._parked, self.owned = self.owned, {}
+            self._posts.show_engines({})
 
     def close(self) -> None:
         self._reporter.close()
@@ -123,7 +126,7 @@ class EngineLoop:
     async def visit(self, entity: str, work: Callable[[Engine, int], Result]) -> Result:
         """Asks who the owner is each time, since a worker that has stalled does not know what it has lost."""
         context = self._context
-        partition = TopicPartition(context.kafka.own("journal"), int(partitions_of([entity], context.partitions)[0]))
+        partition = Partition(context.kafka.own("journal"), int(partitions_of([entity], context.partitions)[0]))
         self._owner.insist_on((await signatures(context, [partition])).get(partition, ""))
         owned = self.owned.get(partition)
         if owned is None or not owned.restored:
@@ -148,7 +151,7 @@ class EngineLoop:
         replaying = polled and not all(owned.restored for owned in self.owned.values())
         return (None, []) if replaying else self._forecast(throttle=True)
 
-    def _apply(self, partition: TopicPartition, records: list[ConsumerRecord]) -> None:
+    def _apply(self, partition: Partition, records: list[Record]) -> None:
         owned, began = self.owned[partition], time.thread_time()
         batches = [JournalBatch.decode(record.value, record.offset) for record in records]
         reported = sum(record.offset < owned.committed for record in records)
@@ -156,7 +159,9 @@ class EngineLoop:
         if reported:
             owned.engine.apply(batches[:reported])
         for part in filter(None, (batches[reported:promised], batches[promised:])):
-            self._reporter.note(partition, owned, owned.engine.apply(part, testify=part[-1].offset == owned.promised))
+            applied = owned.engine.apply(part, testify=part[-1].offset == owned.promised)
+            self._reporter.note(partition, owned, applied)
+            self._posts.note(applied)
         owned.unsaved += time.thread_time() - began
 
     def _forecast(self, throttle: bool) -> Issued:

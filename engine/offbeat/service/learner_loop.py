@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
-from aiokafka import ConsumerRecord, TopicPartition
-
 from offbeat.durations import SECOND
 from offbeat.episodes import Episode
 from offbeat.evidence import Evidence
@@ -25,8 +23,9 @@ from offbeat.service.releases import ReleaseWriter, Served
 from offbeat.service.snapshots import Snapshots
 from offbeat.service.trainer import Trainer
 from offbeat.trained import TrainedModel
-from offbeat_connectors import chunks
-from offbeat_connectors.group import Member, Polled
+from offbeat_connectors.log import chunks
+from offbeat_connectors.log.group import Member
+from offbeat_connectors.log.interface import Partition, Polled, Record
 from offbeat_models import ModelError
 
 RELEASE_SECONDS = 2.0  # between releases that change only the tuning
@@ -40,14 +39,14 @@ class LearnerLoop:
         self._context, self._member, self._served, self._recovering = context, member, served, recovering
         self._compute = Compute("learner")  # its own thread: Engines must not queue behind it
         self._trainer, self._gifts = Trainer(), chunks.Joiner()
-        self._partition = TopicPartition(context.kafka.own("evidence"), 0)
+        self._partition = Partition(context.kafka.own("evidence"), 0)
         self._learner: Learner | None = None
         self._parked: Learner | None = None  # during a rebalance, so that a training run can outlast one
 
     def patience(self) -> float:
         return 0.5
 
-    async def adopt(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+    async def adopt(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         context, consumer, partition = self._context, self._member.consumer, self._partition
         if not partitions:
             self.close()
@@ -108,7 +107,7 @@ class LearnerLoop:
         self._trainer.close()
         self._context.metrics.show_learner(None)
 
-    def _observe(self, learner: Learner, records: list[ConsumerRecord]) -> None:
+    def _observe(self, learner: Learner, records: list[Record]) -> None:
         for record in records:
             header, arrays = unpack(record.value or b"", "evidence", "command")
             heard = len(learner.news)
@@ -150,7 +149,9 @@ class LearnerLoop:
         overdue = self._snapshots.age() >= SNAPSHOT_INTERVALS * context.kafka.snapshot_interval / SECOND
         save = leaving or decided or (overdue and self._offset > self._snapshots.offset)
         release = decided or (self._offset > self._released and now - self._released_at >= RELEASE_SECONDS)
-        if not (save or release or alerts) or not await self._member.commit({self._partition: self._offset + 1}):
+        if not (save or release or alerts) or not await self._member.consumer.commit(
+            {self._partition: self._offset + 1}
+        ):
             return
         if save:
             await self._snapshots.save(

@@ -13,7 +13,7 @@ from offbeat.learning.versions import Catalogue
 from offbeat.service.releases import Command, ReleaseReader, send_command
 from offbeat.service.storage import open_log
 from offbeat.settings import KafkaSettings, Settings
-from offbeat_connectors.log import Log
+from offbeat_connectors.log.interface import Log
 
 CONFIRM_SECONDS = 15
 EVENTS_SHOWN = 10

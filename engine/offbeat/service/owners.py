@@ -6,22 +6,22 @@ import socket
 from typing import Self
 
 import msgspec
-from aiokafka import TopicPartition, errors
 
 from offbeat.service.context import Context
 from offbeat.settings import HttpSettings
 from offbeat.settings.links import is_loopback
 from offbeat.web.backend import Elsewhere, Unavailable
-from offbeat_connectors.access import Outage
+from offbeat_connectors.errors import Outage
+from offbeat_connectors.log.interface import Partition
 
 LOOKUP_SECONDS = 5.0
 
 
-async def signatures(context: Context, partitions: list[TopicPartition]) -> dict[TopicPartition, str]:
+async def signatures(context: Context, partitions: list[Partition]) -> dict[Partition, str]:
     try:
         async with asyncio.timeout(LOOKUP_SECONDS):
             marks = await context.cluster.committed(context.kafka.own("engine"), partitions)
-    except (TimeoutError, errors.KafkaError, Outage):
+    except (TimeoutError, Outage):
         raise Unavailable(f"{context.cluster.name} is not answering") from None
     return {partition: mark.metadata for partition, mark in marks.items()}
 
@@ -51,7 +51,7 @@ class Owner(msgspec.Struct, frozen=True):
 
     async def peers(self, context: Context) -> list[str]:
         """The URLs of the others that own journal partitions, where they can be reached from here."""
-        journal = [TopicPartition(context.kafka.own("journal"), number) for number in range(context.partitions)]
+        journal = [Partition(context.kafka.own("journal"), number) for number in range(context.partitions)]
         owners = filter(None, map(Owner.of, (await signatures(context, journal)).values()))
         return sorted({owner.url for owner in owners if owner.only_from in (None, self.only_from)} - {self.url})
 

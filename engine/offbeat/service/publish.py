@@ -14,7 +14,7 @@ from offbeat.service.topics import WEEK
 from offbeat.settings import Settings
 from offbeat_connectors.files.spool import Spool
 from offbeat_connectors.formats import json as json_format
-from offbeat_connectors.log import Outgoing, Topic
+from offbeat_connectors.log.interface import Outgoing, Topic
 
 BATCH = 20_000
 

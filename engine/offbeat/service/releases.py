@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from aiokafka import TopicPartition
-
 from offbeat.errors import UsageError
 from offbeat.forecaster import Forecaster
 from offbeat.learning import state
@@ -16,16 +14,16 @@ from offbeat.service.context import log
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.trained import TrainedModel
 from offbeat.tuning import Tuning
-from offbeat_connectors import chunks
-from offbeat_connectors.log import Log, Outgoing
+from offbeat_connectors.log import chunks
+from offbeat_connectors.log.interface import Log, Outgoing, Partition
 from offbeat_models import ModelError
 
 RELEASES_PER_MODEL_COPY = 100
 Command = Literal["pin", "unpin", "rollback"]
 
 
-def _home(kafka: KafkaSettings) -> TopicPartition:
-    return TopicPartition(kafka.own("versions"), 0)
+def _home(kafka: KafkaSettings) -> Partition:
+    return Partition(kafka.own("versions"), 0)
 
 
 class ReleaseWriter:

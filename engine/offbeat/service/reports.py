@@ -14,8 +14,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from aiokafka import TopicPartition
-
 from offbeat import snapshot
 from offbeat.durations import SECOND
 from offbeat.engine import Applied, Engine
@@ -24,12 +22,12 @@ from offbeat.forecasts import Forecasts
 from offbeat.packing import Pieces
 from offbeat.service import alerts
 from offbeat.service.context import Context, log, wall_clock
-from offbeat.service.doorway import origin
+from offbeat.service.journal_writer import origin
 from offbeat.service.owners import Owner
 from offbeat.service.snapshots import Snapshots
 from offbeat_connectors.formats import json as json_format
-from offbeat_connectors.group import Member
-from offbeat_connectors.log import MAX_RECORD_BYTES, Outgoing
+from offbeat_connectors.log.group import Member
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition
 
 # Partitions take turns, so that no one report holds up a forecast for long.
 TURN_SECONDS, TURNS = 0.25, 4
@@ -84,7 +82,7 @@ class Reporter:
         self._saving: list[asyncio.Task[None]] = []
         self._turn_at = 0.0
 
-    def note(self, partition: TopicPartition, owned: Owned, applied: Applied) -> None:
+    def note(self, partition: Partition, owned: Owned, applied: Applied) -> None:
         """On the Engines' thread."""
         context = self._context
         owned.uncounted.append(applied)
@@ -111,7 +109,7 @@ class Reporter:
         await self._publishing
         self._publishing = asyncio.create_task(send())
 
-    async def take_turn(self, owned: Mapping[TopicPartition, Owned]) -> bool:
+    async def take_turn(self, owned: Mapping[Partition, Owned]) -> bool:
         """Starts a report if one is due and the last has ended, and says whether a turn has passed."""
         now, pressing = time.monotonic(), [part for part, own in owned.items() if own.unreported >= MAX_UNREPORTED]
         if (self._reporting and not self._reporting.done()) or (now - self._turn_at < TURN_SECONDS and not pressing):
@@ -125,7 +123,7 @@ class Reporter:
         )
         return True
 
-    async def flush(self, owned: Mapping[TopicPartition, Owned]) -> None:
+    async def flush(self, owned: Mapping[Partition, Owned]) -> None:
         """Reports and saves everything."""
         await self._finish(everything=True)
         to_save = [part for part, own in owned.items() if own.can_save]
@@ -134,11 +132,9 @@ class Reporter:
         )
         await self._finish(everything=True)
 
-    async def commit(
-        self, owned: Mapping[TopicPartition, Owned], offsets: Mapping[TopicPartition, int] | None = None
-    ) -> bool:
+    async def commit(self, owned: Mapping[Partition, Owned], offsets: Mapping[Partition, int] | None = None) -> bool:
         """False if the group has given the partitions to another worker."""
-        return await self._member.commit(
+        return await self._member.consumer.commit(
             {
                 part: (offsets[part] if offsets else own.committed, self._owner.signature(own.promised))
                 for part, own in owned.items()
@@ -153,9 +149,7 @@ class Reporter:
         costly = owned.unsaved >= max(REPLAY_SECONDS / sharing, owned.snapshots.size / SAVED_BYTES_PER_SECOND)
         return owned.can_save and (costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND)
 
-    async def _start(
-        self, owned: Mapping[TopicPartition, Owned], to_save: list[TopicPartition], *, urgent: bool = False
-    ) -> None:
+    async def _start(self, owned: Mapping[Partition, Owned], to_save: list[Partition], *, urgent: bool = False) -> None:
         if owned:
             reports = await self._context.compute(self._gather, owned, to_save)
             self._reporting = asyncio.create_task(self._deliver(reports, urgent=urgent))
@@ -171,9 +165,7 @@ class Reporter:
             await asyncio.gather(*self._saving)
             self._saving = []
 
-    def _gather(
-        self, owned: Mapping[TopicPartition, Owned], to_save: list[TopicPartition]
-    ) -> dict[TopicPartition, _Report]:
+    def _gather(self, owned: Mapping[Partition, Owned], to_save: list[Partition]) -> dict[Partition, _Report]:
         reports = {}
         for partition, own in owned.items():
             self.note(partition, own, own.engine.apply([]))
@@ -184,7 +176,7 @@ class Reporter:
             own.unsent, own.unsaved, own.reported_at = [], 0 if frozen else own.unsaved, time.monotonic()
         return reports
 
-    async def _deliver(self, reports: dict[TopicPartition, _Report], *, urgent: bool) -> None:
+    async def _deliver(self, reports: dict[Partition, _Report], *, urgent: bool) -> None:
         await self._publishing
         owned = {partition: report.owned for partition, report in reports.items()}
         if outgoing := [record for report in reports.values() for record in report.outgoing]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import threading
@@ -10,7 +11,6 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 import polars as pl
-from aiokafka import TopicPartition, errors
 
 from offbeat.durations import SECOND
 from offbeat.engine import Engine
@@ -18,35 +18,33 @@ from offbeat.errors import StateError
 from offbeat.forecaster import Forecaster
 from offbeat.intake import Intake
 from offbeat.metrics import Metrics
-from offbeat.service import alerts
+from offbeat.service import alerts, lag
 from offbeat.service.context import Context, log
-from offbeat.service.doorway import Doorway
 from offbeat.service.engine_loop import EngineLoop
 from offbeat.service.intake_loop import IntakeLoop
+from offbeat.service.journal_writer import JournalWriter
 from offbeat.service.learner_loop import LearnerLoop
 from offbeat.service.mqtt_bridge import MqttBridge
 from offbeat.service.owners import Owner
+from offbeat.service.posts import Posts
 from offbeat.service.releases import ReleaseReader, Served
 from offbeat.service.sources import Sources, mqtt_access
 from offbeat.service.storage import open_log
 from offbeat.service.topics import ensure_topics
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.trained import TrainedModel
-from offbeat.web.api import serving
 from offbeat.web.backend import Backend, Status, Waiting
-from offbeat_connectors.access import Outage
+from offbeat.web.server import serving
 from offbeat_connectors.columns import from_frame
-from offbeat_connectors.group import Member
-from offbeat_connectors.mqtt import Link
+from offbeat_connectors.errors import Outage
+from offbeat_connectors.log.group import Member
+from offbeat_models.devices import choose_device, device_name
 
 JOURNAL_RECORDS_PER_BATCH = 32
 EVIDENCE_RECORDS_PER_BATCH = 64
 EVIDENCE_DEADLINE_SECONDS = 0.25
-WATCH_SECONDS = 1.0
-BROKER_PATIENCE_SECONDS = 5.0
-RECONNECT_SECONDS = 30.0
 RETRY_SECONDS = 1.0
-REMIND_SECONDS = 60.0
+REMIND_SECONDS, RECOVERED_SECONDS = 60.0, 10.0
 UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and is redone"
 
 
@@ -54,7 +52,7 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
     """Serves until SIGTERM or SIGINT. A stop that overruns `kafka.stop_timeout` ends the process, with status 1."""
     served, stop, kafka = Served(settings, model), asyncio.Event(), settings.topics
     if settings.mqtt:
-        Link(mqtt_access(settings.mqtt), [])  # so that a file that cannot be read stops start-up
+        mqtt_access(settings.mqtt).tls_context()  # so that a file that cannot be read stops start-up
     # On a thread, and with no clean-up: whatever is stuck could hold up either.
     stopped = threading.Event()
     deadline = threading.Timer(kafka.stop_timeout / SECOND, _abandon, [stopped])
@@ -67,9 +65,11 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    backend, told = Backend(settings, Metrics(settings)), ("", 0.0)
+    backend, outages = Backend(settings, Metrics(settings)), _Outages()
+    log.addFilter(outages)
     async with serving(backend) as address:
         log.info("page, metrics and API at %s", address)
+        log.info("models run on %s", device_name(choose_device(settings.model.device)))
         await asyncio.to_thread(_warm_up, settings, served.forecaster)
         gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
         gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
@@ -79,14 +79,33 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
                 break
             except Outage as error:  # all state is in Kafka, so starting again is the same as recovering from a crash
                 backend.status = lambda: Status(status=_waiting(settings))
-                if str(error) != told[0] or time.monotonic() - told[1] >= REMIND_SECONDS:
-                    told = str(error), time.monotonic()
-                    log.warning("%s. Waiting for it.", error)
+                outages.note(error)
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), RETRY_SECONDS)
                 raise StateError(UNCLEAN)
     stopped.set()
     log.info("stopped")
+
+
+class _Outages(logging.Filter):
+    """While the service starts again every second, the log gives each line only once a minute."""
+
+    def __init__(self) -> None:
+        self._failed_at = -RECOVERED_SECONDS
+        self._told: dict[str, float] = {}
+
+    def note(self, error: Outage) -> None:
+        self._failed_at = time.monotonic()
+        log.warning("%s. Waiting for it.", error)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        now, text = time.monotonic(), record.getMessage()
+        self._told = {line: when for line, when in self._told.items() if now - when < REMIND_SECONDS}
+        if text in self._told and now - self._failed_at < RECOVERED_SECONDS:
+            return False
+        if record.levelno > logging.DEBUG:
+            self._told[text] = now
+        return True
 
 
 def _waiting(settings: Settings) -> Waiting:
@@ -118,8 +137,11 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
         if release := await releases.catch_up():
             served.update(release)
         await served.introduce(cluster, kafka, release)
-        doorway = Doorway(context)
-        intake, engines = IntakeLoop(context, reader, doorway), EngineLoop(context, keeper, served, owner)
+        journal_writer = JournalWriter(context)
+        posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer)
+        engines = EngineLoop(context, keeper, served, owner, posts)
+        if bridge := settings.mqtt and MqttBridge(context, settings.mqtt, journal_writer, intake.leading):
+            await bridge.output.note_ends()
         learner = LearnerLoop(context, student, served, lambda: backend.status().status in ("joining", "restoring"))
         stack.callback(learner.close)
         stack.callback(engines.close)
@@ -133,7 +155,7 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
         broker.set()
         backend.status, backend.visit, backend.visit_all = status, engines.visit, engines.visit_all
         backend.submit, backend.peers, backend.catalogue = (
-            doorway.submit,
+            posts.submit,
             partial(owner.peers, context),
             lambda: served.catalogue,
         )
@@ -141,12 +163,13 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
         try:
             async with asyncio.TaskGroup() as tasks:
                 helpers = [
-                    tasks.create_task(_watch(context, intake, engines, broker)),
+                    tasks.create_task(lag.watch(context, intake, engines, broker)),
+                    tasks.create_task(posts.run()),
                     tasks.create_task(releases.follow(served.update)),
                     tasks.create_task(alerts.follow(context, backend.book.add)),
                 ]
-                if settings.mqtt:
-                    helpers.append(tasks.create_task(MqttBridge(context, settings.mqtt, doorway, intake.leading).run()))
+                if bridge:
+                    helpers.append(tasks.create_task(bridge.run()))
                 loops = (reader.run(intake, stop), keeper.run(engines, stop), student.run(learner, stop))
                 await asyncio.wait([tasks.create_task(loop) for loop in loops])
                 for helper in helpers:
@@ -168,30 +191,3 @@ def _warm_up(settings: Settings, forecaster: Forecaster) -> None:
     intake.glossary.check_units()
     engine.apply([intake.route(readings, 0)[0]])
     engine.forecast(0)
-
-
-async def _watch(context: Context, intake: IntakeLoop, engines: EngineLoop, broker: asyncio.Event) -> None:
-    """Measures lag by asking the broker, since a paused consumer stops hearing of new records."""
-    answered = time.monotonic()
-    async with context.cluster.consumer() as asker:
-        while True:
-            inputs = dict(intake.positions)
-            journal = {partition: owned.engine.offset + 1 for partition, owned in engines.owned.items()}
-            try:
-                async with asyncio.timeout(BROKER_PATIENCE_SECONDS):
-                    ends = await asker.end_offsets(list({*inputs, *journal, TopicPartition(context.kafka.input, 0)}))
-            except (TimeoutError, errors.KafkaError):
-                if broker.is_set():
-                    log.warning("%s is not answering", context.cluster.name)
-                broker.clear()
-                # aiokafka would retry for ever with an old password or address. Starting again reads them afresh.
-                if time.monotonic() - answered >= RECONNECT_SECONDS:
-                    raise Outage(f"{context.cluster.name} has stopped answering") from None
-            else:
-                answered = time.monotonic()
-                if not broker.is_set():
-                    log.info("%s is answering again", context.cluster.name)
-                broker.set()
-                for gauge, positions in ((context.metrics.lag, inputs), (context.metrics.journal_lag, journal)):
-                    gauge.set(sum(max(ends[partition] - offset, 0) for partition, offset in positions.items()))
-            await asyncio.sleep(WATCH_SECONDS)

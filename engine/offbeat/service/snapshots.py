@@ -10,12 +10,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
-
 from offbeat.errors import StateError
 from offbeat.packing import Pieces, unpack
 from offbeat.service.context import Compute, Context
-from offbeat_connectors import chunks
+from offbeat_connectors.log import chunks
+from offbeat_connectors.log.interface import Partition, Reader
 
 # Between chunks, and over a whole snapshot. Sent in one burst, it would triple the latency of forecasts meanwhile.
 PAUSE_SECONDS, ALL_PAUSES_SECONDS = 0.03, 1.5
@@ -29,9 +28,9 @@ class Restored:
 
 
 class Snapshots:
-    def __init__(self, context: Context, compute: Compute, source: TopicPartition, topic: str) -> None:
+    def __init__(self, context: Context, compute: Compute, source: Partition, topic: str) -> None:
         self._context, self._compute, self._source = context, compute, source
-        self._home = TopicPartition(topic, source.partition)
+        self._home = Partition(topic, source.partition)
         self.offset = -1  # of the last source record that the latest snapshot reflects
         self.term = 0  # of the Learner that wrote it
         self.size = 0  # bytes last saved or read
@@ -42,7 +41,7 @@ class Snapshots:
     def age(self) -> float:
         return time.monotonic() - self._saved_at
 
-    async def restore(self, consumer: AIOKafkaConsumer, *, any_will_do: bool = False) -> Restored:
+    async def restore(self, consumer: Reader, *, any_will_do: bool = False) -> Restored:
         """`any_will_do` if the state is a pure function of the source. Then the last one written is tried first."""
         source = self._source
         while True:
@@ -62,7 +61,7 @@ class Snapshots:
             self._context.report_gap(source, self.offset + 1, earliest)
         return Restored(data, max(self.offset + 1, earliest), end)
 
-    async def untouched(self, consumer: AIOKafkaConsumer) -> bool:
+    async def untouched(self, consumer: Reader) -> bool:
         """Whether no other worker has saved since this one last read or saved."""
         return await self._end_now(consumer) == self._end
 
@@ -80,10 +79,10 @@ class Snapshots:
         self.offset, self._position, self._end = offset, positions[0], positions[-1] + 1 if alone else -1
         self._saved_at, self.size = time.monotonic(), size
 
-    async def _end_now(self, consumer: AIOKafkaConsumer) -> int:
+    async def _end_now(self, consumer: Reader) -> int:
         return int((await consumer.end_offsets([self._home]))[self._home])
 
-    async def _read_latest(self, consumer: AIOKafkaConsumer, *, only_last: bool) -> bytes | None:
+    async def _read_latest(self, consumer: Reader, *, only_last: bool) -> bytes | None:
         cluster, joiner, data, start = self._context.cluster, chunks.Joiner(), None, 0
         self.term, self.offset, self._position, self._end = 0, -1, None, await self._end_now(consumer)
         if only_last and self._end:

@@ -10,7 +10,7 @@ from paho.mqtt.client import topic_matches_sub
 
 from offbeat.settings import MqttSettings, Settings
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.mqtt import MqttAccess
+from offbeat_connectors.mqtt.client import MqttAccess
 
 # On records from `offbeat publish`, which are Offbeat's own JSON whatever their topic's dialect.
 OWN_JSON = ("offbeat.format", b"json")

@@ -3,10 +3,10 @@
 from contextlib import AbstractAsyncContextManager
 
 from offbeat.settings import KafkaSettings, Settings
-from offbeat_connectors.access import Access
-from offbeat_connectors.embedded import open_embedded
-from offbeat_connectors.kafka import connect
-from offbeat_connectors.log import Log
+from offbeat_connectors.log.embedded import open_embedded
+from offbeat_connectors.log.interface import Log
+from offbeat_connectors.log.kafka import connect
+from offbeat_connectors.log.kafka_access import Access
 
 
 def access(kafka: KafkaSettings) -> Access:

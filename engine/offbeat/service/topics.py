@@ -4,7 +4,7 @@ from offbeat.durations import DAY
 from offbeat.errors import StateError
 from offbeat.service.context import log
 from offbeat.settings import Settings
-from offbeat_connectors.log import Log, Topic
+from offbeat_connectors.log.interface import Log, Topic
 
 WEEK = {"retention.ms": str(7 * DAY // 1000)}
 SMALL = {"retention.bytes": str(2**28)}  # for the embedded journal, whose disk may be a memory card

@@ -58,9 +58,12 @@ def _exchange(process: BaseProcess, pipe: Connection, job: Job) -> Outcome:
         pipe.send(replace(job, log=job.log[:0]))
         pipe.send_bytes(job.log.view(np.uint8).data)
         if pipe.poll(JOB_SECONDS):
-            outcome: Outcome = pipe.recv()
-            return outcome
-        failure = f"the trainer gave no answer in {JOB_SECONDS} seconds"
+            answer: Outcome | str = pipe.recv()
+            if isinstance(answer, Outcome):
+                return answer
+            failure = answer  # after an error on a GPU, every later call in that process would fail too
+        else:
+            failure = f"the trainer gave no answer in {JOB_SECONDS} seconds"
     except (EOFError, OSError):
         failure = "the trainer's process died"
     process.kill()
@@ -79,11 +82,10 @@ def _serve(pipe: Connection) -> None:
         except EOFError:
             return
         try:
-            outcome = jobs.run(replace(job, log=log))
+            pipe.send(jobs.run(replace(job, log=log)))
         except Exception as error:
             print(without_text(error), file=sys.stderr)
-            outcome = Outcome(failure=f"training raised {type(error).__name__}")
-        pipe.send(outcome)
+            pipe.send(f"training raised {type(error).__name__}")
 
 
 def _exit_with_parent() -> None:

@@ -1,30 +1,30 @@
-"""The app and its server: metrics, health, forecasts, readings, and the page's files."""
+"""The app: metrics, health, forecasts, readings, and the page's files."""
 
 import asyncio
-import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import json
+import logging
+from collections import Counter
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
-import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
+from starlette.requests import ClientDisconnect
 
-from offbeat.errors import UsageError
-from offbeat.intake import ADVICE
 from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable
-from offbeat.web.guard import Guard
+from offbeat.web.guard import TOKEN_PARAMETERS, Guard, Screen
 from offbeat.web.page import horizon_from, page_routes
 from offbeat.web.pulse import Pulse
 
+log = logging.getLogger("offbeat")
 STATIC = Path(__file__).with_name("static")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+Source = Annotated[str | None, Query(description="One of [sources]. Default: as [input] says.")]
 
 
 class DoubtedReading(BaseModel):
@@ -66,7 +66,8 @@ class ForecastReply(BaseModel):
 
 
 class ReadingsReply(BaseModel):
-    accepted: int = Field(description="Readings now in the journal.")
+    accepted: int = Field(description="Readings now in the journal, less any that their Engine rejected.")
+    unconfirmed: int = Field(description="Of those accepted, how many an Engine may yet reject.")
     rejected: dict[str, int]
     skipped: dict[str, int]
     advice: dict[str, str] = Field(description="For each reason in `rejected`.")
@@ -75,9 +76,10 @@ class ReadingsReply(BaseModel):
 def create_app(backend: Backend) -> FastAPI:
     app = FastAPI(title="Offbeat", redoc_url=None)
     settings, guard, app.state.pulse = backend.settings, Guard(backend.settings.http), Pulse(backend.metrics)
-    app.middleware("http")(guard.screen)
+    app.add_middleware(Screen, guard=guard)
+    private = [Depends(guard.admit), Depends(_only_known_parameters)]
     app.mount("/static", StaticFiles(directory=STATIC))
-    app.include_router(page_routes(backend, app.state.pulse), dependencies=[Depends(guard.admit)])
+    app.include_router(page_routes(backend, app.state.pulse), dependencies=private)
 
     def ready() -> None:
         if (status := backend.status().status) != "ready":
@@ -86,6 +88,11 @@ def create_app(backend: Backend) -> FastAPI:
     @app.exception_handler(Unavailable)
     async def unavailable(request: Request, reason: Unavailable) -> Response:
         return JSONResponse({"detail": str(reason)}, 503, {"Retry-After": "1"})
+
+    @app.exception_handler(ClientDisconnect)
+    async def dropped(request: Request, error: ClientDisconnect) -> Response:
+        log.info("a sender hung up before its request was whole, so none of it was read")
+        return Response(status_code=400)
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -110,7 +117,7 @@ def create_app(backend: Backend) -> FastAPI:
         response.status_code = 200 if status.status == "ready" else 503
         return status
 
-    @app.get("/api/forecast", dependencies=[Depends(guard.admit)], response_model_exclude_none=True)
+    @app.get("/api/forecast", dependencies=private, response_model_exclude_none=True)
     async def forecast(
         request: Request,
         entity: str,
@@ -128,53 +135,53 @@ def create_app(backend: Backend) -> FastAPI:
         stale = found.issued_at - int(found.heard_at[0]) > settings.forecast.longest
         return ForecastReply(**next(found.messages()), stale=stale)
 
-    @app.post("/api/readings", dependencies=[Depends(guard.admit)], responses={422: {"model": ReadingsReply}})
-    async def readings(
-        request: Request,
-        response: Response,
-        source: Annotated[str | None, Query(description="One of [sources]. Default: as [input] says.")] = None,
-    ) -> ReadingsReply:
-        """The body is one record, which may hold many readings. The reply comes once they are in the journal."""
+    async def accept(body: bytes, source: str | None) -> Response:
         if source is not None and source not in settings.sources:
             raise HTTPException(404, "the settings have no such source")
+        ready()
+        receipt = await backend.submit(body, source)
+        reply = receipt._asdict() | {"advice": {reason: f"a record {text}" for reason, text in receipt.advice.items()}}
+        return JSONResponse(reply, 422 if receipt.rejected and not receipt.accepted else 200)
+
+    sending: dict[str, Any] = {"response_model": ReadingsReply, "responses": {422: {"model": ReadingsReply}}}
+
+    @app.post("/api/readings", **sending)
+    async def readings(request: Request, source: Source = None) -> Response:
+        """The body is one record, which may hold many readings. The reply comes once they are in the journal."""
+        guard.admit_sender(request)
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
             if len(body) > settings.limits.record_bytes:
                 raise HTTPException(413, f"the body is over limits.record_bytes, {settings.limits.record_bytes}")
-        ready()
-        accepted, rejected, skipped, _ = await backend.submit(bytes(body), source)
-        response.status_code = 422 if rejected and not accepted else 200
-        advice = {reason: f"a record {ADVICE[reason]}" for reason in rejected}
-        return ReadingsReply(accepted=accepted, rejected=rejected, skipped=skipped, advice=advice)
+        if not body and _form_of(request):
+            return await accept(_form_of(request), source)
+        _refuse_others(request, {"source", *TOKEN_PARAMETERS})
+        return await accept(bytes(body), source)
+
+    @app.get("/api/readings", **sending)
+    async def readings_in_query(request: Request, source: Source = None) -> Response:
+        """For gateways that send their readings as a query string."""
+        guard.admit_sender(request)
+        return await accept(_form_of(request), source)
 
     return app
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the service, which stops this server last."""
-        yield
+def _form_of(request: Request) -> bytes:
+    """Its query as a record, less what must not reach a dead letter."""
+    fields = {name: text for name, text in request.query_params.items() if name not in ("source", *TOKEN_PARAMETERS)}
+    return json.dumps(fields).encode() if fields else b""
 
 
-@asynccontextmanager
-async def serving(backend: Backend) -> AsyncIterator[str]:
-    """Serves on the running loop, and gives the base URL."""
-    http = backend.settings.http
-    app, family = create_app(backend), socket.AF_INET6 if ":" in http.host else socket.AF_INET
-    try:
-        listener = socket.create_server((http.host, http.port), family=family)
-    except OSError as error:
-        raise UsageError(f"cannot listen on {http.host}:{http.port}: {error.strerror}; choose another port") from None
-    # No access log: its lines would hold entity ids.
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-    server = _Server(config)
-    task, pulse = asyncio.create_task(server.serve([listener])), asyncio.create_task(app.state.pulse.run())
-    try:
-        host = socket.gethostname() if listener.getsockname()[0] in ("0.0.0.0", "::") else http.host
-        yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    finally:
-        pulse.cancel()
-        server.should_exit = True
-        await task
+async def _only_known_parameters(request: Request) -> None:
+    _refuse_others(request, {parameter.alias for parameter in request.scope["route"].dependant.query_params})
+
+
+def _refuse_others(request: Request, known: set[str]) -> None:
+    """A parameter that was ignored would make the reply an answer to another question."""
+    for name, count in Counter(name for name, _ in request.query_params.multi_items()).items():
+        if name not in known:
+            raise HTTPException(422, f"there is no parameter {name[:100]}; those here are {', '.join(sorted(known))}")
+        if count > 1:
+            raise HTTPException(422, f"give {name} only once")

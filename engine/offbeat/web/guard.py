@@ -1,10 +1,10 @@
 """Who may use the HTTP port."""
 
 import secrets
-from collections.abc import Awaitable, Callable
 
-from fastapi import HTTPException, Request, Response
+from fastapi import HTTPException, Request
 from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from offbeat.settings import HttpSettings
 from offbeat.settings.links import is_loopback
@@ -16,21 +16,29 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
+_RAW_HEADERS = [(name.lower().encode(), text.encode()) for name, text in HEADERS.items()]
+TOKEN_PARAMETERS = ("token", "PASSWORD")  # a station's gateway can set no header; the second is Weather Underground's
 
 
 class Guard:
     def __init__(self, http: HttpSettings) -> None:
         self._token, self._local = http.secret("token"), is_loopback(http.host)
 
-    async def screen(self, request: Request, proceed: Callable[[Request], Awaitable[Response]]) -> Response:
+    def refusal(self, request: Request) -> str | None:
         """For every path: turns away what a web page on another origin has its visitor's browser send."""
-        refusal = None if self._has_token(request) else self._foreign(request)
-        response = JSONResponse({"detail": refusal}, 403) if refusal else await proceed(request)
-        response.headers.update(HEADERS)
-        return response
+        return None if self._has_token(request) else self._foreign(request)
 
-    def admit(self, request: Request) -> None:
-        """For every path that shows an entity or changes anything."""
+    async def admit(self, request: Request) -> None:
+        """For every path that shows an entity."""
+        self._admit(request)
+
+    def admit_sender(self, request: Request) -> None:
+        if request.method == "GET" and "sec-fetch-dest" in request.headers:
+            raise HTTPException(403, "a browser may not send readings by following a link")
+        if not any(self._is_token(request.query_params.get(name, "").encode()) for name in TOKEN_PARAMETERS):
+            self._admit(request)
+
+    def _admit(self, request: Request) -> None:
         if self._token and not self._has_token(request):
             raise HTTPException(401, "send http.token as a bearer token", {"WWW-Authenticate": "Bearer"})
         if not (self._token or self._local):
@@ -38,7 +46,10 @@ class Guard:
 
     def _has_token(self, request: Request) -> bool:
         offered = request.headers.get("authorization", "").encode("latin-1")
-        return self._token is not None and secrets.compare_digest(offered, f"Bearer {self._token}".encode())
+        return offered.startswith(b"Bearer ") and self._is_token(offered.removeprefix(b"Bearer "))
+
+    def _is_token(self, offered: bytes) -> bool:
+        return self._token is not None and secrets.compare_digest(offered, self._token.encode())
 
     def _foreign(self, request: Request) -> str | None:
         headers = request.headers
@@ -51,3 +62,19 @@ class Guard:
         if elsewhere or ("origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")):
             return "requests from pages on other origins are refused"
         return None
+
+
+class Screen:
+    """Middleware that applies a Guard's refusals, and its headers."""
+
+    def __init__(self, app: ASGIApp, guard: Guard) -> None:
+        self._app, self._guard = app, guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_RAW_HEADERS]
+            await send(message)
+
+        refusal = self._guard.refusal(Request(scope)) if scope["type"] == "http" else None
+        await (JSONResponse({"detail": refusal}, 403) if refusal else self._app)(scope, receive, with_headers)

@@ -7,14 +7,12 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Itera
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
+from re import Pattern
 from typing import Any, TypeVar
 
-from aiokafka import ConsumerRecord, OffsetAndMetadata, TopicPartition, errors
-
-from offbeat_connectors.access import Outage
-from offbeat_connectors.database import Database
-from offbeat_connectors.log import Log, Outgoing, Topic
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.errors import ConnectorError, Outage
+from offbeat_connectors.log.database import Database
+from offbeat_connectors.log.interface import Listener, Log, Mark, OffsetsGone, Outgoing, Partition, Polled, Topic
 
 FILE_NAME = "offbeat.sqlite"
 EXPIRY_SECONDS = 30.0
@@ -46,8 +44,12 @@ class Embedded(Log):
     async def topics(self) -> list[str]:
         return list(await self.call(self.database.bounds))
 
-    async def partitions(self, topic: str) -> list[TopicPartition]:
-        return [TopicPartition(topic, 0)]
+    async def partitions(self, topic: str) -> list[Partition]:
+        return [Partition(topic, 0)]
+
+    async def leaderless(self, partitions: Collection[Partition]) -> set[Partition]:
+        await self.topics()
+        return set()
 
     async def configs(self, topic: str) -> dict[str, str]:
         return dict((await self.call(self.database.configs))[topic])
@@ -63,16 +65,14 @@ class Embedded(Log):
         self.grown = asyncio.Event()
         return offsets
 
-    async def haul(self, partition: TopicPartition, value: bytes) -> int:
+    async def haul(self, partition: Partition, value: bytes) -> int:
         return (await self.send([Outgoing(partition.topic, value)]))[0]
 
-    async def committed(
-        self, group: str, partitions: Sequence[TopicPartition]
-    ) -> dict[TopicPartition, OffsetAndMetadata]:
+    async def committed(self, group: str, partitions: Sequence[Partition]) -> dict[Partition, Mark]:
         marks = await self.call(self.database.marks, group)
-        return {part: OffsetAndMetadata(*marks[part.topic]) for part in partitions if part.topic in marks}
+        return {part: Mark(*marks[part.topic]) for part in partitions if part.topic in marks}
 
-    async def trim(self, partition: TopicPartition, before: int) -> None:
+    async def trim(self, partition: Partition, before: int) -> None:
         await self.call(self.database.trim, partition.topic, before)
 
     @asynccontextmanager
@@ -81,69 +81,71 @@ class Embedded(Log):
 
 
 class _Reader:
-    """The part of aiokafka's consumer that Offbeat uses. As its group's only member, it is assigned everything."""
+    """As its group's only member, it is assigned everything."""
 
     def __init__(self, log: Embedded, group: str) -> None:
         self._log, self._group = log, group
-        self._positions: dict[TopicPartition, int] = {}
-        self._paused: set[TopicPartition] = set()
-        self._listener: Any = None
+        self._positions: dict[Partition, int] = {}
+        self._paused: set[Partition] = set()
+        self._listener: Listener | None = None
 
-    def subscribe(self, topics: Sequence[str], listener: Any) -> None:
-        self.assign([TopicPartition(topic, 0) for topic in topics])
+    def subscribe(self, topics: list[str] | Pattern[str], listener: Listener) -> None:
+        assert isinstance(topics, list), "the settings allow a pattern only with Kafka"
+        self.assign([Partition(topic, 0) for topic in topics])
         self._listener = listener
 
-    def assign(self, partitions: Collection[TopicPartition]) -> None:
+    def assign(self, partitions: Collection[Partition]) -> None:
         self._positions = dict.fromkeys(partitions, 0)
 
-    def assignment(self) -> set[TopicPartition]:
+    def assignment(self) -> set[Partition]:
         return set(self._positions)
 
-    def seek(self, partition: TopicPartition, offset: int) -> None:
+    def seek(self, partition: Partition, offset: int) -> None:
         self._positions[partition] = offset
 
-    async def position(self, partition: TopicPartition) -> int:
+    async def position(self, partition: Partition) -> int:
         return self._positions[partition]
 
-    def pause(self, *partitions: TopicPartition) -> None:
+    def pause(self, *partitions: Partition) -> None:
         self._paused |= set(partitions)
 
-    def resume(self, *partitions: TopicPartition) -> None:
+    def resume(self, *partitions: Partition) -> None:
         self._paused -= set(partitions)
 
-    def paused(self) -> set[TopicPartition]:
+    def paused(self) -> set[Partition]:
         return set(self._paused)
 
-    async def beginning_offsets(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+    async def beginning_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         bounds = await self._log.call(self._log.database.bounds)
         return {partition: bounds[partition.topic][0] for partition in partitions}
 
-    async def end_offsets(self, partitions: Collection[TopicPartition]) -> dict[TopicPartition, int]:
+    async def end_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         bounds = await self._log.call(self._log.database.bounds)
         return {partition: bounds[partition.topic][1] for partition in partitions}
 
-    async def commit(self, offsets: Mapping[TopicPartition, int | tuple[int, str]]) -> None:
-        marks = {part.topic: (mark, "") if isinstance(mark, int) else mark for part, mark in offsets.items()}
-        await self._log.call(self._log.database.mark, self._group, marks)
+    async def commit(self, marks: Mapping[Partition, int | tuple[int, str]]) -> bool:
+        by_topic = {part.topic: (mark, "") if isinstance(mark, int) else mark for part, mark in marks.items()}
+        await self._log.call(self._log.database.mark, self._group, by_topic)
+        return True
 
-    async def getmany(self, timeout_ms: float, max_records: int = 10_000) -> dict[TopicPartition, list[ConsumerRecord]]:
+    async def poll(self, seconds: float, most: int = 10_000) -> Polled:
         """What another process appends is seen at the next call."""
         if listener := self._listener:
             self._listener = None
-            await listener.on_partitions_assigned(self.assignment())
+            await listener.assigned(self.assignment())
             return {}
         with suppress(TimeoutError):
-            deadline = asyncio.get_running_loop().time() + timeout_ms / 1000
+            deadline = asyncio.get_running_loop().time() + seconds
             while True:
                 grown, wanted = self._log.grown, {p: at for p, at in self._positions.items() if p not in self._paused}
-                if polled := await self._log.call(self._fetch, wanted, max_records):
+                if polled := await self._log.call(self._fetch, wanted, most):
                     self._positions |= {partition: records[-1].offset + 1 for partition, records in polled.items()}
                     return polled
                 async with asyncio.timeout_at(deadline):
                     await grown.wait()
         return {}
 
-    def _fetch(self, wanted: dict[TopicPartition, int], most: int) -> dict[TopicPartition, list[ConsumerRecord]]:
+    def _fetch(self, wanted: dict[Partition, int], most: int) -> Polled:
         database = self._log.database
         polled = {
             part: records for part, start in wanted.items() if (records := database.fetch(part.topic, start, most))
@@ -152,7 +154,7 @@ class _Reader:
         if lost := {
             part: at for part, at in wanted.items() if not bounds[part.topic][0] <= at <= bounds[part.topic][1]
         }:
-            raise errors.OffsetOutOfRangeError(lost)
+            raise OffsetsGone(lost)
         return polled
 
 

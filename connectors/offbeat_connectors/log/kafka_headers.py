@@ -2,20 +2,25 @@
 
 Brokers accept such names, and C producers can write them. aiokafka raises on one at every fetch, so a single record
 would block its partition for good. It has no option for this, hence the reach into its fetcher, and the upper bound
-on its version. Only the rest of that one fetch is read by the slower, pure Python reader.
+on its version. Other consumers in the process are left as they are. Only the rest of that one fetch is read by the
+slower, pure Python reader.
 """
 
 from collections.abc import Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
-from aiokafka import ConsumerRecord
+from aiokafka import AIOKafkaConsumer, ConsumerRecord
 from aiokafka.consumer import fetcher
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
 
 
-def tolerate_any_header_name() -> None:
-    fetcher.MemoryRecords, fetcher.PartitionRecords = _Fetched, _Unpacker
+def tolerate_any_header_name(consumer: AIOKafkaConsumer) -> None:
+    """Gives one started consumer a copy of the method that unpacks fetches, which sees the classes below."""
+    names = vars(fetcher) | {"MemoryRecords": _Fetched, "PartitionRecords": _Unpacker}
+    unpack = FunctionType(fetcher.Fetcher._proc_fetch_request.__code__, names)
+    consumer._fetcher._proc_fetch_request = MethodType(unpack, consumer._fetcher)
 
 
 class _Fetched(MemoryRecords):  # type: ignore[misc]

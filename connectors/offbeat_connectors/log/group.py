@@ -10,17 +10,18 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition, errors
+from offbeat_connectors.log.interface import OffsetsGone, Partition, Polled, Reader
 
-Polled = dict[TopicPartition, list[ConsumerRecord]]
 REFETCH_SECONDS = 0.005
+READOPT_SECONDS = 2.0
 
 
 class Handler(Protocol):
-    async def adopt(self, partitions: Collection[TopicPartition]) -> Mapping[TopicPartition, int]:
-        """Prepares for newly assigned partitions, and says at which offset each starts. One left out stays paused.
+    async def adopt(self, partitions: Collection[Partition]) -> Mapping[Partition, int]:
+        """Prepares for newly assigned partitions, and says at which offset each starts.
 
-        It is called after every rebalance, even with none.
+        It is called after every rebalance, even with none. One left out stays paused, and if it is among the member's
+        `deferred`, is offered again soon.
         """
 
     async def handle(self, polled: Polled) -> None:
@@ -33,18 +34,18 @@ class Handler(Protocol):
         """Seconds that the next poll may wait for a first record."""
 
 
-class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+class Member:
     """A batch has up to `size` records. Unless it was full, the next closes no sooner than `deadline` seconds later."""
 
-    def __init__(
-        self, consumer: AIOKafkaConsumer, topics: list[str] | re.Pattern[str], size: int, deadline: float
-    ) -> None:
+    def __init__(self, consumer: Reader, topics: list[str] | re.Pattern[str], size: int, deadline: float) -> None:
         self.consumer = consumer
-        self.active: set[TopicPartition] = set()
+        self.active: set[Partition] = set()
+        self.deferred: set[Partition] = set()
+        self._adopted_at = 0.0
         self.joined = False
         self.fetched_at = 0  # wall time of the newest batch's first record, in microseconds
         self._topics, self.size, self.deadline = topics, size, deadline
-        self._assigned: set[TopicPartition] | None = None  # awaiting adoption
+        self._assigned: set[Partition] | None = None  # awaiting adoption
         self._resting_until = 0.0
         self._lock = asyncio.Lock()
         self._failure: Exception | None = None
@@ -53,10 +54,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     async def run(self, handler: Handler, stop: asyncio.Event) -> None:
         """Until `stop` is set; then lets the batch in hand finish, and releases."""
         self._handler = handler
-        if isinstance(self._topics, list):
-            self.consumer.subscribe(self._topics, listener=self)
-        else:
-            self.consumer.subscribe(pattern=self._topics.pattern, listener=self)
+        self.consumer.subscribe(self._topics, self)
         work, stopping = asyncio.create_task(self._work()), asyncio.create_task(stop.wait())
         try:
             await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -72,29 +70,21 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             work.cancel()
             stopping.cancel()
 
-    async def commit(self, offsets: Mapping[TopicPartition, int | tuple[int, str]]) -> bool:
-        """False if the group has given the partitions to another member."""
-        try:
-            await self.consumer.commit(dict(offsets))
-        except (errors.CommitFailedError, errors.IllegalStateError):
-            return False
-        return True
-
     def hold(self, held: bool) -> None:
         """A new topic that matches a pattern empties the assignment some time before the listener hears of it."""
         (self.consumer.pause if held else self.consumer.resume)(*self.active & self.consumer.assignment())
 
-    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+    async def revoked(self) -> None:
         async with self._lock:
-            self._assigned, self.joined = None, False
+            self._assigned, self.joined, self.deferred = None, False, set()
             try:
                 await self._release(stopping=False)
             except Exception as error:  # aiokafka would log it and carry on
                 self._failure = error
 
-    async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
-        self._assigned = set(assigned)
-        self.consumer.pause(*assigned)
+    async def assigned(self, partitions: Collection[Partition]) -> None:
+        self._assigned = set(partitions)
+        self.consumer.pause(*partitions)
 
     async def _release(self, *, stopping: bool) -> None:
         if self.active:
@@ -117,20 +107,26 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                         self._assigned, self.joined = None, True
                     elif astray & self.active:
                         await self._adopt(astray & self.active)
+                    elif self.deferred and time.monotonic() - self._adopted_at >= READOPT_SECONDS:
+                        await self._adopt(set(self.deferred))
                 except BaseException:
                     self.active.clear()
                     raise
 
-    async def _adopt(self, partitions: set[TopicPartition]) -> None:
+    async def _adopt(self, partitions: set[Partition]) -> None:
         self.active -= partitions
+        self.deferred -= partitions
+        self._adopted_at = time.monotonic()
         self.consumer.pause(*partitions & self.consumer.assignment())
         for partition, offset in (await self._handler.adopt(partitions)).items():
             if partition in self.consumer.assignment():
                 self.consumer.seek(partition, offset)
                 self.consumer.resume(partition)
                 self.active.add(partition)
+        for partition in self.deferred & self.consumer.assignment():
+            self.consumer.seek(partition, 0)  # it stays paused, but with no position at all every poll would fail
 
-    async def _poll(self) -> tuple[Polled, set[TopicPartition]]:
+    async def _poll(self) -> tuple[Polled, set[Partition]]:
         """A batch, and any partitions whose position the broker no longer has, which must be adopted afresh."""
         polled: Polled = {}
         count, wait = 0, 0.0
@@ -138,11 +134,9 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         # The consumer fetches ahead once, so what it hands over at once may be as old as the last batch.
         for _ in ("fetched ahead", "fresh"):
             try:
-                more = await self.consumer.getmany(timeout_ms=wait * 1000, max_records=self.size - count)
-            except errors.NoOffsetForPartitionError:  # fetched before it was paused
-                return polled, set()
-            except errors.OffsetOutOfRangeError as error:
-                return polled, set(error.args[0])
+                more = await self.consumer.poll(wait, self.size - count)
+            except OffsetsGone as gone:
+                return polled, set(gone.positions)
             if not polled:
                 self.fetched_at = time.time_ns() // 1000
             for partition, records in more.items():

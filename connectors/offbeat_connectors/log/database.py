@@ -6,11 +6,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from aiokafka import ConsumerRecord
-
-from offbeat_connectors.log import Outgoing, Topic
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.errors import ConnectorError
+from offbeat_connectors.log.interface import Outgoing, Record, Topic
 
 FORMAT = 1
 FETCH_BYTES = 8 * 2**20
@@ -22,6 +21,16 @@ _SCHEMA = (
     "CREATE TABLE marks (reader TEXT, topic TEXT, offset INTEGER, metadata TEXT, PRIMARY KEY (reader, topic))",
     f"PRAGMA user_version = {FORMAT}",
 )
+
+
+class _Stored(NamedTuple):
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes
+    headers: list[tuple[str, bytes]]
 
 
 class Database:
@@ -70,14 +79,16 @@ class Database:
             self._sql.executemany("UPDATE topics SET next = ?, written = ? WHERE name = ?", changed)
         return [row[1] for row in rows]
 
-    def fetch(self, topic: str, start: int, most: int) -> list[ConsumerRecord]:
+    def fetch(self, topic: str, start: int, most: int) -> list[Record]:
         query = "SELECT offset, time, headers, key, value FROM records WHERE topic = ? AND offset >= ?"
-        found, size, rows = [], 0, self._sql.execute(f"{query} ORDER BY offset LIMIT ?", (topic, start, most))
+        found, size, rows = (
+            list[Record](),
+            0,
+            self._sql.execute(f"{query} ORDER BY offset LIMIT ?", (topic, start, most)),
+        )
         for offset, stamp, described, key, value in rows:
             headers = [(name, text.encode()) for name, text in json.loads(described).items()] if described else []
-            found.append(
-                ConsumerRecord(topic, 0, offset, stamp, 0, key, value, None, len(key or b""), len(value), headers)
-            )
+            found.append(_Stored(topic, 0, offset, stamp, key, value, headers))
             if (size := size + len(value)) >= FETCH_BYTES:
                 break
         rows.close()

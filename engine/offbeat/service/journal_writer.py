@@ -8,23 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from aiokafka import TopicPartition, errors
 
 from offbeat.arrays import owners
-from offbeat.intake import ADVICE, Checked, Intake, Receipt, count_reasons
+from offbeat.intake import Checked, Intake, advice_for, count_reasons
 from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.review import FeedReview
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.host_clock import HostClock
-from offbeat.web.backend import Unavailable
-from offbeat_connectors.access import Outage
+from offbeat.terminal import printable
 from offbeat_connectors.decoding import MAX_ROWS, decode
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.formats.rows import Message
-from offbeat_connectors.log import MAX_RECORD_BYTES, Outgoing
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition
 
 # Sources wait while any journal partition has this many records that no Engine has committed.
 MAX_BACKLOG = 128
-SUBMIT_SECONDS = 10.0
 
 
 class Delivery(NamedTuple):
@@ -33,6 +30,13 @@ class Delivery(NamedTuple):
     source: str  # "topic/partition/lineage" if its records have offsets, by which repeats can be told
     dialect: Dialect
     records: Sequence[Any]
+    tickets: Sequence[int] = ()  # for those with no offsets: numbers below -1, by which an Engine's verdicts are known
+
+
+class Written(NamedTuple):
+    checked: Checked  # whose `place` counts the records of all the deliveries
+    seconds: float  # of CPU time
+    offsets: dict[Partition, int]  # the last in each journal partition
 
 
 def origin(source: str, record: int | None) -> tuple[str, int, int]:
@@ -43,32 +47,23 @@ def origin(source: str, record: int | None) -> tuple[str, int, int]:
     return topic, int(partition), record // MAX_ROWS
 
 
-class Doorway:
+class JournalWriter:
     def __init__(self, context: Context) -> None:
         self._context, self._intake = context, Intake(context.settings, context.partitions)
         self._host_clock = HostClock()
         self._advised: set[str] = set()
-        self._written: dict[TopicPartition, int] = {}
-        self._digested: dict[TopicPartition, int] = {}
+        self._review = FeedReview(context.settings)
+        self._written: dict[Partition, int] = {}
+        self._digested: dict[Partition, int] = {}
 
-    async def admit(self, deliveries: Sequence[Delivery], arrival: int) -> Receipt:
-        """Returns once the readings are in the journal, and the bad records among the dead letters."""
-        outgoing, receipt = await self._context.compute(self.prepare, deliveries, arrival)
-        await self._append(outgoing)
-        return receipt
+    async def admit(self, deliveries: Sequence[Delivery], arrival: int, patience: float | None = None) -> Written:
+        """Returns once the readings are in the journal, and the bad records among the dead letters.
 
-    async def submit(self, body: bytes, source: str | None) -> Receipt:
-        """One record from the API."""
-        try:
-            async with asyncio.timeout(SUBMIT_SECONDS):
-                if await self.backlogged():
-                    raise Unavailable("the Engines are behind")
-                now, dialect = wall_clock(), self._context.settings.dialect(source)
-                return await self.admit(
-                    [Delivery("http", dialect, [Message(body, source or "http", now // 1000)])], now
-                )
-        except (TimeoutError, errors.KafkaError, Outage):
-            raise Unavailable("the journal cannot be written") from None
+        `patience` is the seconds that the writing may take. Waiting for the CPU does not count.
+        """
+        outgoing, checked, seconds = await self._context.compute(self.prepare, deliveries, arrival)
+        async with asyncio.timeout(patience):
+            return Written(checked, seconds, await self._append(outgoing))
 
     async def mark_time(self, now: int) -> None:
         (record,), context = JournalBatch(now, ENTRIES.to_frame()).encode(MAX_RECORD_BYTES), self._context
@@ -85,7 +80,7 @@ class Doorway:
             self._digested = {partition: mark.offset for partition, mark in marks.items()}
         return behind()
 
-    def prepare(self, deliveries: Sequence[Delivery], arrival: int) -> tuple[list[Outgoing], Receipt]:
+    def prepare(self, deliveries: Sequence[Delivery], arrival: int) -> tuple[list[Outgoing], Checked, float]:
         context, began = self._context, time.thread_time()
         records: list[Any] = []
         frames = []
@@ -101,8 +96,7 @@ class Doorway:
             bad = records[place]
             where = bad.topic, getattr(bad, "partition", -1), getattr(bad, "offset", -1)
             outgoing.append(context.dead_letter(bad.value, reason, *where, key=bad.key))
-        rejected = count_reasons(checked.rejected)
-        return outgoing, Receipt(len(checked.readings), rejected, checked.skipped, time.thread_time() - began)
+        return outgoing, checked, time.thread_time() - began
 
     def _check(self, decoded: pl.DataFrame) -> Checked:
         metrics, known = self._context.metrics, self._host_clock.fault
@@ -114,16 +108,18 @@ class Doorway:
         metrics.count_checked(checked)
         for reason in count_reasons(checked.rejected).keys() - self._advised:
             self._advised.add(reason)
-            log.warning(
-                "a record %s. It was dead-lettered as %s, as others will be without notice", ADVICE[reason], reason
-            )
+            advice = printable(advice_for(checked.rejected.filter(reason=reason).row(0, named=True)), 1000)
+            log.warning("a record %s. It was dead-lettered as %s, as others will be without notice", advice, reason)
+        for doubt in self._review.see(checked.readings):
+            log.warning("%s", printable(doubt, 1000))
         log.debug("of %d rows, %d were good and %d bad", len(decoded), len(checked.readings), len(checked.rejected))
         return checked
 
-    async def _append(self, outgoing: list[Outgoing]) -> None:
-        for record, offset in zip(outgoing, await self._context.cluster.send(outgoing), strict=True):
-            if record.partition is not None:
-                self._written[TopicPartition(record.topic, record.partition)] = offset
+    async def _append(self, outgoing: list[Outgoing]) -> dict[Partition, int]:
+        sent = zip(outgoing, await self._context.cluster.send(outgoing), strict=True)
+        offsets = {Partition(one.topic, one.partition): offset for one, offset in sent if one.partition is not None}
+        self._written |= offsets
+        return offsets
 
 
 def _decode(deliveries: list[Delivery], dialect: Dialect, earlier: list[Any]) -> pl.DataFrame:
@@ -135,6 +131,8 @@ def _decode(deliveries: list[Delivery], dialect: Dialect, earlier: list[Any]) ->
     if hasattr(records[0], "offset"):  # each row of a record needs a number of its own
         offsets = np.array([record.offset for record in records])
         numbers = offsets[place] * MAX_ROWS + np.arange(len(place)) - np.searchsorted(place, place)
+    elif deliveries[0].tickets:
+        numbers = np.array([ticket for delivery in deliveries for ticket in delivery.tickets])[place]
     sources = np.array([delivery.source for delivery in deliveries], object)[owners(lengths)[place]].tolist()
     columns = [
         pl.Series("source", sources, pl.String),

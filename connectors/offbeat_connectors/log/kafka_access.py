@@ -8,13 +8,10 @@ from typing import Any
 from aiokafka import errors
 from aiokafka.conn import collect_hosts, create_conn
 
-from offbeat_connectors.readings import ConnectorError
+from offbeat_connectors.errors import ConnectorError, Outage
+from offbeat_connectors.tls import tls_context
 
 PROBE_MS = 5000
-
-
-class Outage(ConnectorError):
-    """The storage cannot be used just now. Trying again may help."""
 
 
 @dataclass(frozen=True)
@@ -63,21 +60,3 @@ class Access:
             else:
                 advice = "it hung up after connecting; check kafka.security_protocol, and whether it wants SASL"
         return Outage(f"cannot reach Kafka at {self.bootstrap}: {advice}")
-
-
-def tls_context(
-    table: str, cafile: Path | None, certfile: Path | None, keyfile: Path | None, password: str | None = None
-) -> ssl.SSLContext:
-    """It checks the server's certificate and name. `table` is that of the settings, for messages."""
-    setting = f"{table}.ssl_cafile"
-    try:
-        context = ssl.create_default_context(cafile=cafile)
-        if certfile:
-            setting = f"{table}.ssl_certfile and {table}.ssl_keyfile"
-            setting += " with kafka.ssl_key_password" if table == "kafka" else ""
-            # With no password at all, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(certfile, keyfile, password or "")
-    except OSError as error:
-        cause = "expected PEM files that match" if isinstance(error, ssl.SSLError) else error.strerror
-        raise ConnectorError(f"cannot use {setting}: {cause}") from None
-    return context

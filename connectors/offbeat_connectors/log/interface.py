@@ -1,0 +1,163 @@
+"""What the service needs of its storage: topics of records, and groups that keep their place. Kafka and SQLite fit.
+
+A call raises Outage if trying again may help, and otherwise ConnectorError.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from re import Pattern
+from typing import Any, NamedTuple, Protocol
+
+MAX_RECORD_BYTES = 900 * 1024  # under the 1 MiB that brokers accept by default
+
+
+class Partition(NamedTuple):
+    topic: str
+    partition: int
+
+
+class Mark(NamedTuple):
+    """A group's place in a partition."""
+
+    offset: int  # of the next record to read
+    metadata: str = ""
+
+
+class Record(Protocol):
+    """Kafka's own records fit, so that none has to be copied."""
+
+    @property
+    def topic(self) -> str: ...
+    @property
+    def partition(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def timestamp(self) -> int: ...  # milliseconds
+    @property
+    def key(self) -> bytes | None: ...
+    @property
+    def value(self) -> bytes | None: ...
+    @property
+    def headers(self) -> Sequence[tuple[str, bytes]]: ...
+
+
+Polled = dict[Partition, list[Record]]
+
+
+class OffsetsGone(Exception):
+    """A reader's positions in some partitions have been trimmed away, or lie past their ends."""
+
+    def __init__(self, positions: dict[Partition, int]) -> None:
+        self.positions = positions
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    value: bytes
+    key: bytes | None = None
+    partition: int | None = None
+    headers: list[tuple[str, bytes]] | None = None
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    partitions: int
+    configs: Mapping[str, str] = field(default_factory=dict)  # any that the cluster refuses are left out
+
+
+class Listener(Protocol):
+    async def revoked(self) -> None:
+        """Every partition is about to be taken away. The rebalance waits for this."""
+
+    async def assigned(self, partitions: Collection[Partition]) -> None: ...
+
+
+class Reader(Protocol):
+    """Hands over raw bytes, commits nothing by itself, and raises rather than skip a gap."""
+
+    def subscribe(self, topics: list[str] | Pattern[str], listener: Listener) -> None: ...
+    def assign(self, partitions: Collection[Partition]) -> None: ...
+    def assignment(self) -> set[Partition]: ...
+    def seek(self, partition: Partition, offset: int) -> None: ...
+    def pause(self, *partitions: Partition) -> None: ...
+    def resume(self, *partitions: Partition) -> None: ...
+    def paused(self) -> set[Partition]: ...
+    async def beginning_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]: ...
+    async def end_offsets(self, partitions: Collection[Partition]) -> dict[Partition, int]: ...
+
+    async def position(self, partition: Partition) -> int:
+        """Past what has been polled, and past any transaction's markers and aborted records that followed it."""
+
+    async def poll(self, seconds: float, most: int = 10_000) -> Polled:
+        """Waits that long for a first record. Raises OffsetsGone."""
+
+    async def commit(self, marks: Mapping[Partition, int | tuple[int, str]]) -> bool:
+        """False if the group has given the partitions to another member."""
+
+
+class Log(ABC):
+    name: str  # for messages
+
+    @abstractmethod
+    async def ensure(self, topics: Sequence[Topic]) -> dict[str, int]:
+        """Creates the topics that are missing. Returns each one's number of partitions."""
+
+    @abstractmethod
+    async def topics(self) -> list[str]: ...
+
+    @abstractmethod
+    async def partitions(self, topic: str) -> list[Partition]: ...
+
+    @abstractmethod
+    async def leaderless(self, partitions: Collection[Partition]) -> set[Partition]:
+        """Those that cannot be read or written until a broker comes back."""
+
+    @abstractmethod
+    async def configs(self, topic: str) -> dict[str, str]:
+        """None at all, if this client may not see them."""
+
+    @abstractmethod
+    async def send(self, records: Iterable[Outgoing]) -> list[int]:
+        """Returns the records' offsets once every one is safely stored, and raises if any was refused."""
+
+    @abstractmethod
+    async def haul(self, partition: Partition, value: bytes) -> int:
+        """Sends a large record so that nothing urgent queues behind it, and gives its offset."""
+
+    @abstractmethod
+    async def committed(self, group: str, partitions: Sequence[Partition]) -> dict[Partition, Mark]:
+        """Of those partitions that have a mark."""
+
+    @abstractmethod
+    async def trim(self, partition: Partition, before: int) -> None:
+        """If it can. What is left now goes with the next trim."""
+
+    @abstractmethod
+    def consumer(self, group: str | None = None, **options: Any) -> AbstractAsyncContextManager[Reader]:
+        """`options` tune Kafka's consumer, under its own names."""
+
+    def read_all(self, partition: Partition, start: int = 0) -> AsyncIterator[Record]:
+        """Everything that the partition holds now. A negative `start` counts from the end."""
+        return self._read(partition, start, forever=False)
+
+    def tail(self, partition: Partition, start: int) -> AsyncIterator[Record]:
+        return self._read(partition, start, forever=True)
+
+    async def _read(self, partition: Partition, start: int, *, forever: bool) -> AsyncIterator[Record]:
+        # A broker answers a fetch as soon as it has a record, so a long wait only saves idle requests.
+        async with self.consumer(
+            max_partition_fetch_bytes=8 * 2**20, fetch_max_wait_ms=500 if forever else 10
+        ) as reader:
+            reader.assign([partition])
+            end = (await reader.end_offsets([partition]))[partition]
+            reader.seek(partition, start if start >= 0 else max(end + start, 0))
+            while forever or await reader.position(partition) < end:
+                try:
+                    for record in (await reader.poll(0.5)).get(partition, ()):
+                        yield record
+                except OffsetsGone:  # that part has been trimmed
+                    reader.seek(partition, (await reader.beginning_offsets([partition]))[partition])
