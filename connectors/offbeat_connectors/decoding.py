@@ -59,9 +59,9 @@ def _decode_plain(records: Sequence[bytes | None], max_bytes: int) -> pl.DataFra
             parsed.append(_NOT_PLAIN)
     units = [one.unit for one in parsed]
     columns = [
-        tidy_names(pl.Series("entity", [one.entity for one in parsed], pl.String)),
+        _names("entity", [one.entity for one in parsed]),
         pl.Series("time", [one.time for one in parsed], pl.String),
-        tidy_names(pl.Series("variable", [one.variable for one in parsed], pl.String)),
+        _names("variable", [one.variable for one in parsed]),
         pl.Series("value", [one.value for one in parsed], pl.Float64),
         *([pl.Series("unit", units, pl.String)] if any(units) else []),
     ]
@@ -72,6 +72,11 @@ def _decode_plain(records: Sequence[bytes | None], max_bytes: int) -> pl.DataFra
         .select(times)
         .collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
     )
+
+
+def _names(column: str, names: list[str]) -> pl.Series:
+    series = pl.Series(column, names, pl.String)
+    return series if "".join(names).isascii() else tidy_names(series)
 
 
 @cache

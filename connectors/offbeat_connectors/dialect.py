@@ -60,7 +60,7 @@ class Dialect:
     angles: frozenset[str] = frozenset()  # declared variables
     blanks: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # their codes for no value or no signal
 
-    @property
+    @cached_property
     def entities(self) -> tuple[str, ...]:
         return (self.entity,) if isinstance(self.entity, str) else self.entity or ()
 
@@ -71,11 +71,16 @@ class Dialect:
         return found and (-1 if found[1] == "-" else 1) * (60 * int(found[2] or 0) + int(found[3] or 0))
 
     @cached_property
+    def keys(self) -> frozenset[str | None]:
+        """The members of a wide record that are no readings."""
+        return frozenset({*(self.entities or ["entity"]), *(self.time or ["time"]), self.prefix, "retract", "close"})
+
+    @cached_property
     def arrays(self) -> frozenset[str]:
         """The paths of arrays in which a declared name is a position, as "obs" and "obs.0" are for "obs.0.7"."""
         return frozenset(name[: step.start()] for name in self.known for step in re.finditer(r"\.\d+(?=\.|$)", name))
 
-    @property
+    @cached_property
     def plain(self) -> bool:
         """Whether it reads Offbeat's own JSON in the usual way."""
         paths = *(self.entities or ["entity"]), *(self.time or ["time"]), self.variable, self.value, self.unit

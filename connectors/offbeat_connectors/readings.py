@@ -68,7 +68,8 @@ ADVICE: dict[str, str] = {
     "input.missing lists texts that mean no value, and input.cell picks a number out of others",
     Fault.MISSING_FIELD: "lacks its entity, time, variable or value; check input.entity, input.time and the like",
     Fault.BAD_FIELD: "has a field of the wrong type, or more fields than the header",
-    Fault.BAD_JSON: "is not a JSON object; check input.format, or name a file .json if it is one document over many lines",
+    Fault.BAD_JSON: "is not a JSON object; check input.format, "
+    "or name a file .json if it is one document over many lines",
     Fault.BAD_MESSAGE: "is not well formed for its input.format",
     Fault.FRAMED: "starts with a schema registry's framing, which Offbeat does not read; send it as plain JSON",
     Fault.TWO_CHANNELS: "has two values of one variable at one time, from two channels or methods; "

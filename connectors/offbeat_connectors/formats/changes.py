@@ -10,6 +10,7 @@ from offbeat_connectors.formats.documents import at
 from offbeat_connectors.formats.rows import Row
 from offbeat_connectors.readings import RETRACT, Fault
 
+WRAPPERS = frozenset({"payload", "op", "__deleted"})  # a document with none of these members has nothing to unwrap
 _DECIMAL, _VARIABLE_DECIMAL = "org.apache.kafka.connect.data.Decimal", "io.debezium.data.VariableScaleDecimal"
 
 

@@ -27,7 +27,7 @@ def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
         if line and not line.startswith(b"#"):
             try:
                 point = _point(line, dialect)
-                yield from mapped((point,), envelope, mapping if point["timestamp"] else untimed, {})
+                yield from mapped((point,), envelope, mapping if point["timestamp"] else untimed)
             except Unreadable as fault:
                 yield Row(reason=fault.args[0])
 

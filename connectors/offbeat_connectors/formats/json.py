@@ -9,7 +9,7 @@ import polars as pl
 
 from offbeat_connectors.cells import may_be_reading
 from offbeat_connectors.dialect import STAMP, Dialect
-from offbeat_connectors.formats.changes import unwrapped
+from offbeat_connectors.formats.changes import WRAPPERS, unwrapped
 from offbeat_connectors.formats.documents import (
     ABSENT,
     BROKEN,
@@ -27,20 +27,25 @@ from offbeat_connectors.formats.stations import rain_names, unit_fields, units_o
 from offbeat_connectors.readings import ABSENT_TEXTS, CLOSE, RETRACT, SET, Fault, Skip
 from offbeat_connectors.times import write_times
 
+Around = dict[int, dict[str, str]]  # the units that each scope states, by its id, since many items may share one
+_MAY_STATE_UNITS = re.compile(rb"nit|NIT|[uU]o[mM]|UOM")
 _UNIT_MEMBER = re.compile(r".(?:units?|uom)$|units\.", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|[+-]?(?:nan|inf|infinity)", re.ASCII)
 
 
 def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
+    units = bool(_MAY_STATE_UNITS.search(data))
     for document in load(data):
         if document is BROKEN:
             yield Row(reason=Fault.BAD_JSON)
+        elif WRAPPERS.isdisjoint(document):
+            yield from _rows(document, envelope, dialect, units)
         else:
-            yield from unwrapped(document, partial(_rows, document, envelope, dialect))
+            yield from unwrapped(document, partial(_rows, document, envelope, dialect, units))
 
 
-def _rows(document: dict[str, Any], envelope: Envelope, dialect: Dialect) -> list[Row]:
-    rows, around = [], dict[int, dict[str, str]]()
+def _rows(document: dict[str, Any], envelope: Envelope, dialect: Dialect, units: bool) -> list[Row]:
+    rows, around = [], dict[int, dict[str, str]]() if units else None
     for scopes in items(document, dialect.records):
         try:
             rows += mapped(scopes, envelope, dialect, around)
@@ -49,8 +54,8 @@ def _rows(document: dict[str, Any], envelope: Envelope, dialect: Dialect) -> lis
     return rows
 
 
-def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: dict[int, dict[str, str]]) -> list[Row]:
-    """`around` keeps what was found in each scope, since many items may share one."""
+def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: Around | None = None) -> list[Row]:
+    """With `around`, members that state units are sought."""
     item, sources = scopes[0], dialect.entities or ("entity",)
     names = [outside(path, envelope) if path[0] == "$" else as_name(inherited(scopes, path)) for path in sources]
     flags = [item.get("retract"), item.get("close")] if type(item) is dict else [None, None]
@@ -73,15 +78,14 @@ def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: dict[in
     return [Row(entity, time, lead + name, as_value(None if value is ABSENT else value), unit, action)]
 
 
-def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: dict[int, dict[str, str]]) -> list[Row]:
+def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: Around | None) -> list[Row]:
     """`head` has the prefix as its variable."""
     entity, time, lead, _, unit, action, *_ = head
     members, path = at(scopes[0], dialect.fields or "."), "" if dialect.fields in (None, ".") else f"{dialect.fields}."
     if type(members) is not dict and not (type(members) is list and dialect.records):
         raise Unreadable(Fault.MISSING_FIELD)
-    found, stated = leaves(members, opened=dialect.arrays), _unit_members(scopes, around)
-    taken = {*(dialect.entities or ["entity"]), *(dialect.time or ["time"]), dialect.prefix, unit and dialect.unit}
-    taken |= {"retract", "close", *stated}
+    found, stated = leaves(members, opened=dialect.arrays), {} if around is None else _unit_members(scopes, around)
+    taken = dialect.keys | {*stated, unit and dialect.unit} if stated or unit else dialect.keys
     units, rain, rows = units_of(found.get("usUnits")), rain_names(found, dialect), []
     if stated:
         own = {field.removeprefix(path): text for field, text in stated.items()}
@@ -105,7 +109,7 @@ def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: dict[int, dict[st
     return rows
 
 
-def _unit_members(scopes: Scopes, around: dict[int, dict[str, str]]) -> dict[str, str]:
+def _unit_members(scopes: Scopes, around: Around) -> dict[str, str]:
     """Those such as "TempUnit": "F", by path."""
     stated: dict[str, str] = {}
     for scope in reversed(scopes):

@@ -68,6 +68,8 @@ def revision_of(issued: object, *, corrects: bool) -> int:
 
 def without_clashes(rows: list[Row], dialect: Dialect) -> list[Row]:
     """Where one record gives a variable two values at one time, neither may replace the other unseen."""
+    if len(rows) < 2:
+        return rows
     rivals = defaultdict(list)
     for place, row in enumerate(rows):
         if row.action == SET and not row.reason and not (row.revision or 0) % 2:

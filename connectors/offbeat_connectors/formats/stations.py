@@ -55,6 +55,8 @@ def rain_names(fields: Collection[str], dialect: Dialect) -> dict[str, tuple[str
 
     WeeWX means what fell since its last record. rtl_433 means all that has fallen since the gauge was switched on.
     """
+    if _RAIN.keys().isdisjoint(fields):
+        return {}
     weewx = "usUnits" in fields or "dateTime" in fields
     rtl_433 = "model" in fields and ("mic" in fields or "battery_ok" in fields or "protocol" in fields)
     variable = "rain" if weewx else "rain_total" if rtl_433 else ""
