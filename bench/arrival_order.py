@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from offbeat import Engine, Intake, Settings
-from offbeat.durations import HOUR
-from offbeat.intake import count_reasons
+from offbeat.base.durations import HOUR
+from offbeat.intake.intake import count_reasons
 from offbeat_connectors.columns import from_frame
 
 # Patients are decades apart, so none may be forgotten before the end. Nothing else is set.
@@ -19,7 +19,7 @@ SETTINGS = Settings.from_dict({"forecast": {"lookback": "24h", "horizons": ["1h"
 KEY = ["entity", "variable", "time"]
 
 
-def replay(rows: pl.DataFrame, arrival: pl.Expr) -> tuple[Engine, dict[str, object], pl.DataFrame]:
+def run_backtest(rows: pl.DataFrame, arrival: pl.Expr) -> tuple[Engine, dict[str, object], pl.DataFrame]:
     intake, engine = Intake(SETTINGS), Engine(SETTINGS)
     rows = rows.with_columns(arrival=arrival.dt.epoch("us")).sort("arrival", maintain_order=True)
     readings = intake.check(from_frame(rows, None).with_columns(hour=-(-rows["arrival"] // HOUR))).readings
@@ -43,7 +43,7 @@ def compare(path: Path) -> dict[str, object]:
     rows = pl.read_parquet(path)
     rows = rows.filter(pl.col("value").n_unique().over(KEY) == 1)
     (timed, in_time, _), (entered, as_entered, rejected) = (
-        replay(rows, arrival) for arrival in (pl.col("time"), pl.coalesce("stored_at", "time"))
+        run_backtest(rows, arrival) for arrival in (pl.col("time"), pl.coalesce("stored_at", "time"))
     )
     differences = []
     for entity in sorted(timed.entities.slots):

@@ -12,10 +12,10 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import offsets
-from offbeat.forecaster import Forecaster
-from offbeat.grid import CELL, Windows
-from offbeat.variables import Variables
+from offbeat.base.arrays import offsets
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.windows.grid import CELL, Windows
+from offbeat.windows.variables import Variables
 
 JOURNAL_HEADER_BYTES = 14
 ROW_BITS = 20  # a row's number is its record's offset, then its place in the record

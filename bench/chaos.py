@@ -30,11 +30,11 @@ from accuracy import trained
 from audit import ARCHIVED, STALE, Trace, audit
 from deployment import Deployment, LocalKafka, Worker, as_table, eventually
 from offbeat import Settings, TrainedModel
-from offbeat.forecaster import Forecaster
+from offbeat.base.archive import unpack
+from offbeat.forecasting.forecaster import Forecaster
 from offbeat.history import settle
 from offbeat.learning import state
-from offbeat.packing import unpack
-from offbeat.store import thinning_period
+from offbeat.windows.thinning import thinning_period
 from offbeat_connectors.errors import Outage
 from offbeat_connectors.log import chunks
 from offbeat_connectors.log.interface import Outgoing, Partition

@@ -14,7 +14,7 @@ import polars as pl
 from prometheus_client.parser import text_string_to_metric_families
 
 from offbeat import Settings
-from offbeat.forecasts import FORECAST_TABLE
+from offbeat.forecasting.forecasts import FORECAST_TABLE
 from offbeat.service.storage import open_log
 from offbeat_connectors.log.interface import Outgoing, Partition, Topic
 

@@ -13,8 +13,8 @@ import polars as pl
 from scipy.signal import lfilter
 
 from offbeat import Pipeline, Settings
-from offbeat.durations import DAY, SECOND
-from offbeat.episodes import Episode
+from offbeat.base.durations import DAY, SECOND
+from offbeat.base.episodes import Episode
 from offbeat_connectors.readings import TIME
 
 SETTINGS = {"forecast": {"lookback": "24h", "horizons": ["1h", "4h"]}, "learning": {"enabled": False}}

@@ -15,10 +15,10 @@ import polars as pl
 import torch
 
 import physionet
-from offbeat.durations import HOUR, parse_duration
+from offbeat.base.durations import HOUR, parse_duration
 from offbeat_models import Model, ModelError, Shape, build
-from offbeat_models.backbones import BACKBONES
-from offbeat_models.periods import choose_periods
+from offbeat_models.reimts.backbones import BACKBONES
+from offbeat_models.reimts.periods import choose_periods
 from papers import variants
 from papers.fitting import Recipe, errors, fit, predict
 from papers.protocols import Protocol, protocol_a, protocol_b, recut
@@ -107,7 +107,9 @@ def run(options: argparse.Namespace) -> dict[str, object]:
     periods = _periods(options, protocol, train)
     given = {name: value for name in RECIPE if (value := getattr(options, name)) is not None}
     recipe = replace(Recipe(protocol.epochs, protocol.pooled, protocol.rate_decay, annealed=options.annealed), **given)
-    fitted = fit(_model(options, shape, periods), train, validation, recipe, options.seed)
+    model = _model(options, shape, periods)
+    train, validation, test = (samples.cut(model.sub_windows()) for samples in (train, validation, test))
+    fitted = fit(model, train, validation, recipe, options.seed)
     result = {
         "period_hours": [round(period * protocol.lookback / HOUR, 2) for period in periods],
         "parameters": sum(p.numel() for p in fitted.model.parameters() if p.requires_grad),

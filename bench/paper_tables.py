@@ -15,9 +15,9 @@ import paper
 import physionet
 import task_files
 from offbeat_models import Shape
-from offbeat_models.backbones import BACKBONES
-from offbeat_models.periods import choose_periods
 from offbeat_models.ragged import sum_by
+from offbeat_models.reimts.backbones import BACKBONES
+from offbeat_models.reimts.periods import choose_periods
 from papers import variants
 from papers.fitting import errors, predict
 from papers.protocols import protocol_b

@@ -1,7 +1,8 @@
 """What users would build instead: persistence, an online River regression, and LightGBM.
 
 The learned ones predict each variable's change from its last value under absolute loss, and are given the same
-window features as Offbeat's model.
+window features as Offbeat's model. LightGBM also gets lags, yesterday's values, and the other variables' levels and
+trends.
 """
 
 from collections.abc import Iterator
@@ -11,18 +12,19 @@ import numpy as np
 import polars as pl
 
 from offbeat import Settings
-from offbeat.arrays import Floats, Ints
-from offbeat.durations import DAY
-from offbeat.features import Queries, describe
-from offbeat.grid import Windows
+from offbeat.base.arrays import Floats, Ints, owners
+from offbeat.base.durations import DAY, HOUR
+from offbeat.features.series import Queries, Series, describe
 from offbeat.history import History
 from offbeat.settings import VariableSettings
+from offbeat.windows.grid import Windows
 from offbeat_connectors.columns import from_frame
 
 OWN = ("last", "age", "count", "previous", "gap", "mean", "median", "spread", "slope", "lowest", "highest")
 OWN += ("decayed_short", "decayed_medium", "decayed_long")
-OTHERS = ("last", "decayed_medium")
-MAX_WINDOWS = 60_000
+OTHERS = ("last", "age", "previous", "decayed_short", "decayed_long", "slope")
+LAGS, HOURS_AGO = (2, 3, 4), (1, 2, 3, 6, 12)  # readings, and hours, before the last
+MAX_WINDOWS, TREES = 60_000, 300
 MAX_ROWS = 100_000  # per variable
 
 
@@ -36,11 +38,33 @@ class Rows:
         lead = queries.time - series.newest[queries.window]
         self.queries, self.last = queries, own[0]
         self.own = np.stack([*own, lead, np.sin(angle), np.cos(angle)], axis=1).astype(np.float32)
+        self._past = _past(series, found, queries.time, self.last)
         self._others = np.full((len(windows), len(history.variables), len(OTHERS)), np.nan, np.float32)
         self._others[series.window, series.variable] = np.stack([series.features[name] for name in OTHERS], axis=1)
 
     def wide(self, chosen: Ints) -> Floats:
-        return np.hstack([self.own[chosen], self._others[self.queries.window[chosen]].reshape(len(chosen), -1)])
+        others = self._others[self.queries.window[chosen]].reshape(len(chosen), -1)
+        return np.hstack([self.own[chosen], self._past[chosen], others])
+
+
+def _past(series: Series, found: Ints, time: Ints, last: Floats) -> Floats:
+    """Per query: earlier values less the last, and how the variable moved over the same hours yesterday."""
+    first, end = series.start[found], series.start[found + 1]
+    latest = series.time[series.start[1:] - 1]
+    owner = owners(np.diff(series.start))
+    keys = owner * 2**42 + (series.time - latest[owner]).clip(-(2**41))
+
+    def near(when: Ints) -> Floats:
+        """The reading nearest each time, if there is one within an hour and a half."""
+        after = np.searchsorted(keys, found * 2**42 + when - latest[found]).clip(first, end - 1)
+        before = np.maximum(after - 1, first).clip(max=len(keys) - 1)
+        cell = np.where(abs(series.time[before] - when) < abs(series.time[after] - when), before, after)
+        return np.where(abs(series.time[cell] - when) <= 1.5 * HOUR, series.value[cell], np.nan)
+
+    lags = [np.where(end - 1 - lag >= first, series.value[(end - 1 - lag).clip(0)], np.nan) for lag in LAGS]
+    ago, yesterday = [near(latest[found] - hours * HOUR) for hours in HOURS_AGO], near(time - DAY)
+    columns = [*(earlier - last for earlier in (*lags, *ago, yesterday)), yesterday - near(latest[found] - DAY)]
+    return np.where((found >= 0)[:, None], np.stack([*columns, time % DAY / HOUR], axis=1), np.nan).astype(np.float32)
 
 
 class Task:
@@ -84,8 +108,8 @@ def persistence(task: Task) -> pl.DataFrame:
 def lightgbm(task: Task, *, monthly: bool) -> pl.DataFrame:
     import lightgbm
 
-    options = {"objective": "l1", "learning_rate": 0.07, "num_leaves": 31, "min_data_in_leaf": 40, "max_bin": 63}
-    options |= {"feature_fraction": 0.5, "num_threads": 1, "verbose": -1, "seed": 0}
+    options = {"objective": "l1", "learning_rate": 0.05, "num_leaves": 31, "min_data_in_leaf": 40, "max_bin": 63}
+    options |= {"feature_fraction": 0.4, "num_threads": 1, "verbose": -1, "seed": 0}
     change = np.zeros(len(task.queries))
     for known, asked in _refits(task, monthly):
         rows, targets = task.examples(known, MAX_WINDOWS)
@@ -93,7 +117,7 @@ def lightgbm(task: Task, *, monthly: bool) -> pl.DataFrame:
             learn = np.flatnonzero((rows.queries.variable == variable) & np.isfinite(targets))[:MAX_ROWS]
             answer = np.flatnonzero(asked & (task.rows.queries.variable == variable))
             if len(learn) >= 100:
-                model = lightgbm.train(options, lightgbm.Dataset(rows.wide(learn), targets[learn]), 150)
+                model = lightgbm.train(options, lightgbm.Dataset(rows.wide(learn), targets[learn]), TREES)
                 change[answer] = model.predict(task.rows.wide(answer))
     return task.answers(change)
 

@@ -23,7 +23,7 @@ import polars as pl
 
 from deployment import Deployment, LocalKafka, Worker, eventually
 from offbeat import Settings
-from offbeat.durations import HOUR, SECOND
+from offbeat.base.durations import HOUR, SECOND
 from offbeat.history import History
 from offbeat.settings import OWN_TOPICS
 from offbeat.training import train

@@ -1,19 +1,22 @@
 import json
+import resource
 import subprocess
 import sys
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
 
 from offbeat import Intake, Settings
-from offbeat.durations import HOUR, SECOND
+from offbeat.base.durations import HOUR, SECOND
 from offbeat_connectors.columns import from_frame
 
 MINUTE = 60 * SECOND
 EPOCH = datetime(2026, 3, 1, tzinfo=UTC)
 T0 = int(EPOCH.timestamp()) * SECOND
 WARD_TOML = '[forecast]\nlookback = "24h"\nhorizons = ["1h", "4h"]\nmin_interval = "0s"\n'
+ALERT = '[alerts.low]\nvariable = "MAP"\nbelow = 65\nwithin = "1h"\n'
 
 
 def make_settings(lookback="24h", horizons=("1h", "4h"), forecast=None, **tables):
@@ -52,6 +55,14 @@ def window(engine, entity="a"):
     rows, columns = grid.mask.nonzero()
     cells = zip(columns, grid.times[rows], grid.values[rows, columns], strict=True)
     return {(engine.variables.names[column], (time - T0) / HOUR): value for column, time, value in cells}
+
+
+@contextmanager
+def full_disk(worker, room=0):
+    resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+    yield
+    if worker.process.poll() is None:
+        resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 
 
 def certify(folder, name, *options):

@@ -79,11 +79,11 @@ def fit(model: Model, train: Samples, validation: Samples, recipe: Recipe, seed:
             pace = min(30 * done + 0.01, 1 - done) if recipe.annealed else recipe.rate_decay ** max(epoch - 2, 0)
             for group in optimiser.param_groups:
                 group["lr"] = recipe.rate * pace
-            lesson = train.take(order[at : at + BATCH])
-            weight = fixed_weights if recipe.annealed else _weights(lesson, recipe.pooled)
-            miss = _answers(model, lesson) - lesson.target
+            example = train.take(order[at : at + BATCH])
+            weight = fixed_weights if recipe.annealed else _weights(example, recipe.pooled)
+            miss = _answers(model, example) - example.target
             optimiser.zero_grad()
-            (weight[lesson.batch.query_variable] @ (miss.square() + recipe.absolute * miss.abs())).backward()
+            (weight[example.batch.query_variable] @ (miss.square() + recipe.absolute * miss.abs())).backward()
             if recipe.annealed:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
             optimiser.step()

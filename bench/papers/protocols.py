@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from offbeat.durations import HOUR, SECOND
+from offbeat.base.durations import HOUR, SECOND
 
 DESCRIPTORS = ["Age", "Gender", "Height", "ICUType", "Weight"]
 LAST_SEEN_HOUR = 34  # protocol B's one boundary: history is hours 0 to 34, for every model

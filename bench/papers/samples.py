@@ -1,6 +1,6 @@
 """A protocol's stays as batches: the readings alone, as the papers give them, or with the service's features."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from offbeat import Settings
-from offbeat.arrays import Ints, offsets, owners, ranges
-from offbeat.durations import format_duration
-from offbeat.encoding import Encoder
-from offbeat.features import Queries, Series, describe
-from offbeat.grid import CELL, Windows
+from offbeat.base.arrays import Ints, offsets, owners, ranges
+from offbeat.base.durations import format_duration
+from offbeat.features.series import Queries, Series, describe
+from offbeat.forecasting.encoding import Encoder
 from offbeat.history import History
-from offbeat.survey import Survey
-from offbeat.variables import Variables
+from offbeat.training.stats import TrainingStats
+from offbeat.windows.grid import CELL, Windows
+from offbeat.windows.subwindows import Cuts, sub_window_of
+from offbeat.windows.variables import Variables
 from offbeat_models import Batch, Shape
 from papers.protocols import Protocol, Stays
 
@@ -33,6 +34,10 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.batch.span)
+
+    def cut(self, cuts: Cuts) -> Self:
+        parts = torch.from_numpy(sub_window_of(self.batch.cell_time.numpy(), cuts))
+        return replace(self, batch=replace(self.batch, cell_part=parts))
 
     def take(self, windows: Ints) -> Self:
         def members(owner: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,8 +101,8 @@ class Sampler:
         readings = pl.concat([train.history, train.asked]).with_columns(
             pl.col("time").cast(pl.Datetime("us", "UTC")), action=0
         )
-        survey = Survey(History.of(readings, self._settings), np.random.default_rng(0), cells=2_000_000)
-        return Encoder(forecast.lookback, forecast.longest, tuple(map(survey.scaler, self._variables.names)), 1)
+        stats = TrainingStats(History.of(readings, self._settings), np.random.default_rng(0), cells=2_000_000)
+        return Encoder(forecast.lookback, forecast.longest, tuple(map(stats.scaler, self._variables.names)), 1)
 
     def served(self, stays: Stays, encoder: Encoder) -> tuple[Shape, Samples]:
         series, queries, place = self._regroup(stays, encoder.fence(self._variables))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from offbeat_models import Batch, Model, Shape
-from offbeat_models.attention import feed_forward
-from offbeat_models.kafnet import PublishedKAFNet
-from offbeat_models.levels import Level
+from offbeat_models.kafnet.network import PublishedKAFNet
+from offbeat_models.layers.attention import feed_forward
 from offbeat_models.ragged import pick
-from offbeat_models.reimts import Pyramid
+from offbeat_models.reimts.levels import Level
+from offbeat_models.reimts.network import Pyramid
 
 KAFNET_ABLATIONS = {
     "no-cpa": "each variable keeps only its own rows",

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from offbeat import Settings, TrainedModel
-from offbeat.durations import DAY, HOUR
+from offbeat.base.durations import DAY, HOUR
 from offbeat.history import History
 from offbeat.training import train
 from scale import START, VARIABLES, simulated

@@ -32,10 +32,10 @@ def physionet_windows(folder: Path) -> tuple[Shape, Batcher]:
     import polars as pl
 
     from offbeat import Settings
-    from offbeat.encoding import Encoder
-    from offbeat.features import describe
+    from offbeat.features.series import describe
+    from offbeat.forecasting.encoding import Encoder
     from offbeat.history import History
-    from offbeat.survey import Survey
+    from offbeat.training.stats import TrainingStats
     from offbeat_connectors.columns import from_frame
 
     settings = Settings.from_dict({"forecast": {"lookback": "24h", "horizons": ["30m", "1h", "2h", "4h"]}})
@@ -43,8 +43,8 @@ def physionet_windows(folder: Path) -> tuple[Shape, Batcher]:
         settings.forecast,
         History.of(from_frame(pl.read_parquet(folder / "stream.parquet"), None), settings),
     )
-    survey = Survey(history, np.random.default_rng(0), cells=100_000)
-    encoder = Encoder(forecast.lookback, forecast.longest, tuple(map(survey.scaler, survey.commonest())), 1)
+    stats = TrainingStats(history, np.random.default_rng(0), cells=100_000)
+    encoder = Encoder(forecast.lookback, forecast.longest, tuple(map(stats.scaler, stats.commonest())), 1)
 
     def batch(chosen: range) -> Batch:
         life = np.array(chosen)

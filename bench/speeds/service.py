@@ -15,8 +15,8 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 
 from deployment import Deployment, LocalKafka, Worker, eventually
 from local_kafka import SHORT_PAUSES, Extra
-from offbeat.forecaster import BASELINE
-from offbeat.service.releases import send_command
+from offbeat.forecasting.calibration import BASELINE
+from offbeat.service.learning.releases import send_command
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log.interface import Outgoing, Topic
 from scale import cpu_seconds

@@ -1,1 +1,4 @@
-"""Kafka, files and wire formats, to and from one readings frame. Knows nothing of the engine or the models."""
+"""Everything that touches the outside: wire `formats`, `files`, the `log` in Kafka or SQLite, and `mqtt`.
+
+Every source is read as a `dialect` says, into the one frame of `readings`. Nothing here knows of windows or models.
+"""

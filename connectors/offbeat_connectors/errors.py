@@ -1,8 +1,10 @@
-"""Errors, sorted by whose fault they are. A bad reading is never one: it is counted and set aside."""
+"""The connectors' errors. `offbeat_errors` lists them all."""
+
+from offbeat_errors import OffbeatError
 
 
-class ConnectorError(Exception):
-    """A file or a broker cannot be used. The message names the cause and is fit to show to a user."""
+class ConnectorError(OffbeatError):
+    """A file or a broker cannot be used."""
 
 
 class Outage(ConnectorError):

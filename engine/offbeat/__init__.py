@@ -1,18 +1,28 @@
-"""Offbeat: streaming forecasts for irregular sensor feeds. docs/python.md describes these names."""
+"""Offbeat: streaming forecasts for irregular sensor feeds.
+
+docs/python.md describes these names, and docs/code.md is a map of the folders.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from offbeat.engine import Engine
-    from offbeat.errors import UsageError
-    from offbeat.intake import Intake
+    from offbeat.base.errors import UsageError
+    from offbeat.engine.engine import Engine
+    from offbeat.forecasting.trained import TrainedModel
+    from offbeat.intake.intake import Intake
     from offbeat.pipeline import Pipeline
     from offbeat.settings import Settings
-    from offbeat.trained import TrainedModel
 
 __all__ = ["Engine", "Intake", "Pipeline", "Settings", "TrainedModel", "UsageError"]
-_HOMES = dict(zip(__all__, ("engine", "intake", "pipeline", "settings", "trained", "errors"), strict=True))
+_HOMES = {
+    "Engine": "engine.engine",
+    "Intake": "intake.intake",
+    "Pipeline": "pipeline",
+    "Settings": "settings",
+    "TrainedModel": "forecasting.trained",
+    "UsageError": "base.errors",
+}
 
 
 def __getattr__(name: str) -> Any:

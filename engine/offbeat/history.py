@@ -6,17 +6,17 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import Floats, Ints, Records, offsets, owners, ranges
-from offbeat.counters import rises
-from offbeat.fairness import fair_weights
-from offbeat.features import Queries
-from offbeat.grid import CELL, Windows
+from offbeat.base.arrays import Floats, Ints, Records, offsets, owners, ranges
+from offbeat.base.fairness import fair_weights
+from offbeat.features.counters import rises
+from offbeat.features.series import Queries
 from offbeat.settings import ForecastSettings, Settings
-from offbeat.store import thinning_period
-from offbeat.variables import AMOUNT, COUNTER, STATIC, Variables
+from offbeat.windows.grid import CELL, Windows
+from offbeat.windows.thinning import thinned
+from offbeat.windows.variables import AMOUNT, COUNTER, STATIC, Variables
 from offbeat_connectors.files.spool import Spool
 from offbeat_connectors.readings import CLOSE, READINGS, RETRACT
-from offbeat_models.compiled import compiled
+from offbeat_models.runtime.compiled import compiled
 
 SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
 MAX_TARGETS = 256  # per window, so that a fast feed costs no more than a slow one
@@ -44,22 +44,18 @@ def settle(log: Records, variables: Variables, lookback: int) -> Records:
 
     Sorted by entity, time and variable, with each close after the readings that it ends.
     """
-    columns = {name: log[name] for name in ("entity", "time", "action")}
-    columns["variable"] = np.where(log["action"] == CLOSE, len(variables), log["variable"].astype(np.int64))
-    columns["unthinned"] = (np.append(variables.kind, -1)[columns["variable"]] == AMOUNT) & (log["value"] != 0)
-
-    def last_of(*keys: pl.Expr) -> pl.Expr:
-        return pl.any_horizontal(key.ne_missing(key.shift(-1)) for key in (pl.col("entity"), pl.col("variable"), *keys))
-
-    standing = (
-        pl.DataFrame(columns)
-        .with_row_index()
-        .sort("entity", "variable", "time", "index")
-        .filter(last_of(pl.col("time")) & (pl.col("action") != RETRACT))
-        .filter(last_of(pl.col("time") // thinning_period(lookback)) | pl.col("unthinned"))
-        .sort("entity", "time", "variable")
+    keys, variable = (
+        ["entity", "time", "variable"],
+        np.where(log["action"] == CLOSE, len(variables), log["variable"].astype(np.int64)),
     )
-    return log.take(standing["index"].to_numpy())
+    rows = pl.DataFrame({name: log[name] for name in ("entity", "time", "action")} | {"variable": variable})
+    is_last = pl.any_horizontal(pl.col(key).ne_missing(pl.col(key).shift(-1)) for key in keys)
+    standing = rows.with_row_index().sort(*keys, "index").filter(is_last & (pl.col("action") != RETRACT))
+    log = log.take(standing["index"].to_numpy())
+    log["variable"] = standing["variable"].to_numpy()
+    log = thinned(log, standing["entity"].to_numpy(writable=True), np.append(variables.kind == AMOUNT, False), lookback)
+    log["variable"][log["action"] == CLOSE] = 0
+    return log
 
 
 def sample(readings: Spool, settings: Settings) -> pl.DataFrame:

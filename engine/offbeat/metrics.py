@@ -11,17 +11,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from offbeat.durations import SECOND
-from offbeat.engine import Applied, Engine
-from offbeat.episodes import Episode
-from offbeat.forecasts import Forecasts
-from offbeat.intake import REASONS, SKIPS, Checked, count_reasons
+from offbeat.base.durations import SECOND
+from offbeat.base.episodes import Episode
+from offbeat.base.terminal import printable
+from offbeat.engine.engine import Applied, Engine
+from offbeat.forecasting.forecasts import Forecasts
+from offbeat.intake.intake import REASONS, SKIPS, Checked, count_reasons
 from offbeat.learning.learner import Learner
 from offbeat.learning.versions import Action, Event
-from offbeat.rules import unable_to_fire
-from offbeat.scoreboard import Scoreboard
+from offbeat.monitoring.rules import unable_to_fire
+from offbeat.monitoring.scoreboard import Scoreboard
 from offbeat.settings import Settings
-from offbeat.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Metrics(Collector):
         self.leaderless = gauge("partitions_leaderless", "This worker's partitions that wait for a Kafka broker.")
         self.ready = gauge("ready", "1 if /readyz says so.")
         self.restoring = gauge("restoring_partitions", "Journal partitions whose windows are not yet whole.")
-        self.restore_left = gauge("restoring_batches", "Journal batches left to replay after the snapshots loaded.")
+        self.restore_left = gauge("restoring_batches", "Journal batches left to apply after the snapshots loaded.")
         self.restored_bytes = counter("restored_bytes", "Bytes of snapshots read.")
         self.gaps = counter("gap_records", "Records deleted from a topic before they were read.", "topic")
         self.forecasts = counter("forecasts", "Forecast messages acknowledged.")
@@ -181,7 +181,7 @@ class Metrics(Collector):
         self.window_bytes.set(sum(engine.store.nbytes for engine in engines))
         self.held.set(sum(engine.clocks.held_count for engine in engines))
         for rule in self._rules:
-            self.alerts_open.labels(rule).set(sum(engine.alarms.open_count(rule) for engine in engines))
+            self.alerts_open.labels(rule).set(sum(engine.alerts.open_count(rule) for engine in engines))
         self._show_rules(set().union(*(engine.variables_read for engine in engines)), now)
         if model != self._serving:
             self._serving = model
@@ -209,7 +209,7 @@ class Metrics(Collector):
                 self._unable.remove(rule)
                 log.info("alert %s can now fire", rule)
 
-    def pulse(self) -> tuple[float, list[float]]:
+    def rates(self) -> tuple[float, list[float]]:
         """The lag; and totals of readings, of forecasts, and of forecasts up to each bound of latency."""
         return _values(self.lag)[0], [
             *_values(self.readings),

@@ -5,29 +5,29 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from offbeat.engine import Applied, Engine
-from offbeat.forecaster import Forecaster
-from offbeat.forecasts import Forecasts
-from offbeat.intake import Checked, Intake, count_reasons
-from offbeat.journal import ENTRIES, JournalBatch
+from offbeat.engine.engine import Applied, Engine
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.forecasts import Forecasts
+from offbeat.forecasting.trained import TrainedModel
+from offbeat.intake.intake import Checked, Intake, count_reasons
+from offbeat.intake.journal import ENTRIES, JournalBatch
 from offbeat.learning import jobs
-from offbeat.learning.learner import Learner
-from offbeat.scoreboard import Scoreboard
+from offbeat.learning.learner import Learner, forecaster_for
+from offbeat.monitoring.scoreboard import Scoreboard
 from offbeat.settings import Settings
-from offbeat.ticks import tick_period
-from offbeat.trained import TrainedModel
 from offbeat.training import check_model
+from offbeat.windows.ticks import tick_period
 from offbeat_connectors.columns import from_table
 
 
 class Pipeline:
-    """Times are microseconds since 1970, and `now` is the caller's clock: the wall's, or a replay's."""
+    """Times are microseconds since 1970, and `now` is the caller's clock: the wall's, or a backtest's."""
 
     def __init__(self, settings: Settings, model: TrainedModel | None = None) -> None:
         check_model(settings)
         self.settings = settings
         self.intake = Intake(settings)
-        self.intake.glossary.check_units()
+        self.intake.normaliser.check_units()
         self.engine = Engine(settings, Forecaster(settings, model))
         self.learner = Learner(settings)
         if model:
@@ -60,7 +60,7 @@ class Pipeline:
         return checked
 
     def apply(self, checked: pl.DataFrame, now: int) -> Applied:
-        # The service journals an empty batch in every tick period. A gap is replayed as far as it can matter.
+        # The service journals an empty batch in every tick period. A gap is ticked through as far as it can matter.
         period, since = tick_period(self.settings), now if self._now is None else self._now
         missed = range(since + period, min(now, since + self.settings.forecast.idle_limit + 3 * period), period)
         ticks = [JournalBatch(arrival, ENTRIES.to_frame()) for arrival in missed]
@@ -80,11 +80,11 @@ class Pipeline:
         """Trains if that is due, which takes seconds, and has the Engine serve what has been learned so far."""
         if job := self.learner.next_job():
             self.learner.finish(job, jobs.run(job))
-        self.engine.forecaster = self.learner.release().forecaster(self.settings, self.engine.forecaster)
+        self.engine.forecaster = forecaster_for(self.learner.release(), self.settings, self.engine.forecaster)
 
     def forecasts(self, now: int, *, throttle: bool = True) -> list[Forecasts]:
         batches = []
         while forecasts := self.engine.forecast(now, throttle=throttle):
             batches.append(forecasts)
-        self.news += self.engine.alarms.take_news()
+        self.news += self.engine.alerts.take_news()
         return batches

@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import NEVER, Flags, Records, owners
-from offbeat.clocks import ROW, Row
-from offbeat.engine import Engine
-from offbeat.entities import ENTITY
-from offbeat.episodes import Episode
-from offbeat.errors import StateError
-from offbeat.forecaster import Forecaster
-from offbeat.glossary import Glossary
-from offbeat.packing import Pieces, pack_in_place, unpack, upgraded
-from offbeat.repeats import Repeats
+from offbeat.base.archive import Pieces, pack_in_place, unpack, upgraded
+from offbeat.base.arrays import NEVER, Flags, Records, owners
+from offbeat.base.episodes import Episode
+from offbeat.base.errors import StateError
+from offbeat.engine.engine import Engine
+from offbeat.engine.repeats import Repeats
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.intake.normaliser import Normaliser
+from offbeat.intake.units import same_unit
 from offbeat.settings import Settings
-from offbeat.store import CHANGE
-from offbeat.units import same_unit
+from offbeat.windows.clocks import ROW, Row
+from offbeat.windows.entities import ENTITY
+from offbeat.windows.store import CHANGE
 from offbeat_connectors.readings import SET
 
 log = logging.getLogger(__name__)
@@ -71,10 +71,10 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
         "units": {name: own.unit for name, own in engine.settings.variables.items() if own.unit},
         "variables": list(engine.variables.names),
         "entities": list(engine.entities.slots),
-        "alerts": [vars(episode) for episode in engine.alarms.opened()],
+        "alerts": [vars(episode) for episode in engine.alerts.opened()],
         "faults": [
             (int(places[slot]), variable, *fault)
-            for slot, faults in engine.witness.sensors.open.items()
+            for slot, faults in engine.collector.sensors.open.items()
             for variable, fault in faults.items()
         ],
     }
@@ -106,12 +106,12 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine.entities.add(header["entities"])
     engine.entities.table[:] = upgraded(arrays["entities"], ENTITY, engine.entities.table)
     engine.entities.table["issued"] = NEVER  # it was another host's clock
-    engine.alarms.recall(Episode(**fields) for fields in header["alerts"])
+    engine.alerts.adopt_published(Episode(**fields) for fields in header["alerts"])
     engine.clocks.older = arrays.get("older", engine.clocks.older)
     for row in arrays["held"].tolist():
         engine.clocks.hold(Row(*row))
     for place, variable, kind, start, value in header["faults"]:
-        engine.witness.sensors.open.setdefault(place, {})[variable] = kind, start, value
+        engine.collector.sensors.open.setdefault(place, {})[variable] = kind, start, value
 
     then, now = header["terms"], _terms(settings)
     # Idleness is counted in ticks, whose length follows the look-back.
@@ -121,7 +121,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
     readings = _restore_windows(engine, arrays, recheck=bool(changed))
     forecasts = _restore_pending(engine, arrays, changed)
-    if engine.alarms.rules:  # the rules and the model may both be new
+    if engine.alerts.rules:  # the rules and the model may both be new
         engine.recount_alerts(engine.entities.used(), opening=False)
         engine.note_read(arrays["cells"]["variable"])
         engine.judge_again()
@@ -153,7 +153,7 @@ def _still_valid(engine: Engine, cells: Records) -> Flags:
     names = engine.variables.names
     units = list(map(engine.variables.unit, names))
     spelt, unit = (pl.Series(texts, dtype=pl.String).gather(cells["variable"].copy()) for texts in (names, units))
-    found = Glossary(engine.settings).understand(spelt, cells["value"].copy(), unit)
+    found = Normaliser(engine.settings).understand(spelt, cells["value"].copy(), unit)
     return ~(found.ignored | found.missing | found.no_signal | found.outside)
 
 

@@ -1,7 +1,26 @@
-"""Forecasting networks, their training step and their worker. Needs only torch, NumPy, Numba and safetensors."""
+"""Forecasting networks, their training step and their worker. They need only torch, NumPy, Numba and safetensors.
 
-from offbeat_models.contract import QUANTILES, Batch, Model, ModelError, Shape
-from offbeat_models.registry import build
-from offbeat_models.worker import Worker
+`contract` says what a model is, `registry` finds one by name, and `checks` holds it to the contract. Nothing here knows
+of entities, units or settings.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from offbeat_models.errors import ModelError
+
+if TYPE_CHECKING:
+    from offbeat_models.contract import QUANTILES, Batch, Model, Shape
+    from offbeat_models.registry import build
+    from offbeat_models.runtime.worker import Worker
 
 __all__ = ["QUANTILES", "Batch", "Model", "ModelError", "Shape", "Worker", "build"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that code which only compiles loops does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'offbeat_models' has no attribute {name!r}")
+    return getattr(
+        import_module("offbeat_models." + {"build": "registry", "Worker": "runtime.worker"}.get(name, "contract")), name
+    )

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from offbeat_models import storage
 from offbeat_models.contract import TENSORS, Batch, Model, Shape
-from offbeat_models.padding import Padded, Sizes
-from offbeat_models.registry import build, widened
+from offbeat_models.registry import build, shared_weights, widened
+from offbeat_models.runtime.padding import Padded, Sizes
+from offbeat_models.runtime.worker import Worker
 from offbeat_models.samples import SHAPE, Window, random_batch, roughen
-from offbeat_models.training import Lesson, Schedule, fit, pinball_loss
-from offbeat_models.worker import Worker
+from offbeat_models.training import Schedule, TrainingBatch, fit, pinball_loss
 
 __all__ = ["CHECKS", "SHAPE", "Window", "random_batch", "roughen"]
 
@@ -62,8 +62,10 @@ def other_queries_do_not_matter(model: Model) -> None:
 
 
 def readings_matter(model: Model) -> None:
+    """To nearly every answer, and by far more than rounding does."""
     batch = random_batch(model.shape, [Window(0, density=1)])
-    assert not torch.allclose(_answers(model, replace(batch, cell_value=batch.cell_value + 3)), _answers(model, batch))
+    moved = (_answers(model, replace(batch, cell_value=batch.cell_value + 3)) - _answers(model, batch)).abs()
+    assert moved.amax(dim=1).quantile(0.1) > 1e-4
 
 
 def inference_is_repeatable_and_changes_nothing(model: Model) -> None:
@@ -102,23 +104,29 @@ def seeds_reproduce(model: Model) -> None:
 
 def training_lowers_the_loss_of_a_copy(model: Model) -> None:
     batch, before = random_batch(model.shape, [Window(0), Window(1, 0), Window(2, 1)]), storage.dump(model, {})
-    lesson = Lesson(batch, 2 * batch.query_time, torch.full_like(batch.query_time, 1 / len(batch.query_time)))
-    trained = fit(model, [lesson] * 40, Schedule(40, rate=0.01, weight_decay=0), "cpu")
-    old, new = (pinball_loss(_answers(m, batch), lesson.target, lesson.weight, m.quantiles) for m in (model, trained))
-    assert new < 0.95 * old
+    example = TrainingBatch(batch, 2 * batch.query_time, torch.full_like(batch.query_time, 1 / len(batch.query_time)))
+    trained = fit(model, [example] * 40, Schedule(40, rate=0.01, weight_decay=0), "cpu")
+    old, new = (pinball_loss(_answers(m, batch), example.target, example.weight, m.quantiles) for m in (model, trained))
+    print("RATIO", model.name, model.options.get("backbone"), float(new / old))
+    assert new < 0.5 * old
     assert storage.dump(model, {}) == before
 
 
 def training_is_repeatable(model: Model) -> None:
     batch = random_batch(model.shape, [Window(0)])
-    lessons = [Lesson(batch, batch.query_time, batch.query_time)] * 2
-    first, again = (storage.dump(fit(model, lessons, Schedule(2, 0.01, 0), "cpu"), {}) for _ in range(2))
+    batches = [TrainingBatch(batch, batch.query_time, batch.query_time)] * 2
+    first, again = (storage.dump(fit(model, batches, Schedule(2, 0.01, 0), "cpu"), {}) for _ in range(2))
     assert first == again
 
 
 def variables_can_be_added(model: Model) -> None:
     wider = widened(model, model.shape.variables + 2)
-    assert _answers(wider, random_batch(wider.shape, [Window(0)])).isfinite().all()
+    assert all(torch.equal(new, old) for new, old in shared_weights(wider, model))
+    batch = random_batch(wider.shape, [Window(0, density=1, queries=100)])
+    answers = _answers(wider, batch)
+    assert answers.shape == (100, len(model.quantiles))
+    assert answers.isfinite().all()
+    assert (answers.diff(dim=1) >= 0).all()
 
 
 CHECKS: tuple[Callable[[Model], None], ...] = (

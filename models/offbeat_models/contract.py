@@ -12,10 +12,7 @@ from torch import Tensor, nn
 from offbeat_models.ragged import pick
 
 QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
-
-
-class ModelError(Exception):
-    """A model cannot be built, loaded, placed on a device or trained. The message is fit to show to a user."""
+_UNCUT = torch.empty(0, dtype=torch.int64)
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,13 @@ class Batch:
     query_variable: Tensor  # (Q,) need not have a series in that window
     query_time: Tensor  # (Q,)
     query_features: Tensor  # (Q, Shape.query_features)
+    # (C,) how many of the model's finest `sub_windows` come after the cell's own. By default, none does.
+    cell_part: Tensor = _UNCUT
     row_room: int | None = None  # only where padded: more than the rows of all windows together
+
+    def __post_init__(self) -> None:
+        if self.cell_part is _UNCUT:
+            object.__setattr__(self, "cell_part", torch.zeros_like(self.cell_row))
 
     def to(self, device: torch.device) -> Self:
         return replace(self, **{name: getattr(self, name).to(device) for name in TENSORS})
@@ -97,6 +100,10 @@ class Batch:
 TENSORS = tuple(field.name for field in fields(Batch) if field.type is Tensor)
 
 
+class ReadsSubWindows(nn.Module):
+    cuts: tuple[tuple[float, int], ...]
+
+
 class Model(nn.Module):
     """Maps a Batch to (Q, len(quantiles)) standardised values, ascending along the last axis.
 
@@ -114,6 +121,13 @@ class Model(nn.Module):
         self.shape = shape
         self.options = options
         self.quantiles = quantiles
+
+    def sub_windows(self) -> tuple[tuple[float, int], ...]:
+        """How its windows are to be cut, for `Batch.cell_part`: as the first of its layers that has `cuts` says.
+
+        For each level, that is the period in look-backs, and the number of sub-windows in each of the level above.
+        """
+        return next((layer.cuts for layer in self.modules() if isinstance(layer, ReadsSubWindows)), ())
 
     @classmethod
     def options_for(cls, sample: Batch) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from offbeat_models.aggregation import KernelAggregation, TimeEmbedding
-from offbeat_models.attention import DENOMINATOR_FLOOR, RANDOM_FEATURES, FrequencyBlock
 from offbeat_models.contract import Batch
-from offbeat_models.kafnet import KAFNet, PublishedKAFNet
+from offbeat_models.kafnet.network import KAFNet, PublishedKAFNet
+from offbeat_models.layers.aggregation import KernelAggregation, TimeEmbedding
+from offbeat_models.layers.attention import DENOMINATOR_FLOOR, RANDOM_FEATURES, FrequencyBlock
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from offbeat_models.compiled import compiled
+from offbeat_models.runtime.compiled import compiled
 
 
 def sum_by(items: Tensor, owner: Tensor, owners: int) -> Tensor:

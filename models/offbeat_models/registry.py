@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offbeat_models.backbones import BACKBONES
-from offbeat_models.backbones.base import PerVariable
-from offbeat_models.contract import QUANTILES, Model, ModelError, Shape
-from offbeat_models.kafnet import KAFNet, PublishedKAFNet
-from offbeat_models.reimts import ReIMTS, alone
+from offbeat_models.contract import QUANTILES, Model, Shape
+from offbeat_models.errors import ModelError
+from offbeat_models.kafnet.network import KAFNet, PublishedKAFNet
+from offbeat_models.reimts.backbones import BACKBONES
+from offbeat_models.reimts.backbones.base import PerVariable
+from offbeat_models.reimts.network import ReIMTS, alone
 
 ENTRY_POINTS = "offbeat.models"
 MODELS: dict[str, type[Model]] = {KAFNet.name: KAFNet, PublishedKAFNet.name: PublishedKAFNet, ReIMTS.name: ReIMTS}

@@ -50,6 +50,7 @@ def _random_window(shape: Shape, window: Window, place: int) -> dict[str, Tensor
         "cell_time": times[row],
         "cell_value": rng.normal(size=len(row)),
         "cell_row": row,
+        "cell_part": (4 * (1 - times[row])).astype(np.int64),  # quarters, which will do for any model's cuts
         "query_window": np.full(window.queries, place),
         "query_variable": rng.integers(shape.variables, size=window.queries),
         "query_time": rng.uniform(1, 1.5, window.queries),

@@ -10,7 +10,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from offbeat_models.contract import Model, ModelError, Shape
+from offbeat_models.contract import Model, Shape
+from offbeat_models.errors import ModelError
 from offbeat_models.registry import build
 
 FORMAT = 1

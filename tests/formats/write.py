@@ -11,17 +11,18 @@ from pathlib import Path
 import polars as pl
 
 from offbeat import Pipeline, Settings, snapshot
+from offbeat.base.archive import pack
 from offbeat.demo import ward
 from offbeat.history import History
 from offbeat.learning import state
-from offbeat.packing import pack
+from offbeat.learning.release import dump_release
 from offbeat.training import train
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.log import chunks
 from offbeat_connectors.log.database import Database
 from offbeat_connectors.log.embedded import FILE_NAME
 from offbeat_connectors.log.interface import Outgoing, Topic
-from offbeat_models.backbones import BACKBONES
+from offbeat_models.reimts.backbones import BACKBONES
 
 TABLES = {"forecast": {"lookback": "6h", "horizons": ["1h"]}, "training": {"max_steps": 30}}
 MODELS = {"kafnet": {"width": 4}, "kafnet-published": {"name": "kafnet-published", "width": 4}}
@@ -56,7 +57,7 @@ def main(folder):
         "evidence": evidence.encode(0, 10**6)[0],
         "command": pack("command", {"command": "pin", "version": "baseline"}, {}),
         "learner": next(chunks.split(state.dump(pipeline.learner, offset=0, term=1))),
-        "release": next(chunks.split(state.dump_release(pipeline.learner.release(term=1), with_model=True))),
+        "release": next(chunks.split(dump_release(pipeline.learner.release(term=1), with_model=True))),
     }
     database = Database(folder / FILE_NAME)
     database.ensure([Topic("journal", 1)])

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from offbeat_models import ModelError, devices
+from offbeat_models import ModelError
+from offbeat_models.runtime import devices
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from offbeat_models import ModelError, Shape, Worker, build, dense, storage
-from offbeat_models.attention import FrequencyBlock
 from offbeat_models.checks import CHECKS, SHAPE, Window, random_batch, roughen
+from offbeat_models.layers.attention import FrequencyBlock
 from offbeat_models.registry import MODELS
-from offbeat_models.training import Lesson, Schedule, fit
+from offbeat_models.training import Schedule, TrainingBatch, fit
 
 KAFNETS = ["kafnet", "kafnet-published"]
 WINDOWS = [Window(seed, rows) for seed, rows in enumerate([30, 0, 1, 2, 150, 9])]
@@ -101,7 +101,7 @@ def test_served_convolution_tells_zero_from_missing():
 
 def test_a_nan_target_stops_training_by_name():
     batch = random_batch(SHAPE, [Window(0)])
-    poisoned = Lesson(batch, batch.query_time * float("nan"), torch.ones_like(batch.query_time))
+    poisoned = TrainingBatch(batch, batch.query_time * float("nan"), torch.ones_like(batch.query_time))
     with pytest.raises(ModelError, match="diverged"):
         fit(build("kafnet", SHAPE), [poisoned], Schedule(1, 0.01, 0), "cpu")
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from offbeat_models import ModelError, Worker, build
-from offbeat_models.backbones import BACKBONES
-from offbeat_models.backbones.base import HEADS
-from offbeat_models.backbones.graph import NodeUpdate
-from offbeat_models.backbones.primenet import _RowAttention
 from offbeat_models.checks import CHECKS, SHAPE, Window, random_batch, roughen
-from offbeat_models.levels import Level, coarsened, levels
-from offbeat_models.periods import choose_periods
 from offbeat_models.ragged import pick, softmax_by, sum_by
 from offbeat_models.registry import widened
-from offbeat_models.reimts import Fusion, Pyramid
+from offbeat_models.reimts.backbones import BACKBONES
+from offbeat_models.reimts.backbones.base import HEADS
+from offbeat_models.reimts.backbones.graph import NodeUpdate
+from offbeat_models.reimts.backbones.primenet import _RowAttention
+from offbeat_models.reimts.levels import Level, coarsened, cuts_for, levels
+from offbeat_models.reimts.network import Fusion, Pyramid
+from offbeat_models.reimts.periods import choose_periods
 
 WINDOWS = [Window(seed, rows) for seed, rows in enumerate([30, 0, 1, 90, 9])]
 
@@ -39,22 +39,14 @@ def one_variable(times, values=None):
     )
 
 
-def test_windows_are_cut_backwards_by_time_and_keep_their_times():
-    hours = np.array([0, 1, 4, 4.5, 9, 14, 14.5, 19, 24])
-    batch = one_variable([hours / 24])
-    whole, tens, fives = levels(batch, 1, [10 / 24, 5 / 24])
-    assert whole.row_start.tolist() == [0, 9]
-    assert tens.row_start.tolist() == [0, 3, 6, 9]  # up to 4, (4, 14], (14, 24]
+def test_each_level_is_made_from_the_parts_that_the_batch_names():
+    batch = one_variable([np.arange(9) / 8])
+    batch = replace(batch, cell_part=torch.tensor([4, 4, 4, 3, 3, 2, 1, 1, 0]))
+    whole, tens, fives = levels(batch, 1, cuts_for([10 / 24, 5 / 24]))
+    assert (whole.row_start.tolist(), tens.row_start.tolist()) == ([0, 9], [0, 3, 6, 9])
     assert fives.row_start.tolist() == [0, 0, 3, 5, 6, 8, 9]
     assert torch.equal(fives.row_time, batch.cell_time)
     assert set(fives.query_part.tolist()) == {5}
-
-
-@pytest.mark.parametrize("lookback", [24, 36, 48, 168])
-def test_a_reading_exactly_one_period_old_is_in_the_older_part(lookback):
-    batch = one_variable([1 - np.arange(lookback)[::-1] / lookback])
-    for period in (period for period in range(3, lookback) if lookback / period <= 64):
-        assert (levels(batch, 1, [period / lookback])[1].row_start.diff()[1:] == period).all()
 
 
 def test_a_long_window_is_coarsened_to_its_newest_readings_and_a_short_one_is_not():

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from offbeat_models import Shape, Worker, build, dense, replay, vector, worker
+from offbeat_models import Shape, Worker, build, dense
 from offbeat_models.checks import SHAPE, Window, random_batch, roughen
-from offbeat_models.padding import Sizes
 from offbeat_models.registry import MODELS
-from offbeat_models.training import Lesson, Schedule, fit
+from offbeat_models.runtime import graphs, vector, worker
+from offbeat_models.runtime.padding import Sizes
+from offbeat_models.training import Schedule, TrainingBatch, fit
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -76,8 +77,8 @@ def test_pieces_and_reused_buffers_do_not_mix(monkeypatch, name, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["kafnet", "reimts"])
 def test_new_weights_reuse_the_stages_and_the_old_ones_still_serve(monkeypatch, name, device):
-    made, stage = [], replay._Stage
-    monkeypatch.setattr(replay, "_Stage", lambda *arguments: made.append(1) or stage(*arguments))
+    made, stage = [], graphs._Stage
+    monkeypatch.setattr(graphs, "_Stage", lambda *arguments: made.append(1) or stage(*arguments))
     models = [roughen(build(name, SHAPE, width=20), seed) for seed in (1, 2)]
     workers = [Worker(model, device, padded=True) for model in models]
     for turn in (0, 1, 0):
@@ -88,7 +89,7 @@ def test_new_weights_reuse_the_stages_and_the_old_ones_still_serve(monkeypatch, 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("room", [3, 0])
 def test_out_of_memory_splits_the_batch_and_at_last_takes_the_cpu(monkeypatch, room, device):
-    start, ran = replay._Stage.start, []
+    start, ran = graphs._Stage.start, []
 
     def start_if_it_fits(stage, batch):
         if len(batch.span) > room:
@@ -96,7 +97,7 @@ def test_out_of_memory_splits_the_batch_and_at_last_takes_the_cpu(monkeypatch, r
         ran.append(len(batch.span))
         start(stage, batch)
 
-    monkeypatch.setattr(replay._Stage, "start", start_if_it_fits)
+    monkeypatch.setattr(graphs._Stage, "start", start_if_it_fits)
     model = roughen(build("kafnet", SHAPE))
     assert_answers(Worker(model, device, padded=True).run(windows(16)), model, windows(16))
     assert sum(ran) >= 16 if room else not ran
@@ -108,8 +109,8 @@ def test_cuda_matches_the_cpu_before_and_after_training_on_the_same_card(name):
     model, batch = roughen(build(name, SHAPE)), windows(6)
     serving = Worker(model, "cuda")
     assert_answers(before := serving.run(batch), model, batch)
-    lesson = Lesson(batch, batch.query_time, torch.ones_like(batch.query_time))
-    tuned = fit(model, [lesson] * 5, Schedule(5, 0.01, 0), "cuda")
+    example = TrainingBatch(batch, batch.query_time, torch.ones_like(batch.query_time))
+    tuned = fit(model, [example] * 5, Schedule(5, 0.01, 0), "cuda")
     assert_answers(after := Worker(tuned, "cuda").run(batch), tuned, batch)
     assert (after != before).any()
     assert_answers(serving.run(batch), model, batch)

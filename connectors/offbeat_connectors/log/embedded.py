@@ -65,7 +65,7 @@ class Embedded(Log):
         self.grown = asyncio.Event()
         return offsets
 
-    async def haul(self, partition: Partition, value: bytes) -> int:
+    async def send_bulk(self, partition: Partition, value: bytes) -> int:
         return (await self.send([Outgoing(partition.topic, value)]))[0]
 
     async def committed(self, group: str, partitions: Sequence[Partition]) -> dict[Partition, Mark]:

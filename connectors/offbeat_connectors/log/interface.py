@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from re import Pattern
 from typing import Any, NamedTuple, Protocol
 
+from offbeat_connectors.errors import ConnectorError
+
 MAX_RECORD_BYTES = 900 * 1024  # under the 1 MiB that brokers accept by default
 
 
@@ -47,7 +49,7 @@ class Record(Protocol):
 Polled = dict[Partition, list[Record]]
 
 
-class OffsetsGone(Exception):
+class OffsetsGone(ConnectorError):
     """A reader's positions in some partitions have been trimmed away, or lie past their ends."""
 
     def __init__(self, positions: dict[Partition, int]) -> None:
@@ -125,7 +127,7 @@ class Log(ABC):
         """Returns the records' offsets once every one is safely stored, and raises if any was refused."""
 
     @abstractmethod
-    async def haul(self, partition: Partition, value: bytes) -> int:
+    async def send_bulk(self, partition: Partition, value: bytes) -> int:
         """Sends a large record so that nothing urgent queues behind it, and gives its offset."""
 
     @abstractmethod

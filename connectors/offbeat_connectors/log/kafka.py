@@ -51,7 +51,7 @@ class Cluster(Log):
         self._admin = AIOKafkaAdminClient(**self._connection)
         # Uncompressed: aiokafka's lz4 took a sixth of the CPU. A topic's compression.type has the broker do it instead.
         safely = self._connection | {"acks": "all", "enable_idempotence": True, "max_batch_size": 512 * 1024}
-        self._producer, self._hauler = AIOKafkaProducer(**safely), AIOKafkaProducer(**safely)
+        self._producer, self._bulk_producer = AIOKafkaProducer(**safely), AIOKafkaProducer(**safely)
         self._keys_since = time.monotonic()
         self._untrimmed: dict[str, float] = {}  # when the log last said so, by topic
 
@@ -95,10 +95,12 @@ class Cluster(Log):
                     offsets[place] = offset
         return offsets
 
-    async def haul(self, partition: Partition, value: bytes) -> int:
+    async def send_bulk(self, partition: Partition, value: bytes) -> int:
         """On a connection of its own."""
         with translated(f'write to "{partition.topic}"'):
-            return int((await self._hauler.send_and_wait(partition.topic, value, partition=partition.partition)).offset)
+            return int(
+                (await self._bulk_producer.send_and_wait(partition.topic, value, partition=partition.partition)).offset
+            )
 
     async def committed(self, group: str, partitions: Sequence[Partition]) -> dict[Partition, Mark]:
         with translated(lambda: f'describe the group "{group}" on {topics_of(partitions)}'):
@@ -173,10 +175,10 @@ class Cluster(Log):
 
     async def _start(self) -> None:
         await self._admin.start()
-        await asyncio.gather(self._producer.start(), self._hauler.start())
+        await asyncio.gather(self._producer.start(), self._bulk_producer.start())
 
     async def _stop(self) -> None:
-        await asyncio.gather(*map(_close, (self._producer.stop(), self._hauler.stop(), self._admin.close())))
+        await asyncio.gather(*map(_close, (self._producer.stop(), self._bulk_producer.stop(), self._admin.close())))
 
 
 @asynccontextmanager

@@ -1,1 +1,1 @@
-"""`offbeat demo`: the whole engine, a feed and a live table, with no broker."""
+"""Feeds to try Offbeat on, one real and one simulated, and the commands that play them. Only `cli` imports this."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 import polars as pl
 
 from offbeat.demo import ward
-from offbeat.service.publish import publish
+from offbeat.service.ingest.publish import publish
 from offbeat.settings import Settings
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.files.spool import Spool

@@ -1,4 +1,4 @@
-"""Trains briefly on the start of a feed, then replays the rest through the engine at speed."""
+"""Trains briefly on the start of a feed, then plays the rest through the engine at speed."""
 
 import asyncio
 import time
@@ -13,19 +13,19 @@ from rich.table import Table
 from rich.text import Text
 
 from offbeat import training
+from offbeat.base.durations import DAY, format_duration, to_datetime
+from offbeat.base.episodes import Episode
+from offbeat.base.terminal import console, progress
 from offbeat.demo import ward, weather
-from offbeat.durations import DAY, format_duration
-from offbeat.engine import Engine
-from offbeat.episodes import Episode, to_datetime
-from offbeat.forecasts import Forecasts
+from offbeat.engine.engine import Engine
+from offbeat.forecasting.forecasts import Forecasts
+from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
-from offbeat.intake import Intake
+from offbeat.intake.intake import Intake
 from offbeat.learning.versions import Event
 from offbeat.metrics import Metrics
 from offbeat.pipeline import Pipeline
 from offbeat.settings import Settings
-from offbeat.terminal import console, progress
-from offbeat.trained import TrainedModel
 from offbeat.web.backend import Backend, Status, Unavailable
 from offbeat.web.server import serving
 from offbeat_connectors.columns import from_frame
@@ -62,7 +62,7 @@ async def _serve(backend: Backend, readings: pl.DataFrame, seconds: float | None
         history = History.of(Intake(backend.settings).check(past).readings, backend.settings)
         with progress("Training KAFNet on the first quarter of the readings") as report:
             model = await _train(history, backend.settings, report)
-        await _Replay(backend, Pipeline(backend.settings, model), address).run(future, seconds)
+        await _Playback(backend, Pipeline(backend.settings, model), address).run(future, seconds)
 
 
 async def _train(history: History, settings: Settings, report: Callable[[int, int], None]) -> TrainedModel:
@@ -81,7 +81,7 @@ async def _refuse(body: bytes, source: str | None) -> NoReturn:
     raise Unavailable("the demo has a feed of its own; `offbeat run` takes readings")
 
 
-class _Replay:
+class _Playback:
     def __init__(self, backend: Backend, pipeline: Pipeline, address: str) -> None:
         self._metrics, self._pipeline = backend.metrics, pipeline
         self._title, self._address, self._book = backend.title, address, backend.book
@@ -123,7 +123,7 @@ class _Replay:
         self._metrics.count_checked(checked)
         self._metrics.count_applied(self._pipeline.apply(checked.readings, now), now)
         for forecasts in self._pipeline.forecasts(now):
-            # Latency is real time, although the pipeline runs on the replay's clock.
+            # Latency is real time, although the pipeline runs on the feed's clock.
             self._metrics.count_published(forecasts, now + int((time.monotonic() - began) * 1e6))
             self._shown = forecasts, forecasts.entities.index(min(forecasts.entities))
         self._pipeline.learn()

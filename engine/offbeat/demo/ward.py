@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import offsets, owners
-from offbeat.durations import HOUR, SECOND
+from offbeat.base.arrays import offsets, owners
+from offbeat.base.durations import HOUR, SECOND
 from offbeat_connectors.readings import TIME
 
 START = 1_735_689_600 * SECOND  # 2025-01-01

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from offbeat.errors import UsageError
+from offbeat.base.errors import UsageError
 
 SETTINGS: dict[str, Any] = {
     "forecast": {"lookback": "48h", "horizons": ["1h", "3h", "6h"], "min_interval": "0s"},

@@ -10,24 +10,26 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from offbeat.arrays import Ints
-from offbeat.episodes import Episode
-from offbeat.errors import StateError
-from offbeat.evidence import Evidence
-from offbeat.fairness import limit_of
-from offbeat.forecaster import BASELINE, Forecaster
+from offbeat.base.arrays import Ints
+from offbeat.base.episodes import Episode
+from offbeat.base.errors import StateError
+from offbeat.base.fairness import limit_of, weighted
+from offbeat.forecasting.calibration import BASELINE, Calibration
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import ARCHIVED, origin_gap
-from offbeat.learning.drift import Drift, Watch
-from offbeat.learning.jobs import MIN_GAIN, Job, Outcome, Trial
-from offbeat.learning.replay import Replay
-from offbeat.learning.standings import MAX_PACES, Paces, weighted
-from offbeat.learning.tuner import Tuner
+from offbeat.learning.calibrator import Calibrator
+from offbeat.learning.influence import MAX_PACES, OriginRates
+from offbeat.learning.jobs import MIN_GAIN, Job, Outcome
+from offbeat.learning.release import Release
+from offbeat.learning.replay import ReplayStore
+from offbeat.learning.trials import Trial
 from offbeat.learning.versions import Action, Catalogue, Event, Version
-from offbeat.scoring import Scores
+from offbeat.monitoring.drift import Drift, Watch
+from offbeat.monitoring.evidence import Evidence
+from offbeat.monitoring.scoring import Scores
 from offbeat.settings import Settings
-from offbeat.trained import TrainedModel
-from offbeat.tuning import Tuning
-from offbeat.variables import Variables, renumbered
+from offbeat.windows.variables import Variables, renumbered
 from offbeat_models import ModelError
 
 DEFAULT_EVERY_TIMESCALES = 4
@@ -41,7 +43,7 @@ CANDIDATE, STUDENT = IN_TRAINING = ("candidate", "student")
 
 
 @dataclass
-class Bookmark:
+class EvidencePosition:
     """The latest evidence from one journal partition."""
 
     journal: int
@@ -73,7 +75,7 @@ class Progress:
     catalogue: Catalogue = field(default_factory=Catalogue)
     watches: dict[str, Watch] = field(default_factory=dict)
     faults: dict[str, int] = field(default_factory=dict)  # the start of each open sensor episode
-    bookmarks: dict[int, Bookmark] = field(default_factory=dict)  # by journal partition
+    bookmarks: dict[int, EvidencePosition] = field(default_factory=dict)  # by journal partition
     time: int = 0  # event time of recent evidence; it only dates events
     cycle: int = 0
     scores: int = 0  # counted, ever
@@ -89,20 +91,11 @@ class Progress:
     probation: int = 0
 
 
-@dataclass(frozen=True)
-class Release:
-    """What Engines should serve."""
-
-    catalogue: Catalogue
-    model: bytes | None
-    tuning: Tuning
-    term: int = 0  # rises each time another Learner takes over
-
-    def forecaster(self, settings: Settings, current: Forecaster) -> Forecaster:
-        """Loads the model only if `current` has another."""
-        if current.name != self.catalogue.serving:
-            current = Forecaster(settings, TrainedModel.from_bytes(self.model) if self.model else None)
-        return current.tuned(self.tuning)
+def forecaster_for(release: Release, settings: Settings, current: Forecaster) -> Forecaster:
+    """Loads the model only if `current` has another."""
+    if current.name != release.catalogue.serving:
+        current = Forecaster(settings, TrainedModel.from_bytes(release.model) if release.model else None)
+    return current.calibrated(release.calibration)
 
 
 class Learner:
@@ -114,19 +107,19 @@ class Learner:
         self.catalogue = self.progress.catalogue
         self.variables = Variables(settings.variables, settings.limits.variables, variables or ())
         self.models: dict[str, bytes] = {}  # the catalogue's, and those IN_TRAINING
-        self.replay = Replay(settings, self.variables)
-        self.tuner = Tuner(settings.forecast, self.variables, blend=settings.learning.blend)
+        self.replay = ReplayStore(settings, self.variables)
+        self.calibrator = Calibrator(settings.forecast, self.variables, blend=settings.learning.blend)
         self.drift = Drift(
             self.variables, origin_gap(settings.forecast) // 2, self.progress.watches, self.progress.faults
         )
-        self._paces = Paces(settings.forecast, self.progress.paces)
+        self._origin_rates = OriginRates(settings.forecast, self.progress.paces)
         self.news: list[Episode | Event] = []  # for the caller to take and clear
         self._running: Job | None = None
 
     def observe(self, evidence: Evidence, partition: int = 0) -> None:
         progress, bookmark = self.progress, self.progress.bookmarks.get(partition)
         if bookmark is None or bookmark.journal != evidence.journal:
-            bookmark = progress.bookmarks[partition] = Bookmark(evidence.journal)
+            bookmark = progress.bookmarks[partition] = EvidencePosition(evidence.journal)
         if not bookmark.advance(evidence):
             return
         names = pl.Series(evidence.variables, dtype=pl.String)
@@ -153,7 +146,7 @@ class Learner:
         pairs = np.array([watches[name].habits[0] if name in watches else 0 for name in names])
         numbers = self.variables.keep(np.argsort(pairs, kind="stable")[len(names) // 4 + 1 :])
         self.replay.renumber(numbers)
-        self.tuner.renumber(numbers)
+        self.calibrator.renumber(numbers)
         for number in np.flatnonzero(numbers < 0):
             self.news += self.drift.forget(names[number], self.progress.time)
 
@@ -169,9 +162,9 @@ class Learner:
             evidence.arrival > progress.arrival
             or progress.arrival - evidence.arrival > self.settings.forecast.idle_limit
         ):
-            self._paces.pass_time(max(evidence.arrival - progress.arrival, 0))
+            self._origin_rates.pass_time(max(evidence.arrival - progress.arrival, 0))
             progress.arrival = evidence.arrival
-        weights = self._paces.add(evidence.origins)
+        weights = self._origin_rates.add(evidence.origins)
         episodes = self.drift.add(stretches, scores, weights)
         self.news += episodes
         if self.settings.learning.enabled:
@@ -179,11 +172,11 @@ class Learner:
             if len(progress.new_origins) < MAX_PACES:
                 progress.new_origins = dict(Counter(progress.new_origins) + Counter(evidence.origins))
             if len(scores.rows):
-                self.tuner.add(scores, weighted(scores.rows["entity"], weights))
+                self.calibrator.add(scores, weighted(scores.rows["entity"], weights))
 
     def release(self, term: int = 0) -> Release:
-        tuning = self.tuner.tuning() if self.settings.learning.enabled else Tuning()
-        return Release(self.catalogue, self.models.get(self.catalogue.serving), tuning, term)
+        calibration = self.calibrator.calibration() if self.settings.learning.enabled else Calibration()
+        return Release(self.catalogue, self.models.get(self.catalogue.serving), calibration, term)
 
     def next_job(self) -> Job | None:
         """A training run, if one is due. Give its outcome to `finish` before asking for another."""

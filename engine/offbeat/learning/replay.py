@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from offbeat.arrays import Ints, Records, joined
-from offbeat.fairness import limit_of
+from offbeat.base.arrays import Ints, Records, joined
+from offbeat.base.fairness import limit_of
 from offbeat.history import LOGGED, SEGMENT_LOOKBACKS, settle
 from offbeat.settings import Settings
-from offbeat.variables import Variables, renumbered
+from offbeat.windows.variables import Variables, renumbered
 
 KEPT_SHARE = 0.8  # of the limit, after making room
 FLOOD_LEAD = 2.0
 
 
-class Replay:
+class ReplayStore:
     """Half is the newest readings. The other half is an even sample of everything older."""
 
     def __init__(self, settings: Settings, variables: Variables) -> None:

@@ -1,4 +1,4 @@
-"""The Learner's state and its releases, as bytes."""
+"""The Learner's state as bytes."""
 
 import logging
 from typing import Any
@@ -6,14 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from offbeat.arrays import Records
-from offbeat.forecaster import BASELINE
-from offbeat.learning.learner import Learner, Progress, Release
-from offbeat.learning.tuner import from_format_1
-from offbeat.learning.versions import Catalogue
-from offbeat.packing import Pieces, pack, pack_in_place, unpack
+from offbeat.base.archive import Pieces, pack_in_place, unpack
+from offbeat.base.arrays import Records
+from offbeat.forecasting.calibration import BASELINE
+from offbeat.learning.calibrator import from_format_1
+from offbeat.learning.learner import Learner, Progress
 from offbeat.settings import Settings
-from offbeat.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +29,8 @@ def dump_in_place(learner: Learner, offset: int, term: int) -> Pieces:
         "progress": msgspec.json.encode(learner.progress),
         "kinds": learner.variables.kind,
         "log": learner.replay.rows(),
-        "sums": learner.tuner.sums,
-        "records": learner.tuner.records.compress(learner.tuner.records["count"] > 0),
+        "sums": learner.calibrator.sums,
+        "records": learner.calibrator.records.compress(learner.calibrator.records["count"] > 0),
     }
     return pack_in_place("learner", header, arrays | {f"model_{name}": data for name, data in learner.models.items()})
 
@@ -46,9 +44,9 @@ def load(data: bytes, settings: Settings) -> Learner:
     learner = Learner(settings, msgspec.convert(progress, Progress, str_keys=True), header["variables"])
     learner.replay.add(arrays["log"])
     if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
-        learner.tuner.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
+        learner.calibrator.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
         if "records" in arrays:
-            learner.tuner.records[arrays["records"]["key"] % len(learner.tuner.records)] = arrays["records"]
+            learner.calibrator.records[arrays["records"]["key"] % len(learner.calibrator.records)] = arrays["records"]
     else:
         log.info("forecast.horizons or interval changed: blend weights, calibration and error monitors start again")
         for watch in learner.drift.watches.values():
@@ -56,7 +54,7 @@ def load(data: bytes, settings: Settings) -> Learner:
     for number in np.flatnonzero(arrays["kinds"] != learner.variables.kind[: len(header["variables"])]):
         name = header["variables"][number]
         log.info("variables.%s.kind changed: its blend weights, calibration and drift monitors start again", name)
-        learner.tuner.sums[number : number + 1] = 0
+        learner.calibrator.sums[number : number + 1] = 0
         learner.news += learner.drift.forget(name, learner.progress.time)
     learner.models = {name: arrays[f"model_{name}"].tobytes() for name in header["models"]}
     learner.drop_misfits()
@@ -70,21 +68,3 @@ def _progress_from_format_1(progress: dict[str, Any]) -> None:
             blocks["parts"] = {"0": sums} if sums[0] else {}
     if progress["catalogue"]["line"][-1] == BASELINE:  # a pin did not set a given model aside
         progress["catalogue"]["given"] = None
-
-
-def dump_release(release: Release, *, with_model: bool) -> bytes:
-    header = {"catalogue": msgspec.to_builtins(release.catalogue), "with_model": with_model, "term": release.term}
-    header |= {"variables": release.tuning.variables, "horizons": release.tuning.horizons}
-    return pack("release", header, {"table": release.tuning.table, "model": (with_model and release.model) or b""})
-
-
-def load_release(data: bytes, previous: Release | None) -> Release | None:
-    """A release without its model takes the previous one's. None if that is not the same model."""
-    header, arrays = unpack(data, "release")
-    catalogue = msgspec.convert(header["catalogue"], Catalogue)
-    tuning = Tuning(header["variables"], tuple(header["horizons"]), arrays["table"])
-    if header["with_model"]:
-        return Release(catalogue, arrays["model"].tobytes() or None, tuning, header["term"])
-    if previous and previous.catalogue.serving == catalogue.serving:
-        return Release(catalogue, previous.model, tuning, header["term"])
-    return None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from offbeat.forecaster import BASELINE
+from offbeat.forecasting.calibration import BASELINE
 
 Action = Literal["given", "promoted", "refused", "rolled back", "pinned", "unpinned", "dropped", "failed"]
 KEPT_EVENTS = 200

@@ -1,1 +1,4 @@
-"""The thin shell that connects Intake and Engines through Kafka, and serves HTTP."""
+"""`offbeat run`: the shell that joins Intake, Engines and the Learner through topics, and owns all waiting and I/O.
+
+`ingest` feeds the journal, `serving` runs Engines on it, and `learning` hosts the Learner. `run` starts them.
+"""

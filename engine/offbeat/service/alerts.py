@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from offbeat.engine import Engine
-from offbeat.episodes import Episode
+from offbeat.base.episodes import Episode
+from offbeat.engine.engine import Engine
 from offbeat.service.context import Context, wall_clock
 from offbeat_connectors.log.interface import Outgoing, Partition
 
@@ -19,7 +19,7 @@ def outgoing(context: Context, episodes: Iterable[Episode]) -> list[Outgoing]:
 
 
 def take_from(context: Context, engine: Engine) -> list[Outgoing]:
-    news = engine.alarms.take_news()
+    news = engine.alerts.take_news()
     context.metrics.count_news(news, wall_clock())
     return outgoing(context, news)
 

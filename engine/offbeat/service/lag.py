@@ -4,8 +4,8 @@ import asyncio
 import time
 
 from offbeat.service.context import Context, log
-from offbeat.service.engine_loop import EngineLoop
-from offbeat.service.intake_loop import IntakeLoop
+from offbeat.service.ingest.intake_loop import IntakeLoop
+from offbeat.service.serving.engine_loop import EngineLoop
 from offbeat_connectors.errors import Outage
 from offbeat_connectors.log.interface import Partition
 

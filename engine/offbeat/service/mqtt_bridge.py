@@ -11,9 +11,9 @@ from contextlib import AsyncExitStack
 from itertools import groupby
 
 from offbeat.service.context import Context, log, wall_clock
-from offbeat.service.journal_writer import Delivery, JournalWriter
-from offbeat.service.mqtt_output import MqttOutput
-from offbeat.service.sources import Sources, mqtt_access
+from offbeat.service.ingest.journal_writer import Delivery, JournalWriter
+from offbeat.service.ingest.sources import Sources, mqtt_access
+from offbeat.service.serving.mqtt_output import MqttOutput
 from offbeat.settings import MqttSettings
 from offbeat_connectors.mqtt.client import MqttClient
 from offbeat_connectors.mqtt.publisher import Publisher

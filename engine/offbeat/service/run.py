@@ -12,33 +12,34 @@ from functools import partial
 
 import polars as pl
 
-from offbeat.durations import SECOND
-from offbeat.engine import Engine
-from offbeat.errors import StateError
-from offbeat.forecaster import Forecaster
-from offbeat.intake import Intake
+from offbeat.base.durations import SECOND
+from offbeat.base.errors import StateError
+from offbeat.engine.engine import Engine
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.trained import TrainedModel
+from offbeat.intake.intake import Intake
 from offbeat.metrics import Metrics
 from offbeat.service import alerts, lag
 from offbeat.service.context import Context, log
-from offbeat.service.engine_loop import EngineLoop
-from offbeat.service.intake_loop import IntakeLoop
-from offbeat.service.journal_writer import JournalWriter
-from offbeat.service.learner_loop import LearnerLoop
+from offbeat.service.ingest.intake_loop import IntakeLoop
+from offbeat.service.ingest.journal_writer import JournalWriter
+from offbeat.service.ingest.posts import Posts
+from offbeat.service.ingest.sources import Sources, mqtt_access
+from offbeat.service.learning.active_model import ActiveModel
+from offbeat.service.learning.learner_loop import LearnerLoop
+from offbeat.service.learning.releases import ReleaseReader
 from offbeat.service.mqtt_bridge import MqttBridge
-from offbeat.service.owners import Owner
-from offbeat.service.posts import Posts
-from offbeat.service.releases import ReleaseReader, Served
-from offbeat.service.sources import Sources, mqtt_access
+from offbeat.service.serving.engine_loop import EngineLoop
+from offbeat.service.serving.owners import Owner
 from offbeat.service.storage import open_log
 from offbeat.service.topics import ensure_topics
 from offbeat.settings import KafkaSettings, Settings
-from offbeat.trained import TrainedModel
 from offbeat.web.backend import Backend, Status, Waiting
 from offbeat.web.server import serving
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.errors import Outage
 from offbeat_connectors.log.group import Member
-from offbeat_models.devices import choose_device, device_name
+from offbeat_models.runtime.devices import choose_device, device_name
 
 JOURNAL_RECORDS_PER_BATCH = 32
 EVIDENCE_RECORDS_PER_BATCH = 64
@@ -50,7 +51,7 @@ UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and i
 
 async def run(settings: Settings, model: TrainedModel | None) -> None:
     """Serves until SIGTERM or SIGINT. A stop that overruns `kafka.stop_timeout` ends the process, with status 1."""
-    served, stop, kafka = Served(settings, model), asyncio.Event(), settings.topics
+    active, stop, kafka = ActiveModel(settings, model), asyncio.Event(), settings.topics
     if settings.mqtt:
         mqtt_access(settings.mqtt).tls_context()  # so that a file that cannot be read stops start-up
     # On a thread, and with no clean-up: whatever is stuck could hold up either.
@@ -70,12 +71,12 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
     async with serving(backend) as address:
         log.info("page, metrics and API at %s", address)
         log.info("models run on %s", device_name(choose_device(settings.model.device)))
-        await asyncio.to_thread(_warm_up, settings, served.forecaster)
+        await asyncio.to_thread(_warm_up, settings, active.forecaster)
         gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
         gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
         while True:
             try:
-                await _work(backend, kafka, served, Owner.here(settings.http, address), stop)
+                await _work(backend, kafka, active, Owner.here(settings.http, address), stop)
                 break
             except Outage as error:  # all state is in Kafka, so starting again is the same as recovering from a crash
                 backend.status = lambda: Status(status=_waiting(settings))
@@ -119,7 +120,7 @@ def _abandon(stopped: threading.Event) -> None:
     os._exit(1)
 
 
-async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: Owner, stop: asyncio.Event) -> None:
+async def _work(backend: Backend, kafka: KafkaSettings, active: ActiveModel, owner: Owner, stop: asyncio.Event) -> None:
     settings, broker = backend.settings, asyncio.Event()
     async with AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(open_log(settings))
@@ -135,14 +136,14 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
         student = Member(evidence, [kafka.own("evidence")], EVIDENCE_RECORDS_PER_BATCH, EVIDENCE_DEADLINE_SECONDS)
         releases = ReleaseReader(cluster, kafka)
         if release := await releases.catch_up():
-            served.update(release)
-        await served.introduce(cluster, kafka, release)
+            active.update(release)
+        await active.introduce(cluster, kafka, release)
         journal_writer = JournalWriter(context)
         posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer)
-        engines = EngineLoop(context, keeper, served, owner, posts)
+        engines = EngineLoop(context, keeper, active, owner, posts)
         if bridge := settings.mqtt and MqttBridge(context, settings.mqtt, journal_writer, intake.leading):
             await bridge.output.note_ends()
-        learner = LearnerLoop(context, student, served, lambda: backend.status().status in ("joining", "restoring"))
+        learner = LearnerLoop(context, student, active, lambda: backend.status().status in ("joining", "restoring"))
         stack.callback(learner.close)
         stack.callback(engines.close)
 
@@ -157,15 +158,15 @@ async def _work(backend: Backend, kafka: KafkaSettings, served: Served, owner: O
         backend.submit, backend.peers, backend.catalogue = (
             posts.submit,
             partial(owner.peers, context),
-            lambda: served.catalogue,
+            lambda: active.catalogue,
         )
-        log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, served.forecaster.name)
+        log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, active.forecaster.name)
         try:
             async with asyncio.TaskGroup() as tasks:
                 helpers = [
                     tasks.create_task(lag.watch(context, intake, engines, broker)),
                     tasks.create_task(posts.run()),
-                    tasks.create_task(releases.follow(served.update)),
+                    tasks.create_task(releases.follow(active.update)),
                     tasks.create_task(alerts.follow(context, backend.book.add)),
                 ]
                 if bridge:
@@ -188,6 +189,6 @@ def _warm_up(settings: Settings, forecaster: Forecaster) -> None:
     readings = from_frame(pl.DataFrame({"entity": "e", "time": times, "variable": "v", "value": 0.0}), None)
     engine = Engine(settings, forecaster)
     intake = Intake(settings)
-    intake.glossary.check_units()
+    intake.normaliser.check_units()
     engine.apply([intake.route(readings, 0)[0]])
     engine.forecast(0)

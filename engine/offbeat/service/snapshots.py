@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from offbeat.errors import StateError
-from offbeat.packing import Pieces, unpack
+from offbeat.base.archive import Pieces, unpack
+from offbeat.base.errors import StateError
 from offbeat.service.context import Compute, Context
 from offbeat_connectors.log import chunks
 from offbeat_connectors.log.interface import Partition, Reader
@@ -71,7 +71,7 @@ class Snapshots:
         pause = 0 if urgent else min(PAUSE_SECONDS, ALL_PAUSES_SECONDS * chunks.CHUNK_BYTES / size)
         for part in await self._compute(chunks.split, *pieces):
             await asyncio.sleep(pause if positions else 0)
-            positions.append(await cluster.haul(self._home, part))
+            positions.append(await cluster.send_bulk(self._home, part))
         if self._position is not None:
             await cluster.trim(self._home, self._position)
             await cluster.trim(self._source, self.offset + 1)

@@ -1,11 +1,13 @@
 """The topics that the service uses, and the settings that it creates them with."""
 
-from offbeat.durations import DAY
-from offbeat.errors import StateError
-from offbeat.service.context import log
+import logging
+
+from offbeat.base.durations import DAY
+from offbeat.base.errors import StateError
 from offbeat.settings import Settings
 from offbeat_connectors.log.interface import Log, Topic
 
+log = logging.getLogger("offbeat")
 WEEK = {"retention.ms": str(7 * DAY // 1000)}
 SMALL = {"retention.bytes": str(2**28)}  # for the embedded journal, whose disk may be a memory card
 KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}

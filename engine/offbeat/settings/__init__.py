@@ -1,4 +1,7 @@
-"""Typed, frozen settings from TOML and the environment. Durations are held as microseconds."""
+"""Typed, frozen settings from TOML and the environment. Durations are held as microseconds.
+
+Each table has a class in a file of its own concern, and `presets` has the usual variables. It may use only `base`.
+"""
 
 import difflib
 import tomllib
@@ -10,8 +13,8 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from offbeat.durations import format_duration
-from offbeat.errors import UsageError
+from offbeat.base.durations import format_duration
+from offbeat.base.errors import UsageError
 from offbeat.settings.base import Table
 from offbeat.settings.engine import (
     AlertSettings,
@@ -128,7 +131,9 @@ class Settings(Table):
     def from_dict(cls, tables: dict[str, Any]) -> Self:
         """From tables shaped like the TOML file's. The environment is not read."""
         if tables.get("preset") in PRESETS and isinstance(own := tables.get("variables", {}), dict):
-            preset = tomllib.loads(files("offbeat").joinpath(f"presets/{tables['preset']}.toml").read_text("utf-8"))
+            preset = tomllib.loads(
+                files("offbeat.settings").joinpath(f"presets/{tables['preset']}.toml").read_text("utf-8")
+            )
             tables = tables | {"variables": under_preset(preset, own)}
         try:
             return cls.model_validate(tables)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
-from offbeat.durations import parse_duration
-from offbeat.errors import UsageError
+from offbeat.base.durations import parse_duration
+from offbeat.base.errors import UsageError
 
 
 def _topic_name(name: str) -> str:

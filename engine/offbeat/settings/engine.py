@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from offbeat.durations import HOUR, SECOND
+from offbeat.base.durations import HOUR, SECOND
 from offbeat.settings.base import Duration, PositiveDuration, Table
 
 

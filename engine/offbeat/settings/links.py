@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from offbeat.durations import SECOND
+from offbeat.base.durations import SECOND
 from offbeat.settings.base import MqttFilter, MqttTopic, PositiveDuration, Secret, Table, TopicName
 
 OWN_TOPICS = ("journal", "snapshots", "evidence", "learner-snapshots", "versions")

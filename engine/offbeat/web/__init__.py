@@ -1,1 +1,4 @@
-"""The HTTP port: metrics, health, the JSON API and the page."""
+"""The HTTP API and the page.
+
+It reaches Engines only through a Backend, which the service or the demo fills in.
+"""

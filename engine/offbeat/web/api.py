@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable
 from offbeat.web.guard import TOKEN_PARAMETERS, Guard, Screen
 from offbeat.web.page import horizon_from, page_routes
-from offbeat.web.pulse import Pulse
+from offbeat.web.rates import RecentRates
 
 log = logging.getLogger("offbeat")
 STATIC = Path(__file__).with_name("static")
@@ -75,11 +75,11 @@ class ReadingsReply(BaseModel):
 
 def create_app(backend: Backend) -> FastAPI:
     app = FastAPI(title="Offbeat", redoc_url=None)
-    settings, guard, app.state.pulse = backend.settings, Guard(backend.settings.http), Pulse(backend.metrics)
+    settings, guard, app.state.rates = backend.settings, Guard(backend.settings.http), RecentRates(backend.metrics)
     app.add_middleware(Screen, guard=guard)
     private = [Depends(guard.admit), Depends(_only_known_parameters)]
     app.mount("/static", StaticFiles(directory=STATIC))
-    app.include_router(page_routes(backend, app.state.pulse), dependencies=private)
+    app.include_router(page_routes(backend, app.state.rates), dependencies=private)
 
     def ready() -> None:
         if (status := backend.status().status) != "ready":

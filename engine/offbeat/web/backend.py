@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from offbeat.engine import Engine
-from offbeat.episodes import Episode
-from offbeat.intake import Receipt
+from offbeat.base.episodes import Episode
+from offbeat.engine.engine import Engine
+from offbeat.intake.intake import Receipt
 from offbeat.learning.versions import Catalogue
 from offbeat.metrics import Metrics
 from offbeat.settings import Settings
+from offbeat_errors import OffbeatError
 
 KEPT_OPEN, KEPT_DRIFTS = 20_000, 500
 Waiting = Literal["waiting for Kafka", "waiting for its disk"]
@@ -20,14 +21,14 @@ Waiting = Literal["waiting for Kafka", "waiting for its disk"]
 class Status(BaseModel):
     status: Literal["starting", "joining", "restoring", "ready", "stopping"] | Waiting
     partitions_left: int = Field(default=0, description="Journal partitions whose windows are not yet whole.")
-    batches_left: int = Field(default=0, description="Journal batches left to replay, in those already loaded.")
+    batches_left: int = Field(default=0, description="Journal batches left to apply, in those already loaded.")
 
 
-class Elsewhere(Exception):
+class Elsewhere(OffbeatError):
     """Another worker owns the entity. Its argument is that worker's base URL."""
 
 
-class Unavailable(Exception):
+class Unavailable(OffbeatError):
     """What was asked cannot be done just now. Its argument says why."""
 
 

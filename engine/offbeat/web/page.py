@@ -10,15 +10,15 @@ import httpx
 import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Request
 
-from offbeat.durations import SECOND, format_duration, parse_duration
-from offbeat.engine import Engine
-from offbeat.intake import ADVICE
-from offbeat.rules import unable_to_fire
-from offbeat.scoreboard import Tally, coverage, headline, relative_mae
+from offbeat.base.durations import SECOND, format_duration, parse_duration
+from offbeat.engine.engine import Engine
+from offbeat.intake.intake import ADVICE
+from offbeat.monitoring.rules import unable_to_fire
+from offbeat.monitoring.scoreboard import Tally, coverage, headline, relative_mae
 from offbeat.settings import Settings
 from offbeat.web import views
 from offbeat.web.backend import Backend, Elsewhere, Unavailable
-from offbeat.web.pulse import Pulse, combined
+from offbeat.web.rates import RecentRates, combined
 
 MAX_ALERTS, MAX_ROWS = 50, 2000
 MIN_SCORES = 20  # for a variable to count in the headline ratio
@@ -36,7 +36,7 @@ def horizon_from(text: str, settings: Settings) -> int:
     return horizon
 
 
-def page_routes(backend: Backend, pulse: Pulse) -> APIRouter:
+def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
     router, settings = APIRouter(prefix="/api", tags=["page"]), backend.settings
 
     async def gathered(request: Request, own: dict[str, Any]) -> tuple[list[dict[str, Any]], int]:
@@ -48,7 +48,7 @@ def page_routes(backend: Backend, pulse: Pulse) -> APIRouter:
     @router.get("/overview")
     async def overview(request: Request, local: Local = False) -> dict[str, Any]:
         """Throughput, latency, lag, errors, rejections and open alerts, over all workers."""
-        own = backend.metrics.summary() | {"pulse": list(pulse.samples)}
+        own = backend.metrics.summary() | {"pulse": list(rates.samples)}
         own |= await backend.visit_all(_alerts)
         if local:
             return own
@@ -127,7 +127,7 @@ def page_routes(backend: Backend, pulse: Pulse) -> APIRouter:
 
 
 def _alerts(engines: list[Engine], now: int) -> dict[str, Any]:
-    episodes = sorted((one for engine in engines for one in engine.alarms.episodes()), key=lambda one: -one.start)
+    episodes = sorted((one for engine in engines for one in engine.alerts.episodes()), key=lambda one: -one.start)
     read = sorted(set().union(*(engine.variables_read for engine in engines)))
     return {"open_alerts": len(episodes), "alerts": list(map(views.alert, episodes[:MAX_ALERTS])), "read": read}
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 
-from offbeat.errors import UsageError
+from offbeat.base.errors import UsageError
 from offbeat.web.api import create_app
 from offbeat.web.backend import Backend
 
@@ -37,12 +37,12 @@ async def serving(backend: Backend) -> AsyncIterator[str]:
     # No access log: its lines would hold entity ids.
     config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1, backlog=4096)
     server = _Server(config)
-    task, pulse = asyncio.create_task(server.serve([listener])), asyncio.create_task(app.state.pulse.run())
+    task, rates = asyncio.create_task(server.serve([listener])), asyncio.create_task(app.state.rates.run())
     try:
         host = socket.gethostname() if listener.getsockname()[0] in ("0.0.0.0", "::") else http.host
         yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     finally:
-        pulse.cancel()
+        rates.cancel()
         server.should_exit = True
         await task
 

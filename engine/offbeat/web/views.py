@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.arrays import NEVER, Floats, Ints
-from offbeat.counters import rises
-from offbeat.durations import SECOND, format_duration
-from offbeat.engine import Engine
-from offbeat.episodes import Episode
-from offbeat.variables import COUNTER, KINDS
+from offbeat.base.arrays import NEVER, Floats, Ints
+from offbeat.base.durations import SECOND, format_duration
+from offbeat.base.episodes import Episode
+from offbeat.engine.engine import Engine
+from offbeat.features.counters import rises
+from offbeat.windows.variables import COUNTER, KINDS
 
 CURVE_POINTS = 16
 MAX_DOTS = 1500  # per variable
@@ -36,7 +36,7 @@ class Roster:
 
     def __init__(self, engines: Sequence[Engine], now: int) -> None:
         self._parts = [(list(engine.entities.names), engine.entities.table.copy()) for engine in engines]
-        self._alerts = [episode for engine in engines for episode in engine.alarms.episodes()]
+        self._alerts = [episode for engine in engines for episode in engine.alerts.episodes()]
         self._now, self._patience = now, engines[0].settings.forecast.longest if engines else 0
 
     def first(self, search: str, count: int, faults: Iterable[Episode]) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
         return None
     slots, origin = np.array([engine.entities.slots[name]]), int(found.origins[0])
     cells, series, pending = engine.windows(slots).cells, found.series, engine.scorer.pending.of(slots)[0]
-    earlier = [engine.recall.of(int(engine.entities.table["key"][slots[0]])), pending]
+    earlier = [engine.recent.of(int(engine.entities.table["key"][slots[0]])), pending]
     shown, doubted = [], {place: value for place, _, value in series.newest_doubted().tolist()}
     for place in np.sort(np.argsort(-series.features["count"], kind="stable")[:MAX_VARIABLES]).tolist():
         number, span = int(series.variable[place]), slice(place * len(leads), (place + 1) * len(leads))
@@ -98,7 +98,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
                 "forecast": _curve(origin + np.array(leads), *answers),
                 "earlier": past,
                 "thresholds": [
-                    rule.threshold for rule in engine.alarms.rules.values() if rule.variable == variables.names[number]
+                    rule.threshold for rule in engine.alerts.rules.values() if rule.variable == variables.names[number]
                 ],
             }
         )
@@ -115,7 +115,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
         "interval": forecast.interval,
         "variables": sorted(shown, key=lambda one: (not one["thresholds"], one["name"].casefold())),
         "omitted": len(series.variable) - len(shown),
-        "alerts": list(map(alert, engine.alarms.episodes(name))),
+        "alerts": list(map(alert, engine.alerts.episodes(name))),
     }
 
 

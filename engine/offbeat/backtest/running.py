@@ -1,0 +1,106 @@
+"""Runs readings through the engine in time order, with event time standing in for the wall clock."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+import polars as pl
+
+from offbeat.backtest.recorder import BacktestRecorder
+from offbeat.base.arrays import NEVER
+from offbeat.monitoring.scoring import stride
+from offbeat.pipeline import Pipeline
+from offbeat.windows.ticks import tick_period
+from offbeat_connectors.files.spool import Spool
+from offbeat_connectors.readings import READINGS
+
+OnProgress = Callable[[int, int], None]
+
+
+def _period(column: str, length: int) -> pl.Expr:
+    """The end of the period, open at its start, that holds each time."""
+    return -(-pl.col(column).dt.epoch("us") // length) * length
+
+
+def run_backtest(
+    pipeline: Pipeline,
+    readings: pl.DataFrame | Spool,
+    queries: pl.DataFrame | None = None,
+    on_progress: OnProgress = lambda done, total: None,
+    recorder: BacktestRecorder | None = None,
+) -> Iterator[pl.DataFrame]:
+    """From checked readings, gives the answers to `queries`, or else one forecast per changed entity and period.
+
+    It goes a period at a time. Within one, entities advance in rounds, each up to its own next origin:
+    entities do not affect each other, so any number of distinct origins costs few micro-batches. What is learned
+    takes effect only between periods, so no forecast has learned from anything after its origin.
+    """
+    forecast, done, now = pipeline.settings.forecast, 0, None
+    length = stride(forecast) if queries is None else min(tick_period(pipeline.settings), forecast.longest)
+    blocks = (
+        readings.in_time_order(length) if isinstance(readings, Spool) else [readings.sort("time", maintain_order=True)]
+    )
+    for period, rows, asked in _turns(blocks, queries, length):
+        if period != now:
+            pipeline.learn()
+        applied = pipeline.apply(rows, now := period)
+        if queries is None or pipeline.settings.alerts:
+            for forecasts in pipeline.forecasts(now, throttle=False):
+                if recorder:
+                    recorder.note_forecasts(forecasts)
+                if queries is None:
+                    yield forecasts.table()
+        if asked is not None:
+            names = pl.Series(list(map(pipeline.intake.normaliser.variable, asked["variable"])), dtype=pl.String)
+            yield pipeline.engine.answer(asked.with_columns(variable=names)).with_columns(asked["variable"])
+        done += len(rows)
+        on_progress(done, len(readings))
+        if recorder:
+            recorder.note(pipeline.engine, applied, now, done / max(len(readings), 1))
+
+
+def _turns(
+    blocks: Iterable[pl.DataFrame], queries: pl.DataFrame | None, length: int
+) -> Iterator[tuple[int, pl.DataFrame, pl.DataFrame | None]]:
+    """The end of a period, some of its readings, and the queries to answer after them."""
+    left = None if queries is None else queries.with_columns(period=_period("origin", length))
+    for block in chain(blocks, [READINGS.to_frame()]):
+        readings, asked, own = block.with_columns(period=_period("time", length), round=0), {}, None
+        if left is not None:
+            due = pl.col("period") <= (readings["period"].max() if len(readings) else -NEVER)
+            (readings, own), left = _in_rounds(readings.drop("round"), left.filter(due)), left.filter(~due)
+            asked = _steps(own)
+        fed = _steps(readings)
+        for step in sorted(fed.keys() | asked.keys()):
+            yield (
+                step[0],
+                readings[fed.get(step, slice(0))],
+                own[asked[step]] if own is not None and step in asked else None,
+            )
+
+
+def _in_rounds(readings: pl.DataFrame, queries: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Round r has each entity's readings up to its origin number r in the period, then that origin's queries."""
+    queries = queries.with_columns(round=pl.col("origin").rank("dense").over("entity", "period").cast(pl.Int64) - 1)
+    origins = queries.select("entity", "period", "origin", round=pl.col("round") + 1).unique().sort("origin")
+    readings = (
+        readings.with_row_index("place")
+        .join_asof(
+            origins,
+            left_on="time",
+            right_on="origin",
+            by=["entity", "period"],
+            allow_exact_matches=False,
+            check_sortedness=False,
+        )
+        .with_columns(pl.col("round").fill_null(0))
+    )
+    return readings.sort("period", "round", "place"), queries.sort("period", "round", maintain_order=True)
+
+
+def _steps(ordered: pl.DataFrame) -> dict[tuple[int, int], slice]:
+    runs = ordered.group_by("period", "round", maintain_order=True).len()
+    ends = np.cumsum(runs["len"].to_numpy()).tolist()
+    return {
+        (period, turn): slice(end - size, end) for (period, turn, size), end in zip(runs.iter_rows(), ends, strict=True)
+    }

@@ -1,0 +1,333 @@
+"""One journal partition's windows, forecasts and scores. No I/O and no clock.
+
+The windows are a pure function of the batches applied, however they are grouped into calls. Only `forecast` takes the
+wall time. It changes which entities are still owed a forecast, which alerts are open, and which forecasts are scored.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+import polars as pl
+
+from offbeat.base.arrays import NEVER, Ints, Records, joined, owners
+from offbeat.base.durations import DAY
+from offbeat.engine.agenda import PASS_CELLS, PASS_WINDOWS, Agenda
+from offbeat.engine.issuing import forecasts_of, issue
+from offbeat.engine.repeats import Repeats
+from offbeat.features.series import Queries
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.forecasts import FORECAST_TABLE, NUMBERS, Forecasts
+from offbeat.intake.journal import ENTRIES, JournalBatch
+from offbeat.intake.reconcile import Reconciler
+from offbeat.monitoring.alerts import AlertTracker
+from offbeat.monitoring.evidence import Evidence, EvidenceCollector
+from offbeat.monitoring.recent import RecentForecasts
+from offbeat.monitoring.scoring import Scorer, Scores
+from offbeat.monitoring.sensors import MIN_READINGS, WHOLE_ENTITY
+from offbeat.settings import Settings
+from offbeat.windows.clock_rules import ESTABLISHED
+from offbeat.windows.clocks import ROW, Clocks, Verdict
+from offbeat.windows.entities import Entities
+from offbeat.windows.grid import Grid, Windows
+from offbeat.windows.store import CHANGE, WindowStore
+from offbeat.windows.ticks import Ticker, tick_period
+from offbeat.windows.variables import Variables, number_names
+from offbeat_connectors.readings import CLOSE, SET
+
+POSTPONED_ROWS = 256  # judged at a time, since each retraction at an entity's clock has the rest judged again
+REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
+_NONE_REJECTED = REJECTED.to_frame()
+
+
+@dataclass
+class Applied:
+    """What some batches did. A held reading is in none of these until it is decided."""
+
+    accepted: int = 0
+    repeated: int = 0  # rows that Intake journalled twice
+    archived: int = 0  # of those accepted: too old for their window, and for training alone
+    doubted: int = 0
+    thinned: int = 0
+    resets: int = 0
+    evicted: int = 0
+    rejected: pl.DataFrame = field(default_factory=lambda: _NONE_REJECTED)
+    scores: list[Scores] = field(default_factory=list)
+    evidence: Evidence | None = None
+
+
+class Engine:
+    def __init__(self, settings: Settings, forecaster: Forecaster | None = None, variables: Sequence[str] = ()) -> None:
+        self.settings = settings
+        self._forecaster = forecaster or Forecaster(settings)
+        self.variables = Variables(settings.variables, settings.limits.variables, variables)
+        self.entities = Entities(settings.limits.entities)
+        self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
+        self.store = WindowStore(settings.forecast.lookback, self.variables, settings.limits.entity_readings)
+        self.agenda = Agenda(self.entities, self.store, settings.forecast.min_interval)
+        self.scorer = Scorer(settings.forecast, self.entities, self.variables)
+        self.collector = EvidenceCollector(settings, self.entities, self.variables)
+        self.alerts, self.recent = AlertTracker(settings, self.entities, self.variables), RecentForecasts()
+        self.offset = -1  # of the last batch applied
+        self.began = NEVER  # arrival time of the first batch
+        self.ticker = Ticker(tick_period(settings))
+        self.accepted = 0  # ever, from this journal partition
+        self.doubted = self._doubted_told = 0  # readings, since this Engine was made
+        self.repeats = Repeats()
+        self.reconciler = Reconciler(settings.limits.entities, settings.limits.variables)
+        self.variables_read: set[str] = set()  # of which a reading has come; kept only for the sake of alert rules
+        self._untold: int | None = None  # the first offset whose evidence is still to be given
+        self._unscored: list[tuple[Records, Windows, list[bytes]]] = []  # paused changes, and what stood then
+        self._scores: list[Scores] = []
+
+    @property
+    def forecaster(self) -> Forecaster:
+        return self._forecaster
+
+    @forecaster.setter
+    def forecaster(self, forecaster: Forecaster) -> None:
+        if forecaster.name != self._forecaster.name:
+            self.judge_again()
+        self._forecaster = forecaster
+
+    def judge_again(self) -> None:
+        """Has `forecast` judge the alert rules of every entity, changed or not."""
+        if self.alerts.rules:
+            self.agenda.unjudged = self.entities.used()
+
+    def apply(self, batches: Sequence[JournalBatch], *, collect: bool = True) -> Applied:
+        """Without `collect`, scores and evidence wait for a later call, since they cost less in bulk."""
+        applied, first = Applied(), 0
+        if self._untold is None:
+            self._untold = self.offset + 1
+        if batches and self.began == NEVER:
+            self.began = batches[0].arrival
+        for index, batch in enumerate(batches):
+            if self.ticker.ticks(batch.arrival):
+                self._take(batches[first:index], applied)
+                self._tick(batch.arrival, applied)
+                first = index
+            self.offset = self.offset + 1 if batch.offset is None else batch.offset
+        self._take(batches[first:], applied)
+        self.agenda.drop_closed()
+        self.accepted += applied.accepted
+        if collect:
+            self._score()
+            applied.doubted, self._doubted_told = self.doubted - self._doubted_told, self.doubted
+            applied.scores, self._scores = self._scores, []
+            applied.evidence = self.collector.collect(self.began, self._untold, self.offset, self.ticker.last)
+            self._untold = None
+        return applied
+
+    def next_due(self, now: int) -> int | None:
+        """The wall time at which `forecast` next has something to do."""
+        return self.agenda.next_due(now)
+
+    def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
+        """Forecasts for changed entities, longest waiting first. Call it until it gives None."""
+        while (forecasts := issue([self], now, throttle=throttle)) is None and len(self.agenda.unjudged):
+            pass
+        return forecasts
+
+    def note_read(self, numbers: Ints) -> None:
+        self.variables_read.update(self.variables.names[number] for number in np.flatnonzero(np.bincount(numbers)))
+
+    def recount_alerts(self, slots: Ints, *, opening: bool = True) -> None:
+        for part in self.agenda.passes(slots):
+            self.alerts.recount(slots[part], self.windows(slots[part]), opening=opening)
+
+    def peek(self, entity: str, horizons: Sequence[int], now: int) -> Forecasts | None:
+        """One entity's forecast at any horizons, with no effect on what is published. None if it is unknown."""
+        if not self.entities.has_window(entity):
+            return None
+        return forecasts_of([(self, np.array([self.entities.slots[entity]]))], tuple(horizons), now)
+
+    def answer(self, queries: pl.DataFrame) -> pl.DataFrame:
+        """Adds value, lower and upper to (entity, origin, variable, time). No origin may precede its entity's clock."""
+        asked = queries.select("entity", "origin").unique(maintain_order=True).with_row_index("window")
+        window = queries.join(asked, ["entity", "origin"], maintain_order="left")["window"].to_numpy().astype(np.int64)
+        slots, origins = number_names(asked["entity"], self.entities.slots), asked["origin"].dt.epoch("us").to_numpy()
+        if (origins[slots >= 0] < self.entities.table["clock"][slots[slots >= 0]]).any():
+            raise ValueError("a query's origin is before its entity's newest reading, which it must not see")
+        slots[slots < 0] = len(self.entities.names)  # an unused slot, whose window is empty
+        # The model may know variables that this engine has not met. Numbering them in a copy leaves the state alone.
+        variables = self.variables.renamed([*self.variables.names, *queries["variable"].unique(maintain_order=True)])
+        everything = Queries(window, variables.find(queries["variable"]), queries["time"].dt.epoch("us").to_numpy())
+        columns = {name: np.empty(len(queries)) for name in NUMBERS}
+        for part in self.agenda.passes(slots):
+            inside = (part.start <= window) & (window < part.stop)
+            chosen = everything.keep(inside)
+            series = self.forecaster.describe(self.store.cut(slots[part], origins[part]), variables)
+            answers = self.forecaster.answer(series, Queries(chosen.window - part.start, chosen.variable, chosen.time))
+            for name, column in columns.items():
+                column[inside] = getattr(answers, name)
+        return queries.with_columns(**columns).fill_nan(None).select(FORECAST_TABLE.names())
+
+    def grid(self, entity: str) -> Grid:
+        """The entity's window, densely. Its columns are `variables.names`."""
+        return self.windows(np.array([self.entities.slots[entity]])).grid(0, len(self.variables))
+
+    def windows(self, slots: Ints) -> Windows:
+        return self.store.cut(slots, self.entities.table["clock"][slots])
+
+    def _take(self, batches: Sequence[JournalBatch], applied: Applied) -> None:
+        lengths = np.array([len(batch.rows) for batch in batches], np.int64)
+        if not lengths.sum():
+            return
+        noted = any(batch.rows.width > len(ENTRIES) for batch in batches)
+        frame = pl.concat([batch.rows for batch in batches], how="diagonal" if noted else "vertical", rechunk=True)
+        rows = np.empty(len(frame), ROW)
+        rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
+        record = frame["record"]
+        rows["record"] = (record.fill_null(-1) if record.has_nulls() else record).to_numpy()
+        rows["source"], fresh = self.repeats.first_sightings(frame["source"], rows["record"].copy())
+        if not fresh.all():
+            applied.repeated += int((~fresh).sum())
+            frame, rows = frame.filter(fresh), rows[fresh]
+        if noted or self.reconciler:
+            frame, refused = self.reconciler.reconcile(frame.with_row_index("place"))
+            frame, rows = frame.select(ENTRIES.names()), rows.take(frame["place"].to_numpy())
+            if len(refused):
+                applied.rejected = pl.concat([applied.rejected, refused.select(REJECTED.names())])
+        rows["slot"], rows["variable"] = self.entities.admit(frame["entity"]), self.variables.admit(frame["variable"])
+        rows["time"], rows["action"] = frame["time"].to_physical().to_numpy(), frame["action"].to_numpy()
+        rows["value"] = frame["value"].to_numpy()
+        crowded = (rows["slot"] < 0) | ((rows["variable"] < 0) & (rows["action"] != CLOSE))
+        if crowded.any():
+            reason = pl.Series("reason", np.where(rows["slot"][crowded] < 0, "too_many_entities", "too_many_variables"))
+            applied.rejected = pl.concat([applied.rejected, frame.filter(crowded).with_columns(reason)])
+            rows = rows[~crowded]
+        postponed = self._enact(self.clocks.judge(rows), applied)
+        for start in range(0, len(postponed), POSTPONED_ROWS):
+            rows = postponed[start : start + POSTPONED_ROWS]
+            while len(rows):
+                rows = self._enact(self.clocks.judge(rows), applied)
+
+    def _tick(self, arrival: int, applied: Applied) -> None:
+        self._score()
+        used, table = self.entities.used(), self.entities.table
+        table["idle"][used] += 1
+        # The first tick may come just after a reading, so it does not count. An owed forecast does not delay expiry,
+        # since whether one is owed is not in the journal.
+        silence = table["idle"][used] - 1
+        expiring = silence * self.ticker.period >= self.settings.forecast.idle_limit
+        if self.entities.full:  # those barely seen make way, once they have been silent for a tick
+            barely_seen = (table["support"][used] < ESTABLISHED) & (table["closed"][used] == NEVER)
+            evicted = barely_seen & (silence > 0) & ~expiring
+            applied.evicted += int(evicted.sum())
+            expiring |= evicted
+        if len(expired := used[expiring]):
+            self._enact(self.clocks.forget(expired), applied)
+            self._score()
+            self.store.clear(expired)
+            self.entities.release(expired)
+        self.reconciler.keep(self.entities.slots)
+        # A repeat follows its original within a restart. A day outlasts that, however short the look-back.
+        limit = max(self.settings.forecast.idle_limit, DAY) + 2 * self.ticker.period
+        if (numbers := self.repeats.age(self.ticker.period, limit)) is not None:
+            self.clocks.renumber_sources(numbers)
+        if 2 * len(self.variables) > self.settings.limits.variables:
+            self._forget_unused_variables()
+        quiet = np.flatnonzero((table["idle"] > 1) & (table["support"] >= MIN_READINGS))
+        quiet = quiet[[WHOLE_ENTITY not in self.collector.sensors.open.get(slot, ()) for slot in quiet.tolist()]]
+        for part in self.agenda.passes(quiet):
+            self.collector.sensors.inspect_quiet(quiet[part], self.windows(quiet[part]), arrival)
+
+    def _forget_unused_variables(self) -> None:
+        used = np.union1d(self.store.variables_in_use(), self.clocks.variables_in_use()).astype(np.int64)
+        self.collector.sensors.end_all_but(used)
+        numbers = self.variables.keep(used)
+        for part in (self.store, self.clocks, self.scorer, self.collector):
+            part.renumber(numbers)
+        self.recent = RecentForecasts()
+        self.variables_read &= {*self.variables.names, *(rule.variable for rule in self.alerts.rules.values())}
+
+    def _enact(self, verdict: Verdict, applied: Applied) -> Records:
+        """Returns the rows that are still to be judged."""
+        applied.accepted += verdict.accepted
+        applied.resets += verdict.resets
+        if verdict.rejected:
+            rows, reasons = zip(*verdict.rejected, strict=True)
+            self._reject(np.array(list(rows), ROW), reasons, applied)
+        self.collector.see_changes(changes := verdict.changes)
+        if (past := changes["past"]).any():
+            applied.archived += int((past & (changes["action"] == SET)).sum())
+            changes = changes.compress(~past)
+        self._write(changes, applied)
+        self._owe_for_statics(changes.compress(changes["time"] <= changes["clock"] - self.settings.forecast.lookback))
+        for slot in verdict.shaken:
+            if self.clocks.rewind(slot, self.store.newest(slot)):
+                self.scorer.withdraw(np.array([slot]))
+        if self.alerts.rules:
+            self.note_read(changes["variable"][changes["action"] == SET])
+            self.recount_alerts(self.alerts.see(changes))
+        return verdict.postponed
+
+    def _owe_for_statics(self, old: Records) -> None:
+        """Of changes dated before the look-back, those that the window has taken are owed a forecast."""
+        table = self.entities.table
+        for slot in np.unique(old["slot"]).tolist() if len(old) else ():
+            sent = set(old.compress(old["slot"] == slot)[["time", "variable"]].tolist())
+            taken = not sent.isdisjoint(self.windows(np.array([slot])).cells[["time", "variable"]].tolist())
+            if taken and table["waiting"][slot] == NEVER:
+                table["waiting"][slot] = self.ticker.last
+
+    def _write(self, everything: Records, applied: Applied) -> None:
+        for pausing, changes in _rounds(everything, self.scorer.pauses(everything)):
+            slots = pausing["slot"].astype(np.int64)
+            for part in self.agenda.passes(slots):
+                stood = self.store.cut(slots[part], pausing["before"][part]), self.scorer.withdraw(slots[part])
+                self._unscored.append((pausing[part], *stood))
+                waiting = [windows for _, windows, _ in self._unscored]
+                if (
+                    sum(len(windows.cells) for windows in waiting) >= PASS_CELLS
+                    or sum(map(len, waiting)) >= PASS_WINDOWS
+                ):
+                    self._score()
+            thinned, refused = self.store.write(changes)
+            applied.thinned += thinned
+            if len(refused):
+                applied.accepted -= len(refused)
+                self._reject(refused, ["too_many_readings"] * len(refused), applied)
+
+    def _score(self) -> None:
+        if self._unscored:
+            (paused, windows, published), self._unscored = zip(*self._unscored, strict=True), []
+            changes, series = joined(paused, CHANGE), self.forecaster.describe(Windows.concat(windows), self.variables)
+            scores, settling = self.scorer.observe(changes, series, list(chain(*published)), self.forecaster)
+            self.doubted += series.count_doubted(changes["slot"].astype(np.int64), self.entities.table["doubted"])
+            self._scores.append(scores)
+            keys = self.entities.table["key"][changes["slot"]]
+            self.recent.add(keys[settling], scores.rows)
+            self.recent.forget(keys[changes["action"] == CLOSE])
+            self.collector.see_strides(changes, series, scores, settling, self.ticker.last)
+
+    def _reject(self, rows: Records, reasons: Sequence[str], applied: Applied) -> None:
+        """`rows` are ROW or CHANGE records."""
+        sources = [*self.repeats.next_record, None]
+        described = pl.DataFrame(
+            {
+                "entity": [self.entities.names[slot] for slot in rows["slot"].tolist()],
+                "variable": [self.variables.names[variable] for variable in rows["variable"].tolist()],
+                "source": [sources[source] for source in rows["source"].tolist()],
+                "reason": reasons,
+                **{name: rows[name].copy() for name in ("time", "value", "action", "record")},
+            }
+        ).with_columns(value=pl.when(pl.col("action") == SET).then("value"))
+        applied.rejected = pl.concat([applied.rejected, described.select(REJECTED.names()).cast(REJECTED)])
+
+
+def _rounds(changes: Records, pauses: Records) -> Iterator[tuple[Records, Records]]:
+    """Splits changes so that each entity pauses at most once per round, at its start. Gives (pausing, all)."""
+    if not pauses.any():
+        yield changes[:0], changes
+        return
+    order = np.argsort(changes["slot"], kind="stable")
+    changes, pauses = changes.take(order), pauses[order]
+    passed = pauses.cumsum()
+    opens_entity = np.diff(changes["slot"], prepend=-1) != 0
+    number = passed - np.maximum.accumulate(np.where(opens_entity, passed - pauses, 0))
+    order = np.argsort(number, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(number[order])) + 1):
+        yield changes.take(rows[pauses[rows]]), changes.take(rows)

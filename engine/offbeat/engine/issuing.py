@@ -1,0 +1,119 @@
+"""Forecasts for the entities of several Engines in one pass, since under light load a pass's cost is mostly fixed."""
+
+from collections.abc import Sequence
+from copy import copy
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from offbeat.base.arrays import Ints, joined, offsets
+from offbeat.engine.agenda import Agenda
+from offbeat.features.series import Queries
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.forecasts import Assessment, Forecasts
+from offbeat.forecasting.novelty import stale
+from offbeat.monitoring.alerts import AlertTracker
+from offbeat.monitoring.chances import chances, questions
+from offbeat.monitoring.scoring import Scorer
+from offbeat.settings import Settings
+from offbeat.windows.entities import ENTITY, Entities
+from offbeat.windows.grid import Windows
+from offbeat.windows.variables import Variables
+
+
+class Issuer(Protocol):
+    """The parts of an Engine that forecasting uses."""
+
+    settings: Settings
+    entities: Entities
+    variables: Variables
+    agenda: Agenda
+    scorer: Scorer
+    alerts: AlertTracker
+    offset: int
+    doubted: int
+
+    @property
+    def forecaster(self) -> Forecaster: ...
+    def windows(self, slots: Ints) -> Windows: ...
+
+
+def issue(engines: Sequence[Issuer], now: int, *, throttle: bool = True) -> Forecasts | None:
+    """For changed entities, each Engine's longest waiting first. They must share their settings and forecaster."""
+    # Their forecasts are not published again, but a new model may see a danger that the last did not.
+    if unjudged := [(engine, slots) for engine in engines if len(slots := engine.agenda.take_unjudged(len(engines)))]:
+        forecasts_of(unjudged, (), now, alerting=True)
+    due = [
+        (engine, slots)
+        for engine in engines
+        if len(slots := engine.agenda.take_due(now, len(engines), throttle=throttle))
+    ]
+    if not due:
+        return None
+    forecasts = forecasts_of(due, engines[0].settings.forecast.horizons, now, alerting=True)
+    first = 0
+    for engine, slots in due:
+        engine.entities.mark_issued(slots, now)
+        engine.scorer.note_published(slots, first, forecasts.origins, forecasts.series, forecasts.answers)
+        engine.doubted += forecasts.series.count_doubted(slots, engine.entities.table["doubted"], first)
+        first += len(slots)
+    return forecasts
+
+
+def forecasts_of(
+    chosen: Sequence[tuple[Issuer, Ints]], horizons: tuple[int, ...], now: int, *, alerting: bool = False
+) -> Forecasts:
+    first, (windows, variables) = chosen[0][0], _gathered(chosen)
+    names = [engine.entities.names[slot] for engine, slots in chosen for slot in slots.tolist()]
+    series, rules = first.forecaster.describe(windows, variables), first.alerts.rules if alerting else {}
+    queries, assessments = series.at_horizons(windows.origin, horizons), []
+    asked = [questions(rule, series, windows.origin) for rule in rules.values()]
+    answers = first.forecaster.answer(series, Queries.concat([queries, *asked]) if asked else queries)
+    counts, done = [len(slots) for _, slots in chosen], len(queries.time)
+    for (name, rule), own in zip(rules.items(), asked, strict=True):
+        window, probability = chances(rule, own, answers.quantiles[done : (done := done + len(own.time))])
+        everywhere, edges = np.zeros(len(names)), offsets(np.array(counts)).tolist()
+        everywhere[window] = probability  # so an alert ends when its variable leaves the window
+        judged = [
+            engine.alerts.judge(name, slots, windows.origin[begin:end], everywhere[begin:end])
+            for (engine, slots), begin, end in zip(chosen, edges, edges[1:], strict=False)
+        ]
+        raised, last = (np.concatenate(parts)[window] for parts in zip(*judged, strict=True))
+        assessments.append(Assessment(name, window, last, raised))
+    table = joined([engine.entities.table.take(slots) for engine, slots in chosen], ENTITY)
+    # A station that uploads in batches is not silent between them.
+    unheard = (now - table["arrived"] - 2 * table["lull"]).clip(0)
+    silence = (windows.origin + unheard)[series.window] - series.time[series.start[1:] - 1]
+    homes = (engine for engine, slots in chosen for _ in slots) if first.alerts.rules else ()
+    return Forecasts(
+        entities=names,
+        origins=windows.origin,
+        horizons=horizons,
+        series=series,
+        answers=answers.first(len(queries.time)),
+        model=first.forecaster.name,
+        offsets=np.repeat([engine.offset for engine, _ in chosen], counts),
+        issued_at=now,
+        waiting_since=table["waiting"],
+        heard_at=table["arrived"],
+        stale=stale(series, silence, first.settings.forecast.longest),
+        alerts={name: told for name, home in zip(names, homes, strict=False) if (told := home.alerts.episodes(name))},
+        assessments=assessments,
+    )
+
+
+def _gathered(chosen: Sequence[tuple[Issuer, Ints]]) -> tuple[Windows, Variables]:
+    """Each Engine numbers variables in its own way."""
+    parts = [engine.windows(slots) for engine, slots in chosen]
+    if len(parts) == 1:
+        return parts[0], copy(chosen[0][0].variables)
+    names = tuple(dict.fromkeys(name for engine, _ in chosen for name in engine.variables.names))
+    variables = _numbered(chosen[0][0].variables, names)
+    for (engine, _), part in zip(chosen, parts, strict=True):
+        if engine.variables.names != variables.names[: len(engine.variables)]:
+            part.cells["variable"] = variables.find(engine.variables.names).take(part.cells["variable"])
+    return Windows.concat(parts), variables
+
+
+_numbered = lru_cache(16)(Variables.renamed)

@@ -1,0 +1,75 @@
+"""Forecasts that need no training: the fallback for any variable, and the rivals in the blend."""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from offbeat.base.arrays import Flags, Floats, Ints, Record, Records
+from offbeat.base.durations import HOUR
+from offbeat.windows.variables import Variables
+from offbeat_models import QUANTILES
+from offbeat_models.runtime.compiled import compiled
+
+NORMAL_SCORES = np.array([NormalDist().inv_cdf(level) for level in QUANTILES])
+# Before a series has moved, it is guessed to move by this share of its size in an hour. Zero may be no special value,
+# as in °C, so a small size is raised to LEAST_SIZE: but no more than MOST_RAISED times, or to a tenth of its range.
+GUESSED_SHARE, LEAST_SIZE, MOST_RAISED = 0.15, 15.0, 50.0
+GUESSED_READINGS = 8  # after which the guess counts for nothing
+
+
+def baselines(
+    features: Records, found: Ints, variables: Variables, variable: Ints, lead: Ints, timescale: int
+) -> tuple[Floats, Floats]:
+    """Quantiles (queries, levels) and three rival point forecasts (queries, 3). NaN where no series was `found`.
+
+    The quantiles are the last value with a normal spread that grows like a random walk's, up to twice the window's
+    own once the window is long enough to tell; the rivals are the last value, a decayed mean and the median. An amount
+    is instead none or an exponential draw, as often as in the window; its first rival is none, and its decayed mean
+    fades with age.
+    """
+    least = np.where(variables.turn > 0, variables.turn, np.minimum((variables.high - variables.low) / 10, LEAST_SIZE))
+    return _baselines(features, found, variables.is_amount(variable), least[variable], lead, timescale)
+
+
+@compiled
+def _deviation(own: Record, least_size: float, ahead: float) -> float:
+    """`ahead` is the time from the series' last reading."""
+    count, extent = own["count"], max(own["extent"], 1.0)
+    move, steps = 1.25 * own["roughness"], max(ahead * (count - 1) / extent, 1.0)
+    # Moves that build on each other, as in a daily cycle, spread faster than a random walk's.
+    building = np.log(max(2 * own["spread"] / move, 1.0)) / np.log(max(count / 3, 3.0)) if move else 0.5
+    walked = move * steps ** min(max(building, 0.5), 0.85)
+    # A short window has shown only a part of what the variable does, and a few readings understate even that.
+    seen = min(walked, 2 * own["spread"] * np.sqrt(max(2 * ahead / extent, 1.0))) * (1 + 2 / count)
+    evidence = count if own["roughness"] else min(count, count ** (1 / 3) + 4 * own["extent"] / max(ahead, 1.0))
+    if evidence >= GUESSED_READINGS:
+        return float(seen)
+    size = abs(own["last"])
+    size = max(size, min(least_size, MOST_RAISED * size)) or least_size
+    guess = GUESSED_SHARE * size * max(ahead / HOUR, 0.01) ** 0.25 / evidence**2
+    return float(seen + (min(guess, 2 * seen) if seen else guess))
+
+
+@compiled
+def _baselines(
+    features: Records, found: Ints, amount: Flags, least_size: Floats, lead: Ints, timescale: int
+) -> tuple[Floats, Floats]:
+    quantiles, rivals = np.full((len(found), len(QUANTILES)), np.nan), np.full((len(found), 3), np.nan)
+    for q in range(len(found)):
+        if found[q] < 0:
+            continue
+        own = features[found[q]]
+        last, count = own.last, own.count
+        rivals[q, 0], rivals[q, 1], rivals[q, 2] = last, last + own.decayed_medium, last + own.median
+        if amount[q]:
+            chance, size = own.positive / (count + 1), (last + own.mean) * count / max(own.positive, 1.0)
+            for k in range(len(QUANTILES)):
+                quantiles[q, k] = size * np.log(max(chance / (1 - QUANTILES[k]), 1.0))
+            rivals[q, 0] = 0
+            rivals[q, 1] *= np.exp(-own.age / timescale) * (count - 1) / count
+            rivals[q, 2] *= count > 2
+        else:
+            deviation = _deviation(own, least_size[q], max(lead[q], 0) + own.age)
+            for k in range(len(QUANTILES)):
+                quantiles[q, k] = last + deviation * NORMAL_SCORES[k]
+    return quantiles, rivals

@@ -1,0 +1,79 @@
+"""A network with its encoder: everything that serving needs, and its form on disk."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from offbeat.base.durations import format_duration
+from offbeat.base.errors import UsageError
+from offbeat.forecasting.encoding import Encoder
+from offbeat.intake.units import same_unit
+from offbeat.settings import Settings, VariableSettings
+from offbeat.windows.variables import KINDS
+from offbeat_connectors.files.writing import replacing
+from offbeat_models import Model, ModelError, storage
+
+FILE_NAME = "model.safetensors"
+
+
+def _stated(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Leaves out what a stored model may lack, so that one keeps its bytes, and so its version."""
+    return {
+        name: own for name, own in fields if own is not None or name not in ("familiar", "seen", "cadence", "timescale")
+    }
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    network: Model
+    encoder: Encoder
+
+    @cached_property
+    def version(self) -> str:
+        """Names the weights and scalers, in forecasts."""
+        return self.version_of(self.to_bytes())
+
+    @staticmethod
+    def version_of(data: bytes) -> str:
+        return hashlib.sha256(data).hexdigest()[:8]
+
+    def to_bytes(self) -> bytes:
+        return storage.dump(self.network, asdict(self.encoder, dict_factory=_stated))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        network, notes = storage.load(data)
+        return cls(network, msgspec.convert(notes, Encoder))
+
+    def save(self, folder: str | Path) -> None:
+        with replacing(Path(folder) / FILE_NAME) as (draft,):
+            draft.write_bytes(self.to_bytes())
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Self:
+        path = Path(folder) / FILE_NAME
+        try:
+            return cls.from_bytes(path.read_bytes())
+        except OSError as error:
+            raise UsageError(f"cannot read the model {path}: {error.strerror}; `offbeat train` makes one") from None
+        except ModelError as error:
+            raise UsageError(f"cannot use the model {path}: {error}") from None
+
+    def misfit(self, settings: Settings) -> str | None:
+        """Why this model cannot serve under `settings`, if it cannot."""
+        encoder = self.encoder
+        if encoder.lookback != settings.forecast.lookback:
+            return f'it was trained with forecast.lookback = "{format_duration(encoder.lookback)}"'
+        if encoder.horizon < settings.forecast.longest:
+            return f'it was trained for forecast.horizons of up to "{format_duration(encoder.horizon)}"'
+        for scaler in encoder.scalers:
+            declared = settings.variables.get(scaler.variable, VariableSettings())
+            if not same_unit(scaler.unit, declared.unit):
+                return f'it was trained with variables.{scaler.variable}.unit = "{scaler.unit}"'
+            if scaler.kind != KINDS[declared.kind]:
+                return f'it was trained with variables.{scaler.variable}.kind = "{list(KINDS)[scaler.kind]}"'
+        return None

@@ -1,0 +1,143 @@
+"""Decodes and checks records, and routes them to the journal. No I/O and no clock: the time is an argument."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from offbeat.base.durations import HOUR
+from offbeat.intake.journal import ENTRIES, NOTES, JournalBatch, partitions_of
+from offbeat.intake.normaliser import MAX_NAME_BYTES, Normaliser
+from offbeat.settings import Settings
+from offbeat_connectors import readings as faults
+from offbeat_connectors.decoding import decode
+from offbeat_connectors.readings import OR, SET, Skip
+
+# Each completes "the record ...".
+ADVICE = faults.ADVICE | {
+    "name_too_long": f"has an entity or a variable of over {MAX_NAME_BYTES} bytes",
+    "bad_unit": "has a unit that cannot be converted to its variable's, or to the one that its series began in; "
+    "give the variable a unit, with unit_aliases for other spellings and molar_mass between mass and amount",
+    "superseded": "was issued before a correction of the same reading, which stands",
+    "out_of_range": "has a value outside its variable's range; check the unit, or add a code for no value to missing",
+    "future": "is dated ahead of this host's clock; check the sender's clock and input.timezone",
+    "closed": "is dated at or before its entity's close",
+    "clock_jump": "is far ahead of its entity's other readings, and none bore it out; check the sender's clock",
+    "too_many_entities": "names a new entity past limits.entities",
+    "too_many_variables": "names a new variable past limits.variables",
+    "too_many_readings": "is for a window that holds limits.entity_readings",
+}
+SKIPS = tuple(map(str, Skip))
+REASONS = tuple(str(reason) for reason in ADVICE if reason not in SKIPS)
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Every row given is in `readings`, in `rejected`, or in `left_out`. Extra columns are kept."""
+
+    readings: pl.DataFrame
+    rejected: pl.DataFrame  # with `reason`
+    left_out: pl.DataFrame  # likewise, through no fault of their sender
+
+    @property
+    def skipped(self) -> Counter[str]:
+        return count_reasons(self.left_out)
+
+    def then(self, stage: Callable[[pl.DataFrame], tuple[pl.DataFrame, pl.DataFrame]]) -> "Checked":
+        """After a further stage, which gives the readings that it keeps and those that it rejects."""
+        kept, rejected = stage(self.readings)
+        return Checked(kept, pl.concat([self.rejected, rejected], how="diagonal"), self.left_out)
+
+    @property
+    def ambiguous(self) -> int:
+        """How many of the readings have a local time that came twice, as clocks went back."""
+        return int(self.readings["ambiguous"].sum())
+
+
+class Receipt(NamedTuple):
+    """For a sender."""
+
+    accepted: int
+    rejected: Counter[str]
+    skipped: Counter[str]
+    unconfirmed: int  # of those accepted, how many an Engine may yet reject
+    advice: dict[str, str]  # for each reason in `rejected`
+
+
+def advice_for(rejected: Mapping[str, Any]) -> str:
+    """For one rejected row. It completes "the record ..."."""
+    unit = (rejected.get("unit") or "").strip(OR).replace(OR, '" or "')
+    advice = ADVICE[rejected["reason"]]
+    return (
+        advice.replace("a unit that", f'the unit "{unit}", which', 1)
+        if unit and rejected["reason"] == "bad_unit"
+        else advice
+    )
+
+
+def count_reasons(rows: pl.DataFrame) -> Counter[str]:
+    return Counter(dict(rows["reason"].value_counts().iter_rows())) if len(rows) else Counter()
+
+
+class Intake:
+    def __init__(self, settings: Settings, partitions: int = 1) -> None:
+        self.normaliser, self._dialect = Normaliser(settings), settings.dialect()
+        self._partitions = partitions
+        self._tolerance = min(HOUR, settings.forecast.lookback // 4)
+
+    def decode(self, records: Sequence[bytes | None]) -> pl.DataFrame:
+        """At least one row per record, as [input] describes them, with a `reason` where it is unusable."""
+        return decode(records, self._dialect).drop("place")
+
+    def check(self, decoded: pl.DataFrame, now: int | None = None) -> Checked:
+        """Gives readings their variables' own names and units.
+
+        `now` is the wall clock in microseconds. Without it, as in a backtest, no reading is too far in the future.
+        """
+        found = self.normaliser.understand(
+            decoded["variable"], decoded["value"].to_numpy(), decoded.get_column("unit", default=None)
+        )
+        is_set, times = decoded["action"].to_numpy() == SET, decoded["time"].to_physical().to_numpy()
+        cases = {
+            Skip.IGNORED: found.ignored,
+            "name_too_long": found.too_long | (decoded["entity"].str.len_bytes().to_numpy() > MAX_NAME_BYTES),
+            Skip.MISSING: is_set & found.missing,
+            Skip.NO_SIGNAL: is_set & found.no_signal,
+            "bad_unit": is_set & found.bad_unit,
+            "out_of_range": found.outside,
+            "future": times > (np.inf if now is None else now + self._tolerance),
+        }
+        columns = {column.name: column for column in decoded.get_columns()}
+        if found.variable is not None:
+            columns["variable"] = found.variable
+        if found.value is not None:
+            columns["value"] = pl.Series("value", found.value, nan_to_null=True)
+        reason, failed = columns.pop("reason"), np.array(list(cases.values()))
+        if found.unit is not None:  # a refusal keeps the unit as it was sent, so that it can be named
+            columns["unit"] = columns["unit"].zip_with(pl.Series(is_set & found.bad_unit), found.unit)
+        judged = pl.DataFrame(list(columns.values()))
+        if reason.null_count() == len(reason) and not failed.any():
+            return Checked(judged, none := decoded.clear(), none)
+        first = pl.Series([*map(str, cases), None]).gather(
+            np.where(failed.any(axis=0), failed.argmax(axis=0), len(cases))
+        )
+        reason = reason.cast(pl.String).fill_null(first)
+        skip, left = pl.col("reason").is_in(SKIPS), judged.with_columns(reason).filter(reason.is_not_null())
+        return Checked(judged.filter(reason.is_null()), left.filter(~skip), left.filter(skip))
+
+    def route(self, readings: pl.DataFrame, arrival: int) -> dict[int, JournalBatch]:
+        """Checked readings, by the journal partition that owns each entity."""
+        given = readings.columns
+        absent = {name: pl.lit(None, dtype) for name, dtype in ENTRIES.items() if name not in given}
+        readings = readings.with_columns(**absent) if absent else readings
+        notes = [name for name in NOTES if name in given and readings[name].null_count() < len(readings)]
+        rows = pl.DataFrame(list(map(readings.get_column, [*ENTRIES, *notes])))
+        if self._partitions == 1:
+            return {0: JournalBatch(arrival, rows)}
+        owners = partitions_of(rows["entity"].to_list(), self._partitions)
+        return {
+            owner: JournalBatch(arrival, rows[np.flatnonzero(owners == owner)]) for owner in np.unique(owners).tolist()
+        }

@@ -1,0 +1,63 @@
+"""The journal's unit: checked readings for one partition, with the wall-clock time at which they arrived."""
+
+import io
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from offbeat.base.arrays import Ints
+from offbeat.base.errors import StateError
+from offbeat_connectors.readings import PROVENANCE, READINGS
+
+FORMAT = 2  # which adds NOTES
+_HEAD = struct.Struct(">4sHq")  # magic, format, arrival
+_MAGIC = b"OBJL"
+# `record` is a row's position in its `source`, such as a Kafka offset. It rises within a source, which lets the
+# Engine drop repeats. Rows with a null source are never taken for repeats.
+ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
+NOTES = pl.Schema({"unit": pl.String(), **PROVENANCE})  # a batch has only those of these that some row of it uses
+NAMESAKE = "@@"  # between an id and its authority, for the second of two patients who have the same id
+
+
+def partitions_of(entities: Sequence[str], partitions: int) -> Ints:
+    """Part of the journal's format: an entity must keep its partition in every release. Namesakes share one."""
+    if NAMESAKE in "\n".join(entities):
+        entities = [name.partition(NAMESAKE)[0] for name in entities]
+    return np.fromiter(map(zlib.crc32, map(str.encode, entities)), np.int64, len(entities)) % partitions
+
+
+@dataclass(frozen=True)
+class JournalBatch:
+    """With no rows, it only tells the Engine that time has passed."""
+
+    arrival: int  # microseconds
+    rows: pl.DataFrame  # ENTRIES, and any NOTES
+    offset: int | None = None  # position in the journal; None means the next one
+
+    def encode(self, max_bytes: int) -> list[bytes]:
+        """One record, or several if the rows do not fit in one."""
+        buffer = io.BytesIO()
+        self.rows.write_ipc_stream(buffer, compression="lz4")
+        data = _HEAD.pack(_MAGIC, FORMAT, self.arrival) + buffer.getvalue()
+        if len(data) <= max_bytes or len(self.rows) == 1:
+            return [data]
+        half = len(self.rows) // 2
+        return [
+            part for rows in (self.rows[:half], self.rows[half:]) for part in replace(self, rows=rows).encode(max_bytes)
+        ]
+
+    @classmethod
+    def decode(cls, data: bytes | None, offset: int) -> Self:
+        if not data or len(data) < _HEAD.size or not data.startswith(_MAGIC):
+            raise StateError(
+                f"journal record {offset} was not written by Offbeat; nothing else may write to that topic"
+            )
+        _, version, arrival = _HEAD.unpack_from(data)
+        if version > FORMAT:
+            raise StateError(f"journal record {offset} has format {version}, newer than this Offbeat; upgrade Offbeat")
+        return cls(arrival, pl.read_ipc_stream(io.BytesIO(data[_HEAD.size :])), offset)

@@ -1,0 +1,143 @@
+"""The one way into the journal, for records from Kafka, MQTT and HTTP."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from offbeat.base.arrays import owners
+from offbeat.base.terminal import printable
+from offbeat.intake.intake import Checked, Intake, advice_for, count_reasons
+from offbeat.intake.journal import ENTRIES, JournalBatch
+from offbeat.intake.review import FeedReview
+from offbeat.service.context import Context, log, wall_clock
+from offbeat.service.ingest.host_clock import HostClock
+from offbeat_connectors.decoding import MAX_ROWS, decode
+from offbeat_connectors.dialect import Dialect
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition
+
+# Sources wait while any journal partition has this many records that no Engine has committed.
+MAX_BACKLOG = 128
+
+
+class Delivery(NamedTuple):
+    """Records from one place, in order: Kafka's, or Messages."""
+
+    source: str  # "topic/partition/lineage" if its records have offsets, by which repeats can be told
+    dialect: Dialect
+    records: Sequence[Any]
+    tickets: Sequence[int] = ()  # for those with no offsets: numbers below -1, by which an Engine's verdicts are known
+
+
+class Written(NamedTuple):
+    checked: Checked  # whose `place` counts the records of all the deliveries
+    seconds: float  # of CPU time
+    offsets: dict[Partition, int]  # the last in each journal partition
+
+
+def origin(source: str, record: int | None) -> tuple[str, int, int]:
+    """The topic, partition and offset of a journal row; the last two are -1 where it came by another way."""
+    if record is None or record < 0:
+        return source, -1, -1
+    topic, partition, _ = source.split("/")
+    return topic, int(partition), record // MAX_ROWS
+
+
+class JournalWriter:
+    def __init__(self, context: Context) -> None:
+        self._context, self._intake = context, Intake(context.settings, context.partitions)
+        self._host_clock = HostClock()
+        self._advised: set[str] = set()
+        self._review = FeedReview(context.settings)
+        self._written: dict[Partition, int] = {}
+        self._digested: dict[Partition, int] = {}
+
+    async def admit(self, deliveries: Sequence[Delivery], arrival: int, patience: float | None = None) -> Written:
+        """Returns once the readings are in the journal, and the bad records among the dead letters.
+
+        `patience` is the seconds that the writing may take. Waiting for the CPU does not count.
+        """
+        outgoing, checked, seconds = await self._context.compute(self.prepare, deliveries, arrival)
+        async with asyncio.timeout(patience):
+            return Written(checked, seconds, await self._append(outgoing))
+
+    async def mark_time(self, now: int) -> None:
+        (record,), context = JournalBatch(now, ENTRIES.to_frame()).encode(MAX_RECORD_BYTES), self._context
+        await self._append([Outgoing(context.kafka.own("journal"), record, None, n) for n in range(context.partitions)])
+
+    async def backlogged(self) -> bool:
+        """Back-pressure: a backlog waits at its source, so the journal stays small."""
+
+        def behind() -> bool:
+            return any(offset - self._digested.get(part, 0) >= MAX_BACKLOG for part, offset in self._written.items())
+
+        if behind():
+            marks = await self._context.cluster.committed(self._context.kafka.own("engine"), list(self._written))
+            self._digested = {partition: mark.offset for partition, mark in marks.items()}
+        return behind()
+
+    def prepare(self, deliveries: Sequence[Delivery], arrival: int) -> tuple[list[Outgoing], Checked, float]:
+        context, began = self._context, time.thread_time()
+        records: list[Any] = []
+        frames = []
+        for dialect, run in groupby(deliveries, lambda delivery: delivery.dialect):
+            frames.append(_decode(list(run), dialect, records))
+        checked = self._check(frames[0] if len(frames) == 1 else pl.concat(frames))
+        outgoing = [
+            Outgoing(context.kafka.own("journal"), data, partition=owner)
+            for owner, batch in self._intake.route(checked.readings, arrival).items()
+            for data in batch.encode(MAX_RECORD_BYTES)
+        ]
+        for place, reason in dict.fromkeys(zip(checked.rejected["place"], checked.rejected["reason"], strict=True)):
+            bad = records[place]
+            where = bad.topic, getattr(bad, "partition", -1), getattr(bad, "offset", -1)
+            outgoing.append(context.dead_letter(bad.value, reason, *where, key=bad.key))
+        return outgoing, checked, time.thread_time() - began
+
+    def _check(self, decoded: pl.DataFrame) -> Checked:
+        metrics, known = self._context.metrics, self._host_clock.fault
+        checked = self._intake.check(decoded, self._host_clock.trusted(wall_clock()))
+        self._host_clock.compare(checked)
+        if (fault := self._host_clock.fault) and fault != known:
+            log.error(fault)
+        metrics.host_clock.set(fault is not None)
+        metrics.count_checked(checked)
+        for reason in count_reasons(checked.rejected).keys() - self._advised:
+            self._advised.add(reason)
+            advice = printable(advice_for(checked.rejected.filter(reason=reason).row(0, named=True)), 1000)
+            log.warning("a record %s. It was dead-lettered as %s, as others will be without notice", advice, reason)
+        for doubt in self._review.see(checked.readings):
+            log.warning("%s", printable(doubt, 1000))
+        log.debug("of %d rows, %d were good and %d bad", len(decoded), len(checked.readings), len(checked.rejected))
+        return checked
+
+    async def _append(self, outgoing: list[Outgoing]) -> dict[Partition, int]:
+        sent = zip(outgoing, await self._context.cluster.send(outgoing), strict=True)
+        offsets = {Partition(one.topic, one.partition): offset for one, offset in sent if one.partition is not None}
+        self._written |= offsets
+        return offsets
+
+
+def _decode(deliveries: list[Delivery], dialect: Dialect, earlier: list[Any]) -> pl.DataFrame:
+    """With `source`, `record`, and `place` among the `earlier` records, to which these are added."""
+    records = [record for delivery in deliveries for record in delivery.records]
+    decoded = decode([record.value for record in records], dialect, records)
+    place, lengths = decoded["place"].to_numpy(), np.array([len(delivery.records) for delivery in deliveries])
+    numbers = np.full(len(place), -1)
+    if hasattr(records[0], "offset"):  # each row of a record needs a number of its own
+        offsets = np.array([record.offset for record in records])
+        numbers = offsets[place] * MAX_ROWS + np.arange(len(place)) - np.searchsorted(place, place)
+    elif deliveries[0].tickets:
+        numbers = np.array([ticket for delivery in deliveries for ticket in delivery.tickets])[place]
+    sources = np.array([delivery.source for delivery in deliveries], object)[owners(lengths)[place]].tolist()
+    columns = [
+        pl.Series("source", sources, pl.String),
+        pl.Series("record", numbers),
+        pl.Series("place", place + len(earlier)),
+    ]
+    earlier += records
+    return pl.DataFrame([*decoded.get_columns()[:-1], *columns])

@@ -1,0 +1,187 @@
+"""From the journal to forecasts, with one Engine per partition.
+
+Catching up marks its entities as owed a forecast, as does a snapshot, so a crash at any point loses none.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from itertools import compress
+
+from offbeat import snapshot
+from offbeat.base.durations import SECOND
+from offbeat.engine.engine import Engine
+from offbeat.engine.issuing import issue
+from offbeat.forecasting.forecasts import Forecasts
+from offbeat.intake.journal import JournalBatch, partitions_of
+from offbeat.service import alerts
+from offbeat.service.context import Compute, Context, Result, log, wall_clock
+from offbeat.service.ingest.posts import Posts
+from offbeat.service.learning.active_model import ActiveModel
+from offbeat.service.serving.checkpoints import Checkpointer, PartitionState
+from offbeat.service.serving.owners import Owner, signatures
+from offbeat.service.snapshots import Snapshots
+from offbeat.web.backend import Status, Unavailable
+from offbeat_connectors.log.group import Member
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Polled, Record
+
+POLL_SECONDS = 0.25
+# Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
+FORECAST_SECONDS = 0.25
+Issued = tuple[Forecasts | None, list[Outgoing]]
+
+
+class EngineLoop:
+    def __init__(self, context: Context, member: Member, active: ActiveModel, owner: Owner, posts: Posts) -> None:
+        self._posts = posts
+        self._context, self._member, self._active, self._owner = context, member, active, owner
+        self.owned: dict[Partition, PartitionState] = {}
+        self._parked: dict[Partition, PartitionState] = {}  # during a rebalance, which gives most partitions back
+        self._awaited = 0  # partitions assigned and not yet loaded
+        self._patience, self._checkpointer = POLL_SECONDS, Checkpointer(context, member, owner)
+        self._packer = Compute("snapshots")
+
+    def progress(self) -> Status:
+        behind = [owned.caught_up_at - owned.engine.offset for owned in self.owned.values() if not owned.restored]
+        if left := self._awaited + len(behind):
+            return Status(status="restoring", partitions_left=left, batches_left=sum(behind))
+        return Status(status="ready" if self._member.joined else "joining")
+
+    def patience(self) -> float:
+        return self._patience
+
+    async def adopt(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        context, self._awaited = self._context, len(partitions)
+        parked, self._parked = {part: owned for part, owned in self._parked.items() if part in partitions}, {}
+        if not partitions:
+            return {}
+        await self._checkpointer.flush({})
+        marks = await context.cluster.committed(context.kafka.own("engine"), list(partitions))
+
+        async def take_on(partition: Partition) -> None:
+            self.owned.pop(partition, None)
+            async with turns:
+                owned = await self._resume(partition, parked.pop(partition, None)) or await self._restore(partition)
+            if mark := marks.get(partition):
+                owned.committed, signer = min(mark.offset, owned.caught_up_at + 1), Owner.of(mark.metadata)
+                owned.promised = min(signer.promised, owned.caught_up_at) if signer else -1
+            self.owned[partition], self._awaited = owned, self._awaited - 1
+
+        turns = asyncio.Semaphore(2)  # one snapshot is fetched while another is loaded
+        async with asyncio.TaskGroup() as tasks:
+            for partition in sorted(partitions):
+                tasks.create_task(take_on(partition))
+        if not await self._checkpointer.commit({partition: self.owned[partition] for partition in partitions}):
+            # It has lost its place in the group, and another rebalance is coming.
+            self._parked = {partition: self.owned.pop(partition) for partition in partitions}
+            return {}
+        log.info("took on journal partitions %s", sorted(partition.partition for partition in partitions))
+        return {partition: self.owned[partition].engine.offset + 1 for partition in partitions}
+
+    async def _resume(self, partition: Partition, parked: PartitionState | None) -> PartitionState | None:
+        consumer = self._member.consumer
+        # A report that failed half way has left its Engine ahead of the commit, with nothing to send again.
+        if parked is None or parked.engine.offset >= parked.committed or not await parked.snapshots.untouched(consumer):
+            return None
+        parked.caught_up_at = (await consumer.end_offsets([partition]))[partition] - 1
+        return parked
+
+    async def _restore(self, partition: Partition) -> PartitionState:
+        context, forecaster = self._context, self._active.forecaster
+        snapshots = Snapshots(context, self._packer, partition, context.kafka.own("snapshots"))
+        restored = await snapshots.restore(self._member.consumer, any_will_do=True)
+        engine = Engine(context.settings, forecaster)
+        if restored.data:
+            engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
+        engine.offset = restored.resume_at - 1
+        owned = PartitionState(engine, restored.end - 1, snapshots)
+        if engine.alerts.rules:  # which may have opened and ended since the snapshot
+            published = await alerts.latest(context)
+            homes = partitions_of([episode.entity or "" for episode in published], context.partitions)
+            owned.published = list(compress(published, homes == partition.partition))
+        return owned
+
+    async def handle(self, polled: Polled) -> None:
+        issued = await self._context.compute(self._step, polled)
+        self._posts.show_engines({partition: owned.engine for partition, owned in self.owned.items()})
+        await self._publish(issued, throttle=True)
+        if await self._checkpointer.take_turn(self.owned):
+            model = self._active.forecaster.name
+            await self.visit_all(lambda engines, now: self._context.metrics.show_engines(engines, model, now))
+
+    async def release(self, *, stopping: bool) -> None:
+        try:
+            if stopping:
+                await self._publish(await self._context.compute(self._forecast, False), throttle=False)
+            await self._checkpointer.flush(self.owned)
+        finally:
+            self._parked, self.owned = self.owned, {}
+            self._posts.show_engines({})
+
+    def close(self) -> None:
+        self._checkpointer.close()
+        self._parked, self.owned = {}, {}
+        self._context.metrics.show_engines([], self._active.forecaster.name, wall_clock())
+
+    async def visit(self, entity: str, work: Callable[[Engine, int], Result]) -> Result:
+        """Asks who the owner is each time, since a worker that has stalled does not know what it has lost."""
+        context = self._context
+        partition = Partition(context.kafka.own("journal"), int(partitions_of([entity], context.partitions)[0]))
+        self._owner.insist_on((await signatures(context, [partition])).get(partition, ""))
+        owned = self.owned.get(partition)
+        if owned is None or not owned.restored:
+            raise Unavailable("that entity's partition is moving")
+        return await context.compute(work, owned.engine, wall_clock())
+
+    async def visit_all(self, work: Callable[[list[Engine], int], Result]) -> Result:
+        engines = [owned.engine for owned in self.owned.values() if owned.restored]
+        return await self._context.compute(work, engines, wall_clock())
+
+    def _step(self, polled: Polled) -> Issued:
+        forecaster = self._active.forecaster
+        for owned in self.owned.values():
+            owned.engine.forecaster = forecaster
+        for partition, records in polled.items():
+            self._apply(partition, records)
+        for owned in self.owned.values():
+            if owned.published and owned.restored:  # only now, since a close in the catch-up came before them
+                owned.engine.alerts.adopt_published(owned.published)
+                owned.published = []
+        # The rest of a catch-up comes first, so that the worker is ready sooner.
+        catching_up = polled and not all(owned.restored for owned in self.owned.values())
+        return (None, []) if catching_up else self._forecast(throttle=True)
+
+    def _apply(self, partition: Partition, records: list[Record]) -> None:
+        owned, began = self.owned[partition], time.thread_time()
+        batches = [JournalBatch.decode(record.value, record.offset) for record in records]
+        reported = sum(record.offset < owned.committed for record in records)
+        promised = max(sum(record.offset <= owned.promised for record in records), reported)
+        if reported:
+            owned.engine.apply(batches[:reported])
+        for part in filter(None, (batches[reported:promised], batches[promised:])):
+            applied = owned.engine.apply(part, collect=part[-1].offset == owned.promised)
+            self._checkpointer.note(partition, owned, applied)
+            self._posts.note(applied)
+        owned.unsaved += time.thread_time() - began
+
+    def _forecast(self, throttle: bool) -> Issued:
+        """One pass. Also notes how long it is until the next is due."""
+        topic, now = self._context.kafka.output, wall_clock()
+        engines = [owned.engine for owned in self.owned.values() if owned.restored]
+        forecasts = issue(engines, now, throttle=throttle)
+        records = (
+            [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
+        )
+        records += [record for engine in engines for record in alerts.take_from(self._context, engine)]
+        waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
+        self._patience = max(min([*waits, POLL_SECONDS]), 0)
+        return forecasts, records
+
+    async def _publish(self, issued: Issued, *, throttle: bool) -> None:
+        """Does not wait for the last pass to be acknowledged."""
+        started = time.monotonic()
+        while issued[1]:
+            await self._checkpointer.publish(*issued)
+            if throttle and (self._patience or time.monotonic() - started > FORECAST_SECONDS):
+                return
+            issued = await self._context.compute(self._forecast, throttle)

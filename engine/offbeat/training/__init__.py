@@ -1,0 +1,91 @@
+"""Fits a model, scalers included, to past readings. `train` starts from nothing, and `fine_tuning` from another model.
+
+It takes a History and gives a TrainedModel. It does no I/O, and knows nothing of Engines or of the Learner.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from offbeat.base.errors import UsageError
+from offbeat.forecasting.encoding import SHAPE, Encoder
+from offbeat.forecasting.trained import TrainedModel
+from offbeat.history import History
+from offbeat.settings import Settings
+from offbeat.training.batches import BATCH, training_batches, weight_decay_for
+from offbeat.training.stats import NEW_VARIABLE_READINGS, TrainingStats
+from offbeat_models import Model, ModelError, build
+from offbeat_models.registry import find
+from offbeat_models.runtime.devices import choose_device
+from offbeat_models.training import Schedule, TrainingBatch, fit
+
+RATE = 0.005
+SHORT_RUN = 1500  # steps; a longer run takes a lower rate, which rare variables gain most from
+MEMORY_EPOCHS = 3.0  # weight decay is set so that the weights forget over this many passes through the data
+MIN_STEPS = 100
+CELL_BUDGET = 400_000_000  # over a whole run, so that dense windows do not make training endless
+
+
+def check_model(settings: Settings) -> None:
+    """Raises UsageError now for what would otherwise stop a training run, perhaps hours later."""
+    options = settings.model.architecture(settings.forecast.lookback)
+    try:
+        build(settings.model.name, replace(SHAPE, variables=1), **options)
+        choose_device(settings.model.device)
+    except ModelError as error:
+        raise UsageError(str(error)) from None
+
+
+def train(
+    history: History,
+    settings: Settings,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    like: Model | None = None,
+) -> TrainedModel:
+    """Repeatable from `settings.seed`. `on_progress` hears the steps done and planned.
+
+    The architecture is that of `like`, or else the one in the settings.
+    """
+    if like is None:
+        check_model(settings)
+    forecast = settings.forecast
+    rng, origins = np.random.default_rng(settings.seed), history.origins()
+    stats = TrainingStats(history, rng, cells=4_000_000) if origins else None
+    if stats is None or not stats.readings:
+        raise UsageError(
+            "there is nothing to learn from: no entity has two readings close enough in time, "
+            "which is within twice the longest of forecast.horizons"
+        )
+    # A place in a model is for good, so rare names, which may be junk, get none in the second half.
+    chosen = [
+        name
+        for place, name in enumerate(stats.commonest()[: settings.model.max_variables])
+        if 2 * place < settings.model.max_variables or stats.readings[name] >= NEW_VARIABLE_READINGS
+    ]
+    scalers = tuple(map(stats.scaler, sorted(chosen)))
+    encoder = Encoder(forecast.lookback, forecast.longest, scalers, origins, forecast.timescale)
+    # Horizons past the timescale are more to learn.
+    epochs = settings.training.epochs * (forecast.longest / forecast.timescale) ** 0.25
+    steps = max(int(epochs * origins / BATCH), MIN_STEPS)
+    steps = min(steps, settings.training.max_steps, int(CELL_BUDGET / BATCH / stats.window_cells) + 1)
+
+    def batches() -> Iterator[TrainingBatch]:
+        for step, batch in enumerate(training_batches(stats, encoder, network, history.chances(), rng), 1):
+            on_progress(step, steps)
+            yield batch
+
+    name, options = (like.name, like.options) if like else _architecture(settings, stats, encoder)
+    network = build(name, encoder.shape, settings.seed, **options)
+    rate = RATE * min(SHORT_RUN / steps, 1) ** 0.5
+    schedule = Schedule(steps, rate, weight_decay_for(rate, MEMORY_EPOCHS * origins), settings.seed)
+    return TrainedModel(fit(network, batches(), schedule, settings.model.device), encoder)
+
+
+def _architecture(settings: Settings, stats: TrainingStats, encoder: Encoder) -> tuple[str, dict[str, Any]]:
+    sample = encoder.describe(stats.sample, stats.history.variables)
+    chosen = find(settings.model.name).options_for(
+        encoder.encode(sample, sample.at_horizons(sample.newest, (0,))).batch
+    )
+    return settings.model.name, chosen | settings.model.architecture(settings.forecast.lookback)

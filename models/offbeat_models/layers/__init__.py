@@ -1,0 +1,1 @@
+"""Layers that several networks share. They see a Batch, and know of no particular model."""
