@@ -41,6 +41,7 @@ class Worker:
         self.folder, self.port, self._log = folder, int(environment.get("OFFBEAT_HTTP__PORT") or free_port()), log
         folder.mkdir(exist_ok=True)
         environment = os.environ | environment | {"TMPDIR": str(folder), "OFFBEAT_HTTP__PORT": str(self.port)}
+        environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Python 3.11 would keep a .pyc that a full disk cut short
         with log.open("w") as output:
             command = [sys.executable, "-m", "offbeat", "run", "-c", *map(str, [config, *arguments])]
             self.process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)

@@ -107,7 +107,6 @@ def training_lowers_the_loss_of_a_copy(model: Model) -> None:
     example = TrainingBatch(batch, 2 * batch.query_time, torch.full_like(batch.query_time, 1 / len(batch.query_time)))
     trained = fit(model, [example] * 40, Schedule(40, rate=0.01, weight_decay=0), "cpu")
     old, new = (pinball_loss(_answers(m, batch), example.target, example.weight, m.quantiles) for m in (model, trained))
-    print("RATIO", model.name, model.options.get("backbone"), float(new / old))
     assert new < 0.5 * old
     assert storage.dump(model, {}) == before
 

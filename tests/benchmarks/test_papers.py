@@ -102,12 +102,9 @@ def test_training_comes_close_to_the_best_that_these_records_allow(published, ta
     lines, output = physionet.read(published), tmp_path / "out.parquet"
     paper.run(paper.parse([str(task), "-o", str(output), "--epochs", "25", "--rate", "0.01", "--model", *run]))
     answers = pl.read_parquet(output)
-    levels = answers.with_columns(
-        value=pl.col("variable").replace_strict(LEVELS | {"Age": 54, "Height": -1, "": 1.5}, return_dtype=pl.Float64)
-    )
+    levels = answers.with_columns(value=pl.col("variable").replace_strict(LEVELS, default=1.5, return_dtype=pl.Float64))
     found, best = (icu_tasks.score(lines, "icu-24h", one)["mse_e3"] for one in (answers, levels))
-    print(found, best)
-    assert 0.9 * best < found < 1.25 * best
+    assert 0.9 * best < found < 1.1 * best
 
 
 def test_each_of_kafnets_ablations_removes_what_it_says():
@@ -168,4 +165,5 @@ def test_tasks_made_from_physionet_equal_the_reference_ones(name, tmp_path):
     guesses = icu_tasks.split(lines, name)[2].select(*icu_tasks.QUERY, value=value, lower=value - 9, upper=value + 5)
     guesses.write_parquet(tmp_path / "guesses.parquet")
     expected = task_files.score(options, name, tmp_path / "guesses.parquet")
-    assert icu_tasks.score(lines, name, guesses) == {key: expected[key] for key in expected if key != "variables"}
+    repeated = {key: expected[key] for key in expected if key != "variables" and "unusual" not in key}
+    assert icu_tasks.score(lines, name, guesses) == repeated

@@ -106,7 +106,8 @@ def test_a_backtest_neither_reads_its_own_results_nor_replaces_anyone_elses(offb
 
 
 @pytest.mark.parametrize("trouble", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "full disk"])
-def test_a_backtest_that_is_cut_short_leaves_everything_as_it_was(offbeat, tmp_path, trouble):
+def test_a_backtest_that_is_cut_short_leaves_everything_as_it_was(offbeat, tmp_path, trouble, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python 3.11 would keep a .pyc that the limit cut short
     assert offbeat("backtest ward.csv -c ward.toml --frozen -o out") == 0
     ward.readings(beds=2, hours=30 if trouble == "full disk" else 5000, seed=1).write_csv("next.csv")
     before, command = (

@@ -144,7 +144,7 @@ def test_compiled_code_survives_a_damaged_cache_and_a_full_disk(tmp_path):
     (tmp_path / "loops.py").write_text("def double(x):\n    return 2 * x\n")
     script = """
 import pathlib, resource, loops
-from offbeat_models.compiled import compiled
+from offbeat_models.runtime.compiled import compiled
 
 def was_cached():
     double = compiled(loops.double)

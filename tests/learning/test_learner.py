@@ -18,7 +18,7 @@ from offbeat.learning.jobs import Outcome
 from offbeat.learning.learner import CANDIDATE, IN_TRAINING, Learner
 from offbeat.learning.release import dump_release, load_release
 from offbeat.learning.replay import ReplayStore
-from offbeat.learning.trials import Trial
+from offbeat.learning.trials import Comparison, Trial
 from offbeat.learning.versions import Event
 from offbeat.monitoring.evidence import Evidence
 from offbeat.monitoring.scoreboard import Scoreboard
@@ -27,6 +27,7 @@ from offbeat.service.learning.trainer import Trainer
 from offbeat.training import fine_tuning
 from offbeat.windows.variables import Variables
 from offbeat_models.checks import roughen
+from offbeat_models.registry import widened
 
 SETTINGS = make_settings(model={"device": "cpu"})
 WARD = ward.readings(beds=10, hours=24 * 6, seed=7)
@@ -93,7 +94,7 @@ def test_changing_later_data_changes_no_earlier_forecast(ward_model):
     assert not tables[0].equals(tables[1])
 
 
-def test_fine_tuning_alone_takes_a_tenth_off_the_error_on_a_feed_that_has_drifted(ward_model, monkeypatch):
+def test_fine_tuning_alone_takes_a_fifth_off_the_error_on_a_feed_that_has_drifted(ward_model, monkeypatch):
     """Every vital sign has gained a daily cycle, which the model has never seen and the last value cannot follow."""
     monkeypatch.undo()
     swing = pl.col("value").std().over("variable") * (pl.col("time").dt.epoch("s") * 2 * np.pi / 86_400).sin()
@@ -106,8 +107,7 @@ def test_fine_tuning_alone_takes_a_tenth_off_the_error_on_a_feed_that_has_drifte
             fed(pipeline, day)
         pipeline.scoreboard = Scoreboard(settings.forecast.horizons)
         errors.append(fed(pipeline, last).scoreboard.relative_mae())
-    print(errors)
-    assert errors[0] < 0.9 * errors[1]
+    assert errors[0] < 0.8 * errors[1]
 
 
 def test_learning_is_repeatable_and_frozen_means_frozen(ward_model):
@@ -180,7 +180,7 @@ def test_an_equally_good_candidate_is_seldom_promoted(ward_model):
         job = pipeline.learner.next_job()
         history = History(job.log, Variables({}, 10, job.variables), SETTINGS.forecast)
         for pair in range(10 * seed, 10 * seed + 10, 2):
-            trial = jobs.Comparison(history, job, shaken(pair)).trial(shaken(pair + 1))
+            trial = Comparison(history, SETTINGS, job.cycle, shaken(pair)).trial(shaken(pair + 1))
             promotions += Outcome(trial).promotes
         pipeline.learner.finish(job, Outcome())
     assert promotions <= 3  # of 30
@@ -282,7 +282,7 @@ def test_new_variables_are_taken_in_and_scalers_follow(ward_model):
 def test_room_for_a_new_variable_changes_no_forecast(ward_model):
     rough = replace(ward_model, network=roughen(ward_model.network))
     scalers = (*rough.encoder.scalers, replace(rough.encoder.scalers[0], variable="new"))
-    wider = TrainedModel(training.widened(rough.network, len(scalers)), replace(rough.encoder, scalers=scalers))
+    wider = TrainedModel(widened(rough.network, len(scalers)), replace(rough.encoder, scalers=scalers))
     before, after = (
         Pipeline(SETTINGS.without_learning(), m).feed(DAYS[0], micros(0))[0].answers.value for m in (rough, wider)
     )
@@ -295,7 +295,7 @@ def test_trials_use_only_readings_that_no_model_has_trained_on(ward_model):
     pipeline.apply(checked(pl.concat([DAYS[0][1::2], DAYS[1]]), SETTINGS), DAYS[1]["time"].dt.epoch("us").max())
     job = pipeline.learner.next_job()
     history = History(job.log, Variables({}, 10, job.variables), SETTINGS.forecast)
-    queries = jobs.Comparison(history, job, ward_model)._examples.queries
+    queries = Comparison(history, SETTINGS, job.cycle, ward_model)._examples.queries
     trained_on = set(job.log[job.log["cycle"] < job.cycle][["time", "variable"]].tolist())
     fresh = set(job.log[job.log["cycle"] == job.cycle][["time", "variable"]].tolist())
     assert trained_on

@@ -55,7 +55,7 @@ def test_every_setting_reason_and_metric_is_documented():
     assert set(re.findall(r"^\| `([\w.]+)` \|", page("settings.md"), re.MULTILINE)) == keys
     assert [reason for reason in ADVICE if f"`{reason}`" not in page("messages.md")] == []
     families = [family.name for family in Metrics(make_settings()).registry.collect() if "offbeat" in family.name]
-    assert [name for name in families if f"`{name.removeprefix('offbeat_')}" not in page("metrics.md")] == []
+    assert [name for name in families if f"`{name.removeprefix('offbeat_')}" not in page("monitoring.md")] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

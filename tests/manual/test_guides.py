@@ -31,7 +31,7 @@ make() {{
   command make -C {root} --old-file=.venv/.installed BIN={bin} "$@"
 }}
 """
-FOLLOWED = {"README.md", "learning.md", "deploy.md", "icu.md", "weather.md"}
+FOLLOWED = {"README.md", "learning.md", "operations.md", "icu.md", "weather.md"}
 
 
 class Terminal:
@@ -83,7 +83,7 @@ def test_the_readme_and_then_the_model_commands(terminal, tmp_path):
     later = pl.col("time") > pl.col("time").max() - pl.duration(hours=24)
     readings.filter(~later).write_csv(tmp_path / "past.csv")
     readings.filter(later).write_csv(tmp_path / "later.csv")
-    terminal.follow((ROOT / "README.md").read_text(encoding="utf-8") + page("deploy.md"))
+    terminal.follow((ROOT / "README.md").read_text(encoding="utf-8") + page("operations.md"))
     accepted = json.loads((tmp_path / "results/summary.json").read_text())["accepted"]
     assert accepted == len(readings.filter(later))
     eventually(lambda: terminal.get("overview")["readings"] == accepted, "what was published to be applied")

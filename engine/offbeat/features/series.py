@@ -1,4 +1,7 @@
-"""Regroups windows into series (one variable in one window) and describes each, a whole micro-batch at once."""
+"""Regroups windows into series (one variable in one window) and describes each, a whole micro-batch at once.
+
+These are compiled loops because a Polars query costs 0.9 ms a call and 31 µs a window, which bounds latency and rate.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
