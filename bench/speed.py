@@ -1,4 +1,5 @@
-"""Offbeat's speed, as ratios from one run. docs/benchmarks.md has the methods. All parts take about a quarter of an hour.
+"""Offbeat's speed, as ratios from one run. docs/benchmarks.md has the methods. All parts take about a quarter of an
+hour.
 
 `networks` needs only offbeat_models, and uses a GPU too if there is one. Its windows are PhysioNet's where the data is
 given, and otherwise random ones of about that shape. `service` needs the bench extra, Java, Maven and Linux's /proc.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helpers import checked, make_settings, micros, record
-from offbeat import Engine, Intake, Pipeline, TrainedModel, training
+from offbeat import Engine, Intake, Pipeline, TrainedModel
 from offbeat.backtest.running import run_backtest
 from offbeat.base.archive import unpack
 from offbeat.base.durations import DAY

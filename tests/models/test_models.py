@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from offbeat_models import ModelError, Shape, Worker, build, dense, storage
-from offbeat_models.checks import CHECKS, SHAPE, Window, random_batch, roughen
+from offbeat_models.checks import CHECKS, SHAPE, Window, random_batch, roughen, training_lowers_the_loss_of_a_copy
 from offbeat_models.layers.attention import FrequencyBlock
 from offbeat_models.registry import MODELS
 from offbeat_models.training import Schedule, TrainingBatch, fit
@@ -22,6 +22,11 @@ WINDOWS = [Window(seed, rows) for seed, rows in enumerate([30, 0, 1, 2, 150, 9])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_keeps_the_contract(name, check):
     check(roughen(build(name, SHAPE)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_here_learns_far_more_than_a_plug_in_must(name):
+    training_lowers_the_loss_of_a_copy(roughen(build(name, SHAPE)), share=0.2)
 
 
 @pytest.mark.parametrize("options", [{}, {"heads": 4, "blocks": 2, "width": 32}])
