@@ -22,10 +22,11 @@ from offbeat_connectors.columns import from_frame
 
 OWN = ("last", "age", "count", "previous", "gap", "mean", "median", "spread", "slope", "lowest", "highest")
 OWN += ("decayed_short", "decayed_medium", "decayed_long")
+MORE = ("extent", "roughness", "moving", "confirmed")  # for LightGBM alone
 OTHERS = ("last", "age", "previous", "decayed_short", "decayed_long", "slope")
 LAGS, HOURS_AGO = (2, 3, 4), (1, 2, 3, 6, 12)  # readings, and hours, before the last
-MAX_WINDOWS, TREES = 60_000, 300
-MAX_ROWS = 100_000  # per variable
+MAX_WINDOWS, TREES = 200_000, 400
+MAX_ROWS = 150_000  # per variable
 
 
 class Rows:
@@ -38,7 +39,8 @@ class Rows:
         lead = queries.time - series.newest[queries.window]
         self.queries, self.last = queries, own[0]
         self.own = np.stack([*own, lead, np.sin(angle), np.cos(angle)], axis=1).astype(np.float32)
-        self._past = _past(series, found, queries.time, self.last)
+        more = [np.append(series.features[name], np.nan)[found] for name in MORE]
+        self._past = np.column_stack([_past(series, found, queries.time, self.last), *more]).astype(np.float32)
         self._others = np.full((len(windows), len(history.variables), len(OTHERS)), np.nan, np.float32)
         self._others[series.window, series.variable] = np.stack([series.features[name] for name in OTHERS], axis=1)
 
@@ -89,9 +91,9 @@ class Task:
         variables = {name: self.settings.variables.get(name, VariableSettings()) for name in names}
         return History.of(from_frame(readings, None), self.settings.model_copy(update={"variables": variables}))
 
-    def examples(self, readings: pl.DataFrame, most: int) -> tuple[Rows, Floats]:
+    def examples(self, readings: pl.DataFrame, most: int, passes: int = 1) -> tuple[Rows, Floats]:
         history = self.history(readings)
-        drawn = history.draw(np.random.default_rng(0), min(int(history.origins()), most), history.chances())
+        drawn = history.draw(np.random.default_rng(0), min(int(passes * history.origins()), most), history.chances())
         rows = Rows(history, drawn.windows, drawn.queries)
         return rows, self.variables.change(drawn.queries.variable, rows.last, drawn.actual)
 
@@ -112,7 +114,7 @@ def lightgbm(task: Task, *, monthly: bool) -> pl.DataFrame:
     options |= {"feature_fraction": 0.4, "num_threads": 1, "verbose": -1, "seed": 0}
     change = np.zeros(len(task.queries))
     for known, asked in _refits(task, monthly):
-        rows, targets = task.examples(known, MAX_WINDOWS)
+        rows, targets = task.examples(known, MAX_WINDOWS, passes=3)
         for variable in np.unique(task.rows.queries.variable[asked]):
             learn = np.flatnonzero((rows.queries.variable == variable) & np.isfinite(targets))[:MAX_ROWS]
             answer = np.flatnonzero(asked & (task.rows.queries.variable == variable))

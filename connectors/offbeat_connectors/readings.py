@@ -83,7 +83,7 @@ ADVICE: dict[str, str] = {
     Skip.SECOND_SOURCE: "gives a variable under two of its names at one time, and the name listed first is kept",
     Skip.MISSING: "has no value, or one of its variable's missing codes",
     Skip.NO_SIGNAL: "has one of its variable's no_signal values, so its probe has probably come off",
-    Skip.IGNORED: "names a variable that input.only_declared or input.ignore leaves out",
+    Skip.IGNORED: "has a field that input.only_declared or input.ignore leaves out, or one such as PASSKEY or usUnits",
     Skip.NO_READING: "holds text, a code, a waveform or a result still to come",
     Skip.TEST: "is marked as test, demo or calibration data; input.keep_test_data would keep it",
     Skip.DOUBTFUL: "is marked as invalid, questionable or off the scale",

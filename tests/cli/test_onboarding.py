@@ -198,6 +198,16 @@ def test_a_preset_is_offered_where_names_fit_it_but_for_their_units(tmp_path):
     ]
 
 
+def test_check_names_what_it_left_out_and_suggests_no_unlike_name(tmp_path, capsys):
+    (tmp_path / "roof.csv").write_text("time,AirTC_Avg,RH,WindDir\n2026-03-01T00:00Z,4,80,350\n")
+    keys = {"entity": "$file", "only_declared": True}
+    alerts = {"frost": {"variable": "temperature", "below": 0, "within": "1h"}}
+    assert asyncio.run(check(make_settings(preset="weather", input=keys, alerts=alerts), tmp_path / "roof.csv", 1))
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "Of AirTC_Avg, RH." in shown
+    assert shown.endswith("no reading of temperature has arrived.")
+
+
 def test_check_shows_what_it_understood_and_why_not(tmp_path, capsys):
     rows = [
         {"entity": "\x1b[2Ja", "time": "2026-03-01T00:00Z", "variable": name, "value": value}

@@ -33,7 +33,7 @@ def deaf(run, batch):
         (checks.other_queries_do_not_matter, lambda run, batch: run(batch) + batch.query_time.mean()),
         (checks.readings_matter, deaf),
         (checks.inference_is_repeatable_and_changes_nothing, lambda run, batch: run(batch) + torch.rand(1)),
-        (checks.training_lowers_the_loss_of_a_copy, lambda run, batch: 1e-3 * run(batch)),
+        (checks.training_lowers_the_loss_of_a_copy, lambda run, batch: run(batch).tanh() / 1000),
     ],
     ids=lambda one: one.__name__,
 )

@@ -34,7 +34,7 @@ def find_place(
             "input.header_lines, or else give them in input.columns"
         )
     if setting is not None and not places:
-        advice = f"; set {setting}, or let `offbeat init` find it" if setting else ""
+        advice = f"; set {setting}, or let `offbeat init` find it, or pick a source with --source" if setting else ""
         raise ConnectorError(f"{path} has no column named {name}{advice}")
     return places[0] if places else None
 

@@ -23,7 +23,8 @@ from offbeat_models.runtime.vector import F
 # FEATURES starts with the differences, spread, roughness and last value, all in the variable's unit.
 _IN_UNITS = len(DIFFERENCES) + 2
 _LEANS = tuple(DIFFERENCES.index(name) for name in DIFFERENCES if name not in ("mean", "lowest", "highest"))
-SHAPE = Shape(variables=0, features=_IN_UNITS + 12, leans=len(_LEANS) + 1, query_features=9)
+_INPUTS = _IN_UNITS + 12  # per series: `_series` fills them in
+SHAPE = Shape(variables=0, features=_INPUTS, leans=len(_LEANS) + 1, query_features=9)
 FENCE_WIDTHS = 3  # beyond the bulk of a variable's values, in widths of that bulk
 NO_FENCE = (-1e30, 1e30)
 
@@ -172,7 +173,7 @@ def _series(
     """Each one's zero, inputs, anchor, step and leans. `table` is `features` as plain numbers."""
     count = len(features)
     zero, anchor, steps = np.empty(count), np.empty(count, np.float32), np.empty(count, np.float32)
-    inputs, leans = np.empty((count, _IN_UNITS + 12), np.float32), np.empty((count, len(_LEANS) + 1), np.float32)
+    inputs, leans = np.empty((count, _INPUTS), np.float32), np.empty((count, len(_LEANS) + 1), np.float32)
     large = np.empty((count, _IN_UNITS + 1), np.float32)  # those to compress
     for s in range(count):
         own, centre, scale, step = features[s], scalers[s, 0], scalers[s, 1], scalers[s, 2]

@@ -8,6 +8,8 @@ import numpy as np
 from offbeat.settings import AlertSettings, Settings, VariableSettings
 from offbeat_connectors.dialect import folded
 
+ALIKE = 1.3  # of 2: MPA and MAP have 1.7, and temperature and pressure 1.2
+
 
 def resolved(settings: Settings) -> dict[str, AlertSettings]:
     """The rules, with their variables' own names."""
@@ -41,4 +43,5 @@ def _nearest(name: str, others: Collection[str]) -> str:
         matcher = difflib.SequenceMatcher(None, folded(name), folded(other))
         return matcher.ratio() + matcher.quick_ratio(), other  # the second forgives swapped letters
 
-    return f"; the nearest name is {max(others, key=likeness)}" if others else ""
+    score, nearest = max(map(likeness, others), default=(0.0, ""))
+    return f"; the nearest name is {nearest}" if score >= ALIKE else ""

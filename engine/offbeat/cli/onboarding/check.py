@@ -152,7 +152,9 @@ def _show(
             f"\n{first['len']:,} rejected as {first['reason']}: a record {advice}. {printable(where)}.", soft_wrap=True
         )
     for reason, count in checked.skipped.most_common():
-        screen.print(f"\n{count:,} left out as {reason}: a record {ADVICE[reason]}.", soft_wrap=True)
+        names = checked.left_out.filter(reason=reason)["variable"].drop_nulls().unique().sort()[:MAX_LISTED]
+        which = f" Of {printable(', '.join(names), 2000)}." if len(names) else ""
+        screen.print(f"\n{count:,} left out as {reason}: a record {ADVICE[reason]}.{which}", soft_wrap=True)
     for doubt in review(checked.readings, settings):
         screen.print(f"\nCheck: {printable(doubt, 1000)}.", soft_wrap=True)
     screen.print()
