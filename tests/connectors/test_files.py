@@ -240,9 +240,9 @@ def test_words_for_no_value_are_missing_and_other_words_are_not(read):
 
 def test_negatives_in_an_accountants_form_are_not_passed_over_as_words(read):
     rows = read(
-        "time,t\n" + "".join(f"2026-03-01 0{n}:00,{cell}\n" for n, cell in enumerate(["(2)", "1-", "3"])), **WIDE
+        "time,t\n" + "".join(f"2026-03-01 0{n}:00,{cell}\n" for n, cell in enumerate(["(2)", "1-", *"345"])), **WIDE
     )
-    assert [row[4] for row in rows] == ["bad_value", "bad_value", None]
+    assert [row[4] for row in rows] == ["bad_value", "bad_value", None, None, None]
 
 
 def test_a_short_row_is_rejected_wherever_a_number_could_have_slid(read):
