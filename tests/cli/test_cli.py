@@ -10,7 +10,7 @@ import pytest
 
 from helpers import WARD_TOML, at, frame
 from local_kafka import free_port
-from offbeat.cli import app
+from offbeat import cli
 from offbeat.demo import ward
 
 
@@ -28,7 +28,7 @@ def offbeat(tmp_path, monkeypatch):
     def run(line):
         monkeypatch.setattr(sys, "argv", ["offbeat", *line.split()])
         with pytest.raises(SystemExit) as stopped:
-            app.main()
+            cli.main()
         return stopped.value.code
 
     return run

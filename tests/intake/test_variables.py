@@ -85,7 +85,7 @@ def test_the_users_tables_come_before_a_presets():
         "arm": {"aliases": ["MAP"]},
     }
     settings = make_settings(preset="icu", variables=own)
-    assert [settings.variable(name) for name in ("ecg", "8867-4", "HR", "RecentRates", "MAP")] == [
+    assert [settings.variable(name) for name in ("ecg", "8867-4", "HR", "Pulse", "MAP")] == [
         "hr",
         "hr",
         "hr",

@@ -272,10 +272,10 @@ def test_the_trainers_process_can_die_and_be_replaced(ward_model):
 
 
 def test_new_variables_are_taken_in_and_scalers_follow(ward_model):
-    extra = DAYS[0].filter(variable="HR").with_columns(variable=pl.lit("RecentRates"))
+    extra = DAYS[0].filter(variable="HR").with_columns(variable=pl.lit("Pulse"))
     pipeline = fed(Pipeline(SETTINGS, ward_model), pl.concat([DAYS[0].with_columns(pl.col("value") + 20), extra]))
     old, new = ward_model.encoder.scalers, TrainedModel.from_bytes(pipeline.learner.models[CANDIDATE]).encoder.scalers
-    assert [scaler.variable for scaler in new] == [*(scaler.variable for scaler in old), "RecentRates"]
+    assert [scaler.variable for scaler in new] == [*(scaler.variable for scaler in old), "Pulse"]
     assert all(a.centre < b.centre < a.centre + 20 and b.fence[1] >= a.fence[1] for a, b in zip(old, new, strict=False))
 
 

@@ -33,7 +33,7 @@ def trained(readings=READINGS, **model):
 def forecast(settings, model):
     (forecasts,) = Pipeline(settings.without_learning(), model).feed(READINGS, NOW)
     assert forecasts.model == model.version
-    assert forecasts.answers.workings["modelled"].all()
+    assert forecasts.answers.blend_inputs["modelled"].all()
     return forecasts.table()
 
 

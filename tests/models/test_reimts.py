@@ -112,7 +112,7 @@ def test_edge_lists_match_dense_masked_attention():
 
 def test_grouped_row_attention_matches_one_masked_softmax():
     torch.manual_seed(0)
-    level = levels(random_batch(SHAPE, WINDOWS), SHAPE.variables, [0.3])[1]
+    level = levels(random_batch(SHAPE, WINDOWS), SHAPE.variables, [(0.25, 4)])[1]
     same_part = torch.cat([level.row_part, level.query_part])[:, None] == level.row_part
     query, key, value = torch.randn(len(same_part), 4), *(torch.randn(len(level.row_part), n) for n in (4, 6))
     expected = (query @ key.T / 2).masked_fill(~same_part, -torch.inf).softmax(1).nan_to_num() @ value
@@ -122,7 +122,7 @@ def test_grouped_row_attention_matches_one_masked_softmax():
 def test_gru_d_matches_its_equations_row_by_row():
     torch.manual_seed(0)
     gru = roughen(BACKBONES["gru-d"](SHAPE.variables, 8, 1))
-    level = Level.whole(random_batch(SHAPE, WINDOWS), SHAPE.variables).split(0.5)
+    level = levels(random_batch(SHAPE, WINDOWS), SHAPE.variables, [(0.5, 2), (0.25, 2)])[1]
     expected, (values, masks) = [], level.dense_rows()
     for part in range(level.parts):
         state, last, seen = torch.zeros(1, 8), gru.mean, torch.full((SHAPE.variables,), part % 2 / 2)

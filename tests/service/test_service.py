@@ -11,7 +11,7 @@ import polars as pl
 from deployment import as_table, eventually
 from helpers import WARD_TOML, assert_same_forecasts, at, frame, offbeat, record
 from offbeat import Pipeline, TrainedModel
-from offbeat.backtest.running import replay
+from offbeat.backtest.running import run_backtest
 from offbeat.demo import ward
 from offbeat.history import History
 from offbeat.metrics import Metrics
@@ -29,7 +29,7 @@ MARKER = "patient-zx81"
 
 
 def assert_ends_like_the_backtest(deployment, readings, model):
-    table = pl.concat(replay(Pipeline(deployment.settings, model), readings))
+    table = pl.concat(run_backtest(Pipeline(deployment.settings, model), readings))
     expected = table.filter(pl.col("origin") == pl.col("origin").max().over("entity"))
 
     def settled():

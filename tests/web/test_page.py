@@ -136,7 +136,7 @@ def test_learning_and_input_give_reasons(page, running):
     assert offbeat(running, "models", "pin").returncode == 0
     page.get_by_role("link", name="Learning").click()
     for text in ("the service was started with it", "by an operator", f"{HOSTILE} got noisier. Still open."):
-        expect(page.locator("table")).to_contain_text(text)
+        expect(page.locator("table", has_text=text)).to_be_visible()
     eventually(lambda: page.locator("canvas").evaluate(PAINTED) > 20, "the pin to be on the timeline")
     page.get_by_role("link", name="Input").click()
     expect(page.locator("tr", has_text="out_of_range")).to_contain_text("1It has a value outside its variable's range")
