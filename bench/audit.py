@@ -1,6 +1,6 @@
 """Checks what a deployment did against what it was sent, with none of the Engine's code.
 
-Windows are rebuilt from the journal in plain dictionaries. Only the step from a window to a forecast is Offbeat's.
+Windows are rebuilt from the journal in plain dictionaries. Only the step from readings to a forecast is Offbeat's.
 """
 
 import io
@@ -15,6 +15,7 @@ import polars as pl
 from offbeat.base.arrays import offsets
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.windows.grid import CELL, Windows
+from offbeat.windows.memory import BLANK, recall
 from offbeat.windows.variables import Variables
 
 JOURNAL_HEADER_BYTES = 14
@@ -112,18 +113,25 @@ class _Recomputer:
         cells = [
             (time, value, self._numbers.setdefault(name, len(self._numbers)))
             for (time, name), value in window.items()
-            if value is not None and time > clock - self._forecaster.forecast.lookback
+            if value is not None
         ]
-        self._waiting.append((forecast, clock, np.array(sorted(cells), CELL)))
+        rows = np.array(sorted(cells), CELL)
+        older = np.searchsorted(rows["time"], clock - self._forecaster.forecast.lookback, side="right")
+        self._waiting.append((forecast, clock, rows[:older], rows[older:]))
         if len(self._waiting) == 128:
             self.flush()
 
     def flush(self) -> None:
         if not self._waiting:
             return
-        (forecasts, clocks, cells), self._waiting = zip(*self._waiting, strict=True), []
+        (forecasts, clocks, older, cells), self._waiting = zip(*self._waiting, strict=True), []
         variables, horizons = Variables({}, len(self._numbers), self._numbers), self._forecaster.forecast.horizons
-        windows = Windows(np.array(clocks), offsets(np.array([len(own) for own in cells])), np.concatenate(cells))
+        start, edges = (offsets(np.array([len(own) for own in parts])) for parts in (cells, older))
+        forecast, cells, origin = self._forecaster.forecast, np.concatenate(cells), np.array(clocks)
+        unstored = BLANK, np.zeros_like(start), start[:0], np.concatenate(older), edges[:-1], edges[1:], BLANK
+        rules = variables.kind, variables.turn, forecast.remembered // 2
+        memory_start, memory = recall(start, cells, origin - forecast.lookback, *unstored, *rules)
+        windows = Windows(origin, start, cells, memory, memory_start)
         series = self._forecaster.describe(windows, variables)
         answers = self._forecaster.answer(series, series.at_horizons(windows.origin, horizons))
         numbers = np.stack([x.reshape(-1, len(horizons)) for x in (answers.value, answers.lower, answers.upper)], 1)

@@ -3,9 +3,11 @@
 import argparse
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +32,11 @@ def _tasks(options: argparse.Namespace, *arguments: object) -> str:
     return finished.stdout
 
 
+def module(options: argparse.Namespace) -> SimpleNamespace:
+    """The names in tasks.py."""
+    return SimpleNamespace(**runpy.run_path(str(_script(options))))
+
+
 def physionet_source(options: argparse.Namespace) -> Path:
     """For `physionet.read`."""
     return options.physionet or _script(options).parent / "data" / "physionet2012.parquet"
@@ -43,5 +50,5 @@ def make(options: argparse.Namespace, task: str) -> Path:
     return folder
 
 
-def score(options: argparse.Namespace, task: str, forecasts: Path) -> dict[str, object]:
-    return json.loads(_tasks(options, "score", task, forecasts))
+def score(options: argparse.Namespace, task: str, forecasts: Path, scorer: str = "score") -> dict[str, object]:
+    return json.loads(_tasks(options, scorer, task, forecasts))

@@ -1,8 +1,10 @@
+import copy
 import json
 import resource
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -45,6 +47,16 @@ def frame(rows):
 
 def checked(readings, settings):
     return Intake(settings).check(from_frame(readings, None)).readings
+
+
+def biased(model, bias):
+    """A copy that forecasts the last value, off by about so many typical changes."""
+    network = copy.deepcopy(model.network)
+    head, quantiles = network.head, network.head.sizes[-1]
+    head.out.weight.data[:-quantiles] = head.out.bias.data[:-quantiles] = 0
+    head.direct.weight.data[:] = head.direct.bias.data[:] = 0
+    head.out.bias.data[0], head.out.bias.data[2] = 2, bias  # its gate, and its free term
+    return replace(model, network=network)
 
 
 def window(engine, entity="a"):

@@ -15,7 +15,7 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 
 from deployment import Deployment, LocalKafka, Worker, eventually
 from local_kafka import SHORT_PAUSES, Extra
-from offbeat.forecasting.calibration import BASELINE
+from offbeat.forecasting.calibration import BUILT_IN
 from offbeat.service.learning.releases import send_command
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log.interface import Outgoing, Topic
@@ -48,7 +48,7 @@ class Bench:
         tables = f'[forecast]\n{forecast}min_interval = "{min_interval}"\n[learning]\nevery = "1s"\n'
         self.deployment.configure(tables, kafka="", learning=True)
         self.worker = self.deployment.start("-m", self.deployment.folder / "model")
-        eventually(lambda: self.learning()["serving"] != BASELINE, "the model to be released")
+        eventually(lambda: self.learning()["serving"] not in BUILT_IN, "the model to be released")
         self.command("pin")
         self.applied = 0
 

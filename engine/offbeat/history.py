@@ -1,6 +1,7 @@
 """Past readings laid out so that a training window can be cut at any origin, with the targets that followed it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,17 +10,19 @@ import polars as pl
 from offbeat.base.arrays import Floats, Ints, Records, offsets, owners, ranges
 from offbeat.base.fairness import fair_weights
 from offbeat.features.counters import rises
-from offbeat.features.series import Queries
+from offbeat.features.series import HIGHEST, LOWEST, TOTAL, Queries
 from offbeat.settings import ForecastSettings, Settings
 from offbeat.windows.grid import CELL, Windows
+from offbeat.windows.memory import BLANK, recall, remember
 from offbeat.windows.thinning import thinned
-from offbeat.windows.variables import AMOUNT, COUNTER, STATIC, Variables
+from offbeat.windows.variables import AMOUNT, COUNTER, LEVEL, STATIC, Variables
 from offbeat_connectors.files.spool import Spool
 from offbeat_connectors.readings import CLOSE, READINGS, RETRACT
 from offbeat_models.runtime.compiled import compiled
 
 SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
 MAX_TARGETS = 256  # per window, so that a fast feed costs no more than a slow one
+CHECKPOINT_READINGS = 64  # per variable, between copies of the long memory
 ARCHIVED = -1  # the cycle of a reading that was already older than the look-back when it came: it is never recent
 # `entity` is any number that tells entities apart. `cycle` counts the training runs that came before the row did.
 LOGGED = np.dtype(
@@ -123,17 +126,22 @@ class History:
         totals: Floats = np.cumsum(self._spread(weights))
         return totals / float(totals[-1])
 
-    def draw(self, rng: np.random.Generator, count: int, chances: Floats, since: int = ARCHIVED) -> Examples:
-        """Targets are only readings from the cycle `since` on."""
+    def moments(self, rng: np.random.Generator, count: int, chances: Floats) -> tuple[Ints, Ints]:
+        """Lives, and an origin in each."""
         rows = np.searchsorted(chances, rng.random(count), side="right")
-        origin = self._row_time[rows] + self._earliest[rows] + rng.integers(self._duration[rows])
-        life = self._row_life[rows]
-        reach = origin[:, None] + [0, self.forecast.longest]
+        return self._row_life[rows], self._row_time[rows] + self._earliest[rows] + rng.integers(self._duration[rows])
+
+    def draw(
+        self, rng: np.random.Generator, count: int, chances: Floats, since: int = ARCHIVED, most: int = MAX_TARGETS
+    ) -> Examples:
+        """Targets are only readings from the cycle `since` on, and at `most` so many in a window."""
+        life, origin = self.moments(rng, count, chances)
+        reach = np.stack([origin, origin + self.forecast.longest], axis=1)
         middle, end = _search(self.cells, self.start[life], self.start[life + 1], reach).T
         available = end - middle
-        taken = available.clip(max=MAX_TARGETS)
+        taken = available.clip(max=most)
         window, place = owners(taken), ranges(np.zeros_like(taken), taken)
-        cell = middle[window] + np.where(available[window] > MAX_TARGETS, rng.integers(available[window]), place)
+        cell = middle[window] + np.where(available[window] > most, rng.integers(available[window]), place)
         variable = self.cells["variable"][cell].astype(np.int64)
         usable = np.isfinite(self.quantity[cell]) & (self._cycle[cell] >= since)
         usable &= self.variables.kind[variable] != STATIC
@@ -146,7 +154,44 @@ class History:
             self.cells, born, self.start[life + 1], np.stack([origin - self.forecast.lookback, origin], axis=1)
         ).T
         shown, start = _with_statics(self.cells, self._statics, born, first, end, len(self.variables))
-        return Windows(origin, start, self.cells.take(shown))
+        cells, fading, width = self.cells.take(shown), self.forecast.remembered // 2, len(self.variables)
+        if not fading:
+            return Windows(origin, start, cells)
+        every = CHECKPOINT_READINGS * width
+        begin = np.maximum(first // every * every, born)
+        rows = width * (begin > born)
+        stored = self._checkpoints, offsets(rows), ranges(first // every * width, rows)
+        rules = self.variables.kind, self.variables.turn, fading
+        since = origin - self.forecast.lookback
+        memory_start, memory = recall(start, cells, since, *stored, self.cells, begin, first, BLANK, *rules)
+        return Windows(origin, start, cells, memory, memory_start)
+
+    def spans(self, life: Ints, origin: Ints, until: Ints) -> tuple[Queries, Floats]:
+        """For each window whose life goes on `until` then: every span of its readings after `origin`.
+
+        With no such reading, there is no lowest or highest, and an amount's total is 0.
+        """
+        first, end = _search(self.cells, self.start[life], self.start[life + 1], np.stack([origin, until], axis=1)).T
+        complete, width = self.cells["time"][self.start[life + 1] - 1] >= until, len(self.variables)
+        cell = ranges(first, (end - first) * complete)
+        key, values = owners((end - first) * complete) * width + self.cells["variable"][cell], self.quantity[cell]
+        key, values = key[np.isfinite(values)], values[np.isfinite(values)]
+        table = np.array([np.inf, -np.inf, 0]).repeat(len(life) * width).reshape(3, -1)
+        for row, way in zip(table, (np.minimum, np.maximum, np.add), strict=True):
+            way.at(row, key, values)
+        amount, actual = self.variables.is_amount(np.arange(width)), table.reshape(3, len(life), width)
+        ordered = amount | (self.variables.kind[:width] == LEVEL)
+        usable = np.isfinite(actual) & complete[:, None] & np.stack([ordered, ordered, amount])[:, None]
+        span, window, variable = np.nonzero(usable)
+        return Queries(window, variable, until[window], np.array([LOWEST, HIGHEST, TOTAL])[span]), actual[usable]
+
+    @cached_property
+    def _checkpoints(self) -> Records:
+        """A row per variable for every so many cells: the memory of the life that goes on there, up to that cell."""
+        blank = BLANK.repeat(len(self.variables))
+        blank["variable"] = np.arange(len(blank))
+        rules = self.variables.kind, self.variables.turn, self.forecast.remembered // 2
+        return _checkpoints(self.cells, self.start, blank, CHECKPOINT_READINGS * len(blank), *rules)
 
     def _spread(self, weights: Floats | float) -> Floats:
         spread: Floats = self._duration * weights
@@ -167,6 +212,25 @@ class History:
             for run in np.split(own, np.flatnonzero(np.diff(life[own])) + 1):
                 quantity[run] = rises(self.cells["time"][run], quantity[run], self.variables.max_rate[counter])
         return quantity
+
+
+@compiled
+def _checkpoints(
+    cells: Records, start: Ints, blank: Records, every: int, kind: Ints, turn: Floats, fading: int
+) -> Records:
+    width = len(blank)
+    table, rows = np.empty((len(cells) // every + 1) * width, blank.dtype), blank.copy()
+    for life in range(len(start) - 1):
+        last = start[life + 1] // every * every
+        for v in range(width if last > start[life] else 0):
+            rows[v] = blank[v]
+        for i in range(start[life], last):
+            v = cells[i].variable
+            if kind[v] != STATIC:
+                remember(rows[v], cells[i].time, cells[i].value, kind[v], turn[v], fading, True)
+            for v in range(0 if (i + 1) % every else width):
+                table[(i + 1) // every * width + v] = rows[v]
+    return table
 
 
 @compiled

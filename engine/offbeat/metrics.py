@@ -94,7 +94,7 @@ class Metrics(Collector):
         self.journal_lag = gauge("journal_lag", "Journal batches not yet applied, in this worker's partitions.")
         self.entities = gauge("entities", "Entities remembered.")
         self.window_readings = gauge("window_readings", "Readings in windows.")
-        self.window_bytes = gauge("window_bytes", "Memory taken by windows, spare room included.")
+        self.window_bytes = gauge("window_bytes", "Bytes taken by windows and long memory, spare room included.")
         self.held = gauge("held_readings", "Readings far ahead of their entity's clock, awaiting a decision.")
         self.model = gauge("model_info", "1 for the model being served.", "model")
         self.episodes = counter("drift_episodes", "Drift episodes opened.", "variable", "kind")

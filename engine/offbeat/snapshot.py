@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from offbeat.base.archive import Pieces, pack_in_place, unpack, upgraded
-from offbeat.base.arrays import NEVER, Flags, Records, owners
+from offbeat.base.arrays import NEVER, Flags, Ints, Records, owners
 from offbeat.base.episodes import Episode
 from offbeat.base.errors import StateError
 from offbeat.engine.engine import Engine
@@ -53,7 +53,6 @@ def dump(engine: Engine) -> bytes:
 def freeze(engine: Engine) -> Callable[[], Pieces]:
     """Copies the state, so that it can be packed on another thread while the Engine goes on."""
     slots = engine.entities.used()
-    windows = engine.store.cut(slots, np.full(len(slots), NEVER))
     places = np.zeros(len(engine.entities.names), np.int64)
     places[slots] = np.arange(len(slots))
     held = [row._replace(slot=places[slot]) for slot, rows in engine.clocks.held.items() for row in rows]
@@ -80,11 +79,11 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
     }
     arrays = {
         "entities": engine.entities.table.take(slots),
-        "cells": windows.cells,
-        "cell_counts": np.diff(windows.start),
         "held": np.array(held, ROW),
         "older": older,
     }
+    arrays["cells"], arrays["cell_counts"] = engine.store.dump(slots)
+    arrays["memory"], arrays["memory_counts"] = engine.store.memory.dump(slots)
     for name in SHELVES:
         arrays[name], arrays[f"{name}_counts"] = getattr(engine.scorer, name).of(slots)
     return partial(pack_in_place, "snapshot", header, arrays)
@@ -119,8 +118,13 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
         then["forecast.lookback"] / now["forecast.lookback"]
     )
     changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
+    outdated = [f"variables.{name}" in changed for name in engine.variables.names]
+    numbers = np.where(outdated, -1, np.arange(len(outdated)))
+    if "memory" in arrays and settings.forecast.remembered:
+        engine.store.memory.load(arrays["memory"], arrays["memory_counts"])
+        engine.store.memory.renumber(numbers)
     readings = _restore_windows(engine, arrays, recheck=bool(changed))
-    forecasts = _restore_pending(engine, arrays, changed)
+    forecasts = _restore_pending(engine, arrays, changed, numbers)
     if engine.alerts.rules:  # the rules and the model may both be new
         engine.recount_alerts(engine.entities.used(), opening=False)
         engine.note_read(arrays["cells"]["variable"])
@@ -157,11 +161,10 @@ def _still_valid(engine: Engine, cells: Records) -> Flags:
     return ~(found.ignored | found.missing | found.no_signal | found.outside)
 
 
-def _restore_pending(engine: Engine, arrays: Mapping[str, Records], changed: list[str]) -> int:
+def _restore_pending(engine: Engine, arrays: Mapping[str, Records], changed: list[str], numbers: Ints) -> int:
     if not any(key.startswith("forecast.") for key in changed):
         for name in filter(arrays.__contains__, SHELVES):
             getattr(engine.scorer, name).keep(engine.entities.used(), arrays[name], arrays[f"{name}_counts"])
     if changed:
-        outdated = [f"variables.{name}" in changed for name in engine.variables.names]
-        engine.scorer.renumber(np.where(outdated, -1, np.arange(len(outdated))))
+        engine.scorer.renumber(numbers)
     return len(arrays["pending"])

@@ -1,7 +1,8 @@
 """What every model takes and returns. `offbeat_models.checks` holds a model to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import accumulate
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,17 +13,19 @@ from torch import Tensor, nn
 from offbeat_models.ragged import pick
 
 QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
-_UNCUT = torch.empty(0, dtype=torch.int64)
+_OMITTED = torch.empty(0)
 
 
 @dataclass(frozen=True)
 class Shape:
     """The sizes that a model takes from its data."""
 
-    variables: int
+    variables: int  # 0 for a model that takes any: `series_variable` then only tells a window's series apart
     features: int
     leans: int
     query_features: int
+    query_leans: int = 0
+    priors: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Batch:
     """W windows as their observed cells, and Q questions about them. Nothing is padded, but for a GPU.
 
     A series is one variable's cells in one window. The S series are ordered by window; the C cells by series, then
-    time. Times are in look-backs, with the window's newest reading at 1. Values are standardised per variable.
+    time. Times are in look-backs, with the window's newest reading at 1. Values are standardised per variable or, for
+    a model that is `relative`, by each series' own window.
     """
 
     span: Tensor  # (W, 2) times of each window's first and last grid row
@@ -49,12 +53,32 @@ class Batch:
     query_time: Tensor  # (Q,)
     query_features: Tensor  # (Q, Shape.query_features)
     # (C,) how many of the model's finest `sub_windows` come after the cell's own. By default, none does.
-    cell_part: Tensor = _UNCUT
+    cell_part: Tensor = _OMITTED
     row_room: int | None = None  # only where padded: more than the rows of all windows together
+    # (Q, Shape.query_leans) as `leans`, for those that depend on the query, such as "as at this time yesterday"
+    query_leans: Tensor = _OMITTED
+    series_prior: Tensor = _OMITTED  # (S,) below Shape.priors: the well-known variable that it is, or 0
 
     def __post_init__(self) -> None:
-        if self.cell_part is _UNCUT:
+        if self.cell_part is _OMITTED:
             object.__setattr__(self, "cell_part", torch.zeros_like(self.cell_row))
+        if self.query_leans is _OMITTED:
+            object.__setattr__(self, "query_leans", torch.empty(len(self.query_time), 0))
+        if self.series_prior is _OMITTED:
+            object.__setattr__(self, "series_prior", torch.zeros_like(self.series_window))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in TENSORS}
+        firsts = list(accumulate((len(part.span) for part in parts), initial=0))
+        for name in ("series_window", "query_window"):
+            joined[name] = torch.cat([getattr(part, name) + first for part, first in zip(parts, firsts, strict=False)])
+        lengths = torch.cat([part.series_start.diff() for part in parts])
+        return cls(**joined | {"series_start": nn.functional.pad(lengths.cumsum(0), (1, 0))}, row_room=None)
+
+    def variables_used(self) -> int:
+        """One more than the highest number of any."""
+        return int(nn.functional.pad(torch.cat([self.series_variable, self.query_variable]), (0, 1)).max()) + 1
 
     def to(self, device: torch.device) -> Self:
         return replace(self, **{name: getattr(self, name).to(device) for name in TENSORS})
@@ -115,6 +139,9 @@ class Model(nn.Module):
     name: ClassVar[str]
     # Whether, on a padded batch, no size depends on the data and nothing is read back. It can then be a CUDA graph.
     fixed_shapes = False
+    # Whether it is to be trained on series scaled by their own windows, with long memory among the features and leans,
+    # and asked about spans. Only `query_features` tell a span's query from an ordinary one.
+    relative: ClassVar[bool] = False
 
     def __init__(self, shape: Shape, options: dict[str, Any], quantiles: tuple[float, ...]) -> None:
         super().__init__()

@@ -85,11 +85,13 @@ def _block(block: FrequencyBlock, tokens: Tensor, present: Tensor) -> Tensor:
 
 def forward(model: KAFNet | PublishedKAFNet, dense: DenseBatch) -> Tensor:
     batch, pooled = dense.sparse, _aggregate(model.aggregate, dense)
-    present = torch.ones_like(pooled[..., -1:])
+    present, variables = torch.ones_like(pooled[..., -1:]), pooled.shape[1]
     if isinstance(model, KAFNet):
         present = pooled[..., -1:]
-        pooled = torch.cat([pooled[..., :-1], batch.by_variable(batch.features, model.shape.variables), present], dim=2)
-    tokens = model.embed(pooled) + model.identity
+        pooled = torch.cat([pooled[..., :-1], batch.by_variable(batch.features, variables), present], dim=2)
+    tokens = model.embed(pooled) + (model.identity if model.shape.variables else 0)
+    if isinstance(model, KAFNet) and model.priors is not None:
+        tokens = tokens + batch.by_variable(model.priors[batch.series_prior], variables)
     for block in model.blocks:
         assert isinstance(block, FrequencyBlock)
         tokens = _block(block, tokens, present)

@@ -197,5 +197,9 @@ def test_a_backtest_lists_its_alerts_and_names_a_rule_that_cannot_fire(offbeat, 
         ("low", "a", at(5), False, "reading"),
         ("low", "a", at(10.25), True, "reading"),
     ]
+    chances = pl.read_parquet(tmp_path / "out/chances.parquet")
+    assert chances.columns == ["entity", "origin", "rule", "chance"]
+    assert chances["rule"].unique().to_list() == ["low"]
+    assert 0 < chances.filter(origin=at(4))["chance"].item() < chances.filter(origin=at(5))["chance"].item() < 1
     for text in (capsys.readouterr().err, (tmp_path / "out/report.html").read_text()):
         assert "Alert typo cannot fire: no reading of MPA has arrived; the nearest name is MAP." in text

@@ -36,11 +36,12 @@ def test_the_message():
         "entity": "stay-17",
         "origin": "2026-03-01T10:15:00Z",
         "issued_at": "2026-03-01T11:00:00Z",
-        "model": "baseline",
+        "model": "pretrained",
         "offset": 0,
         "times": ["2026-03-01T11:15:00Z", "2026-03-01T14:15:00Z"],
     }
-    assert (variables["Temp"]["last_seen"], variables["Temp"]["value"]) == ("2026-03-01T09:00:00Z", [37, 37])
+    assert variables["Temp"]["last_seen"] == "2026-03-01T09:00:00Z"
+    assert variables["Temp"]["value"] == pytest.approx([37, 37], abs=0.2)
     assert variables["HR"]["lower"][0] < 84 < variables["HR"]["upper"][0]
 
 
@@ -148,7 +149,7 @@ def test_published_numbers_are_finite_ordered_and_in_range(ward_model, broken):
     assert table.filter(pl.col("variable") != "dir").select(pl.col("value").is_between("lower", "upper").all()).item()
     assert table.filter(variable="SpO2")["upper"].max() == 100
     value, lower, upper = table.filter(variable="dir").select("value", "lower", "upper").row(0)
-    assert (value, 300 < lower < 360, 1 < upper < 60) == (1, True, True)
+    assert (value, 300 < lower < 360, 1 < upper < 60) == (pytest.approx(1, abs=2), True, True)
 
 
 def test_one_wild_value_does_not_move_a_forecast(ward_model):

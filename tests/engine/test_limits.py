@@ -47,7 +47,10 @@ def test_a_flood_of_junk_entities_gives_way_and_evicts_no_established_one():
 def test_a_flood_of_junk_variables_passes_and_leaves_real_ones_whole(junk_on):
     """The junk comes first, so that everything about the real variables has to be renumbered."""
     settings = make_settings(
-        forecast={"forget_after": "24h"}, limits={"variables": 20}, learning={"fine_tune": True, "every": "100w"}
+        forecast={"forget_after": "24h"},
+        limits={"variables": 20},
+        learning={"fine_tune": True, "every": "100w"},
+        model={"start": "scratch" if junk_on == "a" else "pretrained"},  # a model reads an entity's other variables
     )
     flooded, clean = Pipeline(settings), Pipeline(settings)
     flooded.feed([record(0, 1, f"junk{n}", junk_on) for n in range(18)], micros(0))

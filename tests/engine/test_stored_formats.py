@@ -122,7 +122,7 @@ def test_a_damaged_release_is_refused_by_name_and_serving_goes_on(caplog):
         ActiveModel(make_settings("6h", ["1h"]), None),
     )
     served.update(replace(release, model=release.model[:-9] + b"x" + release.model[-8:]))
-    assert served.forecaster.name == "baseline"
+    assert served.forecaster.name == "pretrained"
     assert f"{release.catalogue.serving}: it is damaged" in caplog.text
 
 

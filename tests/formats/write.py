@@ -25,7 +25,7 @@ from offbeat_connectors.log.interface import Outgoing, Topic
 from offbeat_models.reimts.backbones import BACKBONES
 
 TABLES = {"forecast": {"lookback": "6h", "horizons": ["1h"]}, "training": {"max_steps": 30}}
-MODELS = {"kafnet": {"width": 4}, "kafnet-published": {"name": "kafnet-published", "width": 4}}
+MODELS = {"kafnet": {"width": 4}, "kafnet-pretrained": {}, "kafnet-published": {"name": "kafnet-published", "width": 4}}
 MODELS |= {
     f"reimts-{name}": {"name": "reimts", "backbone": name, "width": 4, "backbone_width": 4, "periods": ["2h"]}
     for name in BACKBONES

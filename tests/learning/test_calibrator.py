@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from helpers import at, checked, frame, make_settings
+from helpers import at, biased, checked, frame, make_settings
 from offbeat import Pipeline
 from offbeat.backtest.running import run_backtest
 from offbeat.demo import ward
@@ -16,7 +16,9 @@ from offbeat.monitoring.scoreboard import Scoreboard
 
 def second_half(readings, model=None, variables=None, **learning):
     """Scores after the first half has been learned from."""
-    settings = make_settings(variables=variables or {}, learning={"fine_tune": False} | learning)
+    settings = make_settings(
+        variables=variables or {}, model={"start": "scratch"}, learning={"fine_tune": False} | learning
+    )
     pipeline, batches = Pipeline(settings, model), list(readings.sort("time").iter_slices(len(readings) // 40))
     for index, batch in enumerate(batches):
         if index == len(batches) // 2:
@@ -35,9 +37,9 @@ WARD = ward.readings(beds=20, hours=300, seed=4)
 
 
 def test_the_blend_rescues_a_biased_model(ward_model):
-    biased = altered(ward_model, 2, 4.0)
-    assert second_half(WARD, biased, blend=False).overall("HR").relative_mae > 1.3
-    blended = second_half(WARD, biased)
+    wrong = biased(ward_model, 2.0)
+    assert second_half(WARD, wrong, blend=False).overall("HR").relative_mae > 1.3
+    blended = second_half(WARD, wrong)
     assert max(blended.overall(name).relative_mae for name in ward.SIGNS) < 1.0
 
 

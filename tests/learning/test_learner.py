@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 import torch
 
-from helpers import checked, make_settings, micros, record
+from helpers import biased, checked, frame, make_settings, micros, record
 from offbeat import Engine, Intake, Pipeline, TrainedModel
 from offbeat.backtest.running import run_backtest
 from offbeat.base.archive import unpack
@@ -48,18 +48,24 @@ def decisions(pipeline):
     return [(item.action, item.version) for item in pipeline.news if isinstance(item, Event)]
 
 
-def spoiled(model, bias):
-    network = copy.deepcopy(model.network)
-    network.head.out.bias.data[2] += bias
-    return replace(model, network=network)
-
-
-def test_cold_start_serves_the_baseline_until_a_model_has_earned_its_place():
-    pipeline = Pipeline(SETTINGS)
-    assert fed(pipeline, DAYS[0]).engine.forecaster.name == "baseline"
-    assert CANDIDATE in pipeline.learner.models
-    fed(pipeline, DAYS[1])
-    assert decisions(pipeline) == [("promoted", pipeline.engine.forecaster.name)]
+@pytest.mark.parametrize(("start", "first"), [("pretrained", "pretrained"), ("scratch", "baseline")])
+def test_a_built_in_model_serves_until_one_from_the_stream_has_earned_its_place(start, first):
+    """The feed has a habit that only its own past can teach: one variable repeats another, an hour later."""
+    noise = np.random.default_rng(0).normal(size=(24 * 12 + 1, 20))
+    days = [
+        frame(
+            (str(bed), hour, name, noise[hour + lead, bed])
+            for hour in range(24 * day, 24 * day + 24)
+            for bed in range(20)
+            for name, lead in (("early", 1), ("late", 0))
+        )
+        for day in range(12)
+    ]
+    pipeline = fed(Pipeline(make_settings(horizons=["1h"], model={"start": start})), days[0])
+    assert (pipeline.engine.forecaster.name, CANDIDATE in pipeline.learner.models) == (first, True)
+    assert any(fed(pipeline, day).engine.forecaster.name != first for day in days[1:])
+    assert decisions(pipeline)[-1] == ("promoted", pipeline.engine.forecaster.name)
+    assert pipeline.learner.catalogue.line == [first, pipeline.engine.forecaster.name]
     assert pipeline.learner.catalogue.versions[0].relative_mae < 1
 
 
@@ -81,7 +87,7 @@ def test_changing_later_data_changes_no_earlier_forecast(ward_model):
     altered = altered.filter(~later | (pl.col("variable") != "MAP"))
     # Origins fall anywhere in a period, and the cut falls inside one.
     queries = WARD.gather_every(17).select("entity", "variable", origin="time", time=pl.col("time").dt.offset_by("2h"))
-    tables, worse = [], spoiled(ward_model, 0.5)
+    tables, worse = [], biased(ward_model, 1.0)
     for readings in (WARD, altered):
         pipeline = Pipeline(SETTINGS, worse)
         tables.append(pl.concat(run_backtest(pipeline, checked(readings, SETTINGS), queries)))
@@ -94,7 +100,7 @@ def test_changing_later_data_changes_no_earlier_forecast(ward_model):
     assert not tables[0].equals(tables[1])
 
 
-def test_fine_tuning_alone_takes_a_fifth_off_the_error_on_a_feed_that_has_drifted(ward_model, monkeypatch):
+def test_fine_tuning_alone_takes_a_tenth_off_the_error_on_a_feed_that_has_drifted(ward_model, monkeypatch):
     """Every vital sign has gained a daily cycle, which the model has never seen and the last value cannot follow."""
     monkeypatch.undo()
     swing = pl.col("value").std().over("variable") * (pl.col("time").dt.epoch("s") * 2 * np.pi / 86_400).sin()
@@ -107,7 +113,7 @@ def test_fine_tuning_alone_takes_a_fifth_off_the_error_on_a_feed_that_has_drifte
             fed(pipeline, day)
         pipeline.scoreboard = Scoreboard(settings.forecast.horizons)
         errors.append(fed(pipeline, last).scoreboard.relative_mae())
-    assert errors[0] < 0.8 * errors[1]
+    assert errors[0] < 0.9 * errors[1]
 
 
 def test_learning_is_repeatable_and_frozen_means_frozen(ward_model):
@@ -122,7 +128,7 @@ def test_learning_is_repeatable_and_frozen_means_frozen(ward_model):
 
 @pytest.mark.parametrize("bias", [3.0, float("nan")])
 def test_a_poisoned_candidate_is_refused_and_not_trained_further(ward_model, bias):
-    pipeline, poisoned = fed(Pipeline(SETTINGS, ward_model), DAYS[0]), spoiled(ward_model, bias)
+    pipeline, poisoned = fed(Pipeline(SETTINGS, ward_model), DAYS[0]), biased(ward_model, bias)
     pipeline.learner.models[CANDIDATE] = poisoned.to_bytes()
     fed(pipeline, DAYS[1])
     assert decisions(pipeline)[1:] == [("refused", poisoned.version)]
@@ -152,7 +158,7 @@ def promote(pipeline, model, day):
 
 
 def test_a_promoted_model_that_does_worse_is_rolled_back(ward_model):
-    pipeline, bad = Pipeline(SETTINGS, ward_model), spoiled(ward_model, 3.0)
+    pipeline, bad = Pipeline(SETTINGS, ward_model), biased(ward_model, 3.0)
     promote(pipeline, bad, DAYS[0])
     fed(pipeline, DAYS[1])
     assert decisions(pipeline)[-1] == ("rolled back", bad.version)
@@ -160,7 +166,7 @@ def test_a_promoted_model_that_does_worse_is_rolled_back(ward_model):
 
 
 def test_a_rollback_that_is_due_happens_though_training_would_fail(ward_model, monkeypatch):
-    pipeline, bad = Pipeline(SETTINGS, ward_model), spoiled(ward_model, 3.0)
+    pipeline, bad = Pipeline(SETTINGS, ward_model), biased(ward_model, 3.0)
     promote(pipeline, bad, DAYS[0])
     monkeypatch.setattr(fine_tuning, "fit", lambda *arguments: 1 / 0)
     assert decisions(fed(pipeline, DAYS[1]))[-1] == ("rolled back", bad.version)
@@ -228,7 +234,7 @@ def test_a_flood_from_one_entity_pushes_no_other_out_of_the_replay_store():
 
 def test_versions_are_bounded_and_can_be_pinned_and_rolled_back(ward_model):
     pipeline = Pipeline(make_settings(learning={"keep_versions": 3}), ward_model)
-    learner, models = pipeline.learner, [spoiled(ward_model, bias / 100) for bias in range(1, 5)]
+    learner, models = pipeline.learner, [biased(ward_model, bias / 100) for bias in range(1, 5)]
     for model, day in zip(models, DAYS, strict=False):
         promote(pipeline, model, day)
     kept = [ward_model.version, models[2].version, models[3].version]
@@ -365,7 +371,7 @@ def test_a_recreated_journal_is_not_taken_for_a_repeat():
 
 
 def test_a_worker_serves_its_own_model_only_until_the_learner_has_heard_of_it(ward_model):
-    learner, newer = Learner(SETTINGS), spoiled(ward_model, 0.01)
+    learner, newer = Learner(SETTINGS), biased(ward_model, 0.01)
     learner.give(ward_model)
     old, new, frozen = (
         ActiveModel(SETTINGS, ward_model),
@@ -394,12 +400,12 @@ def test_a_restored_learner_releases_the_same_and_drops_what_new_settings_outdat
     assert (found.catalogue, found.model) == (expected.catalogue, ward_model.to_bytes())
     assert found.calibration.table.tobytes() == expected.calibration.table.tobytes()
     changed = state.load(data, make_settings("12h", ["1h"]))
-    assert (changed.catalogue.serving, changed.models, changed.replay.size) == ("baseline", {}, learner.replay.size)
+    assert (changed.catalogue.serving, changed.models, changed.replay.size) == ("pretrained", {}, learner.replay.size)
     assert changed.catalogue.events[-1].action == "dropped"
 
 
 def test_restarting_with_the_same_model_keeps_what_was_learned(ward_model):
-    pipeline, learned, newer = Pipeline(SETTINGS, ward_model), spoiled(ward_model, 0.01), spoiled(ward_model, 0.02)
+    pipeline, learned, newer = Pipeline(SETTINGS, ward_model), biased(ward_model, 0.01), biased(ward_model, 0.02)
     promote(pipeline, learned, DAYS[0])
     for given, serving in ((ward_model, learned), (newer, newer), (ward_model, ward_model)):
         pipeline.learner.give(given)

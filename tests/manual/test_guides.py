@@ -88,7 +88,7 @@ def test_the_readme_and_then_the_model_commands(terminal, tmp_path):
     assert accepted == len(readings.filter(later))
     eventually(lambda: terminal.get("overview")["readings"] == accepted, "what was published to be applied")
     trained = terminal.get("learning")["serving"]
-    assert trained != "baseline"
+    assert trained not in ("baseline", "pretrained")
     assert trained in terminal.follow(page("learning.md"))
     assert [event["action"] for event in terminal.get("learning")["events"]][:3] == ["given", "pinned", "unpinned"]
 

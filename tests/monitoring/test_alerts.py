@@ -1,13 +1,11 @@
 import asyncio
-import copy
-from dataclasses import replace
 
 import msgspec
 import numpy as np
 import polars as pl
 import pytest
 
-from helpers import checked, frame, make_settings, messages, micros, record
+from helpers import biased, checked, frame, make_settings, messages, micros, record
 from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
 from offbeat.backtest.rule_scores import judge_rule
 from offbeat.backtest.summary import alert_table, summarise
@@ -16,11 +14,12 @@ from offbeat.base.episodes import Episode
 from offbeat.cli.onboarding.check import check
 from offbeat.demo import ward
 from offbeat.engine.issuing import issue
-from offbeat.features.series import Queries
 from offbeat.forecasting.baseline import NORMAL_SCORES
+from offbeat.forecasting.calibration import Calibration
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.metrics import Metrics
-from offbeat.monitoring.chances import chances
+from offbeat.monitoring.chances import chances, questions
+from offbeat.settings import AlertSettings
 
 LOW = {"variable": "MAP", "below": 65, "within": "2h"}
 SETTINGS = make_settings(alerts={"low": LOW})
@@ -34,14 +33,19 @@ def told(pipeline):
     return news
 
 
-def test_the_probability_is_the_largest_within_the_horizon():
-    quantiles, asked = (
-        np.array([80, 65 + 0.6745 * 5, 72, 90])[:, None] + 5 * NORMAL_SCORES,
-        Queries(*np.zeros((3, 4), int)),
-    )
-    assert chances(SETTINGS.alerts["low"], asked, quantiles)[1] == pytest.approx([0.25], abs=1e-3)
-    high = make_settings(alerts={"high": {"variable": "MAP", "above": 90, "within": "1h"}}).alerts["high"]
-    assert chances(high, asked, quantiles)[1] == pytest.approx([0.5])
+def test_the_probability_is_the_spans_unless_one_moment_alone_is_likelier():
+    (forecasts,) = Pipeline(SETTINGS).feed([record(0, 80, "MAP")], micros(0))
+
+    def chance(rule, medians):
+        asked = questions(rule, forecasts.series, forecasts.origins)
+        quantiles = np.array(medians)[:, None] + 5 * NORMAL_SCORES
+        return chances(rule, forecasts.series, asked, quantiles, Calibration())[1].item()
+
+    low, high = SETTINGS.alerts["low"], AlertSettings(variable="MAP", above=90, within="1h")
+    assert chance(low, [80, 75, 72, 90, 60]) == pytest.approx(0.8413, abs=1e-3)
+    assert chance(low, [80, 65 + 0.6745 * 5, 72, 90, 72]) == pytest.approx(0.25, abs=1e-3)
+    assert chance(high, [80, 75, 72, 80, 90]) == pytest.approx(0.5)
+    assert 0.01 > chance(low, [80] * 5) > chance(low, [90] * 5) > 0
 
 
 def test_an_alert_on_a_forecast_stands_until_its_probability_has_halved_and_stayed_so():
@@ -127,12 +131,10 @@ def test_a_rule_on_a_counter_is_about_its_rises():
 
 
 def test_rules_are_judged_again_when_the_model_changes(ward_model):
-    gloomy = copy.deepcopy(ward_model.network)
-    gloomy.head.out.bias.data[2] -= 20
     pipeline = Pipeline(SETTINGS)
     pipeline.feed([record(place / 4, value, "MAP") for place, value in enumerate(CALM[:20])], micros(5))
     assert told(pipeline) == []
-    pipeline.learner.give(replace(ward_model, network=gloomy))
+    pipeline.learner.give(biased(ward_model, -20))
     assert pipeline.feed([], micros(5)) == []
     assert [one.cause for one in pipeline.engine.alerts.episodes()] == ["forecast"]
 

@@ -137,7 +137,7 @@ def test_a_stop_with_the_broker_gone_fails_in_time_and_loses_no_forecast(deploym
     assert "Traceback" not in worker.log
 
     worker = deployment.start()
-    eventually(lambda: deployment.latest()["a"]["variables"]["HR"]["value"] == [2], "the owed forecast")
+    eventually(lambda: deployment.latest()["a"]["origin"] == "2026-03-01T02:00:00Z", "the owed forecast")
     deployment.send([record(2.5, 2)])
     eventually(lambda: worker.metric("readings_total"), "one more reading")
     assert worker.metric("readings_total") == 1  # the others were replayed, and not counted again
@@ -173,10 +173,10 @@ def test_cold_start_reaches_a_promoted_model_which_outlives_the_worker(deploymen
         eventually(lambda: worker.metric("training_runs_total") > runs, "a training run")
 
     learn_from_a_day(worker)
-    assert {message["model"] for message in deployment.latest().values()} == {"baseline"}
+    assert {message["model"] for message in deployment.latest().values()} == {"pretrained"}
     while not worker.metric("model_decisions_total", action="promoted"):
         learn_from_a_day(worker)
-    eventually(lambda: not worker.metric("model_info", model="baseline"), "the promoted model to be served")
+    eventually(lambda: not worker.metric("model_info", model="pretrained"), "the promoted model to be served")
     assert offbeat(deployment, "models", "pin").returncode == 0
     promoted = re.search(r"(\w+) +pinned +learned", offbeat(deployment, "models", "list").stdout)[1]
     alerts = [json.loads(found.value) for found in deployment.read(deployment.kafka.alerts_topic)]

@@ -115,7 +115,10 @@ def test_stations_on_mqtt_need_no_kafka_and_lose_nothing(alone, mosquitto):
     report(30)
     holds(worker, 30)
     topic, message = mosquitto.client("sub", *listen, "-v", "-C", "1").split(" ", 1)
-    assert (topic, json.loads(message)["variables"]["temperature"]["value"]) == ("offbeat/forecasts/roof%201", [20, 20])
+    assert (topic, json.loads(message)["variables"]["temperature"]["value"]) == (
+        "offbeat/forecasts/roof%201",
+        pytest.approx([20, 20], abs=0.5),
+    )
     assert "several workers need Kafka" in offbeat(alone, "run").stderr
 
     # These reach the worker, and cannot be stored. Had it acknowledged them, they would be gone.
@@ -180,8 +183,10 @@ def test_posted_readings_and_open_alerts_survive_sigkill(alone, tmp_path):
     eventually(lambda: len(alone.read(alone.kafka.alerts_topic)) == 2, "the alert to end")
     opened, ended = (json.loads(found.value) for found in alone.read(alone.kafka.alerts_topic))
     assert (opened["id"], opened["state"], opened["rule"], ended["state"]) == (ended["id"], "open", "low", "ended")
-    assert worker.get("/api/forecast", entity="p1").json()["variables"]["HR"]["value"] == [84, 84]
-    assert "Serving baseline, pinned" in offbeat(alone, "models", "pin").stdout
+    assert worker.get("/api/forecast", entity="p1").json()["variables"]["HR"]["value"] == pytest.approx(
+        [84, 84], abs=0.5
+    )
+    assert "Serving pretrained, pinned" in offbeat(alone, "models", "pin").stdout
 
 
 def test_embedded_topics_are_bounded_report_gaps_and_refuse_damage(tmp_path):

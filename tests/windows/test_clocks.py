@@ -140,7 +140,10 @@ def test_a_first_time_that_is_retracted_leaves_no_clock():
 def test_older_readings_mixed_into_a_live_feed_change_neither_windows_nor_origins(ward_model, seed):
     rng = np.random.default_rng(seed)
     rule = {"low": {"variable": "MAP", "below": 65, "within": "2h"}}
-    settings = make_settings(variables={"Height": {"kind": "static"}}, alerts=rule, learning={"fine_tune": False})
+    tables = {"variables": {"Height": {"kind": "static"}}, "alerts": rule, "learning": {"fine_tune": False}}
+    remembers = seed % 4 < 2  # if it does not, the forecasts and alerts are the same too
+    settings = make_settings(forecast={} if remembers else {"memory": "0s"}, **tables)
+    ignored = dict.fromkeys(["offset", "variables", "alerts"] if remembers else ["offset"])
     alone, mixed = (Pipeline(settings, ward_model if seed % 2 else None) for _ in range(2))
     hours = np.cumsum(rng.exponential(rng.choice([0.02, 0.3, 1.5]), 60))
 
@@ -164,9 +167,10 @@ def test_older_readings_mixed_into_a_live_feed_change_neither_windows_nor_origin
             messages(pipeline.feed(sent, micros(hour)))
             for pipeline, sent in ((mixed, [fresh[0], *among, fresh[1], *after]), (alone, fresh))
         )
-        assert [one | {"offset": 0} for one in found] == [one | {"offset": 0} for one in expected]
+        assert [one | ignored for one in found] == [one | ignored for one in expected]
         assert window(mixed.engine, entity) == window(alone.engine, entity)
-    assert (mixed.news, mixed.rejected) == (alone.news, {})
+    assert remembers or mixed.news == alone.news
+    assert not mixed.rejected
     assert mixed.archived > 500
 
 

@@ -12,9 +12,13 @@ import polars as pl
 from offbeat_connectors.errors import ConnectorError
 
 SUMMARY = "summary.json"
-RESULTS = ("forecasts.parquet", "alerts.parquet", "report.html", SUMMARY)  # of a backtest
+RESULTS = ("forecasts.parquet", "alerts.parquet", "chances.parquet", "report.html", SUMMARY)  # of a backtest
 _SUMMARY_KEYS = {"accepted", "rejected", "relative_mae", "scores"}  # which every release has written
-_COLUMNS = {"forecasts.parquet": {"entity", "origin", "lower", "upper"}, "alerts.parquet": {"rule", "start", "cause"}}
+_COLUMNS = {
+    "forecasts.parquet": {"entity", "origin", "lower", "upper"},
+    "alerts.parquet": {"rule", "start", "cause"},
+    "chances.parquet": {"origin", "rule", "chance"},
+}
 
 
 def is_result(path: Path) -> bool:

@@ -12,11 +12,13 @@ from offbeat.engine.engine import Applied, Engine
 from offbeat.forecasting.forecasts import Forecasts
 from offbeat.monitoring.scoreboard import Tally, coverage, relative_mae
 from offbeat.windows.variables import STATIC
+from offbeat_connectors.readings import TIME
 
 BUCKETS = 60
 EXAMPLES = 6
 CURVE_POINTS = 12
 MIN_BUCKET_SCORES = 10  # per variable
+CHANCES = pl.Schema({"entity": pl.String(), "origin": TIME, "rule": pl.String(), "chance": pl.Float64()})
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,16 @@ class BacktestRecorder:
         for one in forecasts.assessments:
             entities = pl.Series(forecasts.entities, dtype=pl.String).gather(one.window)
             columns = {"entity": entities, "origin": forecasts.origins[one.window], "last": one.last, "open": one.open}
+            columns["chance"] = one.chance
             self.assessed.setdefault(one.rule, []).append(pl.DataFrame(columns))
+
+    def chances(self) -> pl.DataFrame:
+        """Each rule's, for every forecast of its variable."""
+        parts = [
+            pl.concat(own).with_columns(rule=pl.lit(rule)).select(CHANCES.names()).cast(CHANCES)
+            for rule, own in self.assessed.items()
+        ]
+        return pl.concat([CHANCES.to_frame(), *parts]).unique(CHANCES.names()[:3], keep="last", maintain_order=True)
 
     def timeline(self, variables: Collection[str]) -> tuple[Ints, Floats, Floats]:
         """Times, with error over persistence's (a geometric mean over variables) and coverage (their median)."""

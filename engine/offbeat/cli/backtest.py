@@ -15,7 +15,7 @@ from offbeat.backtest.summary import alert_table, summarise
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import console, printable, progress
 from offbeat.cli.inputs import listed, nearest_folder, spooled
-from offbeat.forecasting.forecasts import FORECAST_TABLE
+from offbeat.forecasting.forecasts import table_schema
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.pipeline import Pipeline
 from offbeat.settings import Settings
@@ -40,13 +40,14 @@ def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Pa
             for name, parts in recorder.assessed.items()
             if any(map(len, parts))
         }
-        forecasts = scratch.scan(FORECAST_TABLE.to_frame())
+        forecasts = scratch.scan(table_schema(pipeline.engine.forecaster.spans).to_frame())
         unanswered = int(forecasts.select(pl.col("value").null_count()).collect().item())
         summary: dict[str, Any] = summarise(pipeline) | {"unanswered": unanswered, "alerts": rules}
         page = render(pipeline, recorder, readings.readings(), rules, file.name)
-        with replacing(*results) as (forecasts_draft, alerts_draft, report_draft, summary_draft):
+        with replacing(*results) as (forecasts_draft, alerts_draft, chances_draft, report_draft, summary_draft):
             forecasts.sink_parquet(forecasts_draft)
             alert_table(pipeline).write_parquet(alerts_draft)
+            recorder.chances().write_parquet(chances_draft)
             report_draft.write_text(page, encoding="utf-8")
             summary_draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     console.print(f"Accepted {pipeline.accepted:,} readings; rejected {listed(pipeline.rejected)}.")

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from offbeat.base.durations import to_datetime
 from offbeat.base.errors import UsageError
-from offbeat.forecasting.calibration import BASELINE
+from offbeat.forecasting.calibration import BUILT_IN
 from offbeat.learning.versions import Catalogue
 from offbeat.service.learning.releases import Command, ReleaseReader, send_command
 from offbeat.service.storage import open_log
@@ -28,7 +28,8 @@ async def show(settings: Settings) -> None:
     for version in reversed(catalogue.versions):
         score = "" if version.relative_mae is None else f"{version.relative_mae:.3f}"
         table.add_row(version.name, states.get(version.name, ""), version.source, _when(version.time), score)
-    table.add_row(BASELINE, states.get(BASELINE, ""), "built in")
+    for name in reversed(BUILT_IN):
+        table.add_row(name, states.get(name, ""), "built in")
     screen.print(table)
     if catalogue.events:
         screen.print("\nLatest decisions:")
@@ -42,7 +43,7 @@ async def choose(settings: Settings, command: Command, version: str | None) -> N
         before = await _catalogue(cluster, kafka)
         version = version or before.serving
         if not before.has(version):
-            kept = ", ".join([*(kept.name for kept in reversed(before.versions)), BASELINE])
+            kept = ", ".join([*(kept.name for kept in reversed(before.versions)), *reversed(BUILT_IN)])
             raise UsageError(f"there is no version {version}; those kept are {kept}")
         if command == "rollback" and before.predecessor is None:
             raise UsageError(f"nothing served before {before.serving}, so there is nothing to roll back to")

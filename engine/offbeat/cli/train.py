@@ -27,4 +27,5 @@ def train(file: Path, settings: Settings, output: Path) -> None:
     known, met = len(model.encoder.scalers), readings["variable"].drop_nulls().n_unique()
     console.print(f"Saved model {model.version} to {output}: {known} variables, {len(readings):,} readings.")
     if met > known:
-        console.print(f"{met - known} rarer variables found no room under model.max_variables, and get the baseline.")
+        other = "pretrained model" if settings.model.start == "pretrained" else "baseline"
+        console.print(f"{met - known} rarer variables found no room under model.max_variables, and get the {other}.")

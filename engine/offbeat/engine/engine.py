@@ -18,7 +18,7 @@ from offbeat.engine.issuing import forecasts_of, issue
 from offbeat.engine.repeats import Repeats
 from offbeat.features.series import Queries
 from offbeat.forecasting.forecaster import Forecaster
-from offbeat.forecasting.forecasts import FORECAST_TABLE, NUMBERS, Forecasts
+from offbeat.forecasting.forecasts import Forecasts, number_columns, table_schema
 from offbeat.intake.journal import ENTRIES, JournalBatch
 from offbeat.intake.reconcile import Reconciler
 from offbeat.monitoring.alerts import AlertTracker
@@ -64,7 +64,9 @@ class Engine:
         self.variables = Variables(settings.variables, settings.limits.variables, variables)
         self.entities = Entities(settings.limits.entities)
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
-        self.store = WindowStore(settings.forecast.lookback, self.variables, settings.limits.entity_readings)
+        self.store = WindowStore(
+            settings.forecast.lookback, self.variables, settings.limits.entity_readings, settings.forecast.remembered
+        )
         self.agenda = Agenda(self.entities, self.store, settings.forecast.min_interval)
         self.scorer = Scorer(settings.forecast, self.entities, self.variables)
         self.collector = EvidenceCollector(settings, self.entities, self.variables)
@@ -144,7 +146,7 @@ class Engine:
         return forecasts_of([(self, np.array([self.entities.slots[entity]]))], tuple(horizons), now)
 
     def answer(self, queries: pl.DataFrame) -> pl.DataFrame:
-        """Adds value, lower and upper to (entity, origin, variable, time). No origin may precede its entity's clock."""
+        """Adds a forecast's numbers to (entity, origin, variable, time). No origin may precede its entity's clock."""
         asked = queries.select("entity", "origin").unique(maintain_order=True).with_row_index("window")
         window = queries.join(asked, ["entity", "origin"], maintain_order="left")["window"].to_numpy().astype(np.int64)
         slots, origins = number_names(asked["entity"], self.entities.slots), asked["origin"].dt.epoch("us").to_numpy()
@@ -154,15 +156,17 @@ class Engine:
         # The model may know variables that this engine has not met. Numbering them in a copy leaves the state alone.
         variables = self.variables.renamed([*self.variables.names, *queries["variable"].unique(maintain_order=True)])
         everything = Queries(window, variables.find(queries["variable"]), queries["time"].dt.epoch("us").to_numpy())
-        columns = {name: np.empty(len(queries)) for name in NUMBERS}
+        schema = table_schema(self.forecaster.spans)
+        columns = {name: np.empty(len(queries)) for name in schema.names()[4:]}
         for part in self.agenda.passes(slots):
             inside = (part.start <= window) & (window < part.stop)
             chosen = everything.keep(inside)
             series = self.forecaster.describe(self.store.cut(slots[part], origins[part]), variables)
-            answers = self.forecaster.answer(series, Queries(chosen.window - part.start, chosen.variable, chosen.time))
-            for name, column in columns.items():
-                column[inside] = getattr(answers, name)
-        return queries.with_columns(**columns).fill_nan(None).select(FORECAST_TABLE.names())
+            own = Queries(chosen.window - part.start, chosen.variable, chosen.time)
+            answers = self.forecaster.answer(series, own, spanned=len(own.time))
+            for name, column in number_columns(answers, self.forecaster.spans).items():
+                columns[name][inside] = column
+        return queries.with_columns(**columns).fill_nan(None).select(schema.names())
 
     def grid(self, entity: str) -> Grid:
         """The entity's window, densely. Its columns are `variables.names`."""
@@ -251,10 +255,10 @@ class Engine:
             rows, reasons = zip(*verdict.rejected, strict=True)
             self._reject(np.array(list(rows), ROW), reasons, applied)
         self.collector.see_changes(changes := verdict.changes)
+        self._write(changes, applied)
         if (past := changes["past"]).any():
             applied.archived += int((past & (changes["action"] == SET)).sum())
             changes = changes.compress(~past)
-        self._write(changes, applied)
         self._owe_for_statics(changes.compress(changes["time"] <= changes["clock"] - self.settings.forecast.lookback))
         for slot in verdict.shaken:
             if self.clocks.rewind(slot, self.store.newest(slot)):

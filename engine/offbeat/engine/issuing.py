@@ -13,6 +13,7 @@ from offbeat.features.series import Queries
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.forecasts import Assessment, Forecasts
 from offbeat.forecasting.novelty import stale
+from offbeat.forecasting.spans import nest
 from offbeat.monitoring.alerts import AlertTracker
 from offbeat.monitoring.chances import chances, questions
 from offbeat.monitoring.scoring import Scorer
@@ -69,10 +70,13 @@ def forecasts_of(
     series, rules = first.forecaster.describe(windows, variables), first.alerts.rules if alerting else {}
     queries, assessments = series.at_horizons(windows.origin, horizons), []
     asked = [questions(rule, series, windows.origin) for rule in rules.values()]
-    answers = first.forecaster.answer(series, Queries.concat([queries, *asked]) if asked else queries)
-    counts, done = [len(slots) for _, slots in chosen], len(queries.time)
+    counts, done, forecaster = [len(slots) for _, slots in chosen], len(queries.time), first.forecaster
+    answers = forecaster.answer(series, Queries.concat([queries, *asked]) if asked else queries, spanned=done)
+    if done:
+        nest(answers.spans[:done], forecaster.spans, len(horizons))
     for (name, rule), own in zip(rules.items(), asked, strict=True):
-        window, probability = chances(rule, own, answers.quantiles[done : (done := done + len(own.time))])
+        quantiles = answers.quantiles[done : (done := done + len(own.time))]
+        window, probability = chances(rule, series, own, quantiles, forecaster.calibration)
         everywhere, edges = np.zeros(len(names)), offsets(np.array(counts)).tolist()
         everywhere[window] = probability  # so an alert ends when its variable leaves the window
         judged = [
@@ -80,7 +84,7 @@ def forecasts_of(
             for (engine, slots), begin, end in zip(chosen, edges, edges[1:], strict=False)
         ]
         raised, last = (np.concatenate(parts)[window] for parts in zip(*judged, strict=True))
-        assessments.append(Assessment(name, window, last, raised))
+        assessments.append(Assessment(name, window, last, probability, raised))
     table = joined([engine.entities.table.take(slots) for engine, slots in chosen], ENTITY)
     # A station that uploads in batches is not silent between them.
     unheard = (now - table["arrived"] - 2 * table["lull"]).clip(0)
@@ -92,7 +96,8 @@ def forecasts_of(
         horizons=horizons,
         series=series,
         answers=answers.first(len(queries.time)),
-        model=first.forecaster.name,
+        spans=tuple(forecaster.spans),
+        model=forecaster.name,
         offsets=np.repeat([engine.offset for engine, _ in chosen], counts),
         issued_at=now,
         waiting_since=table["waiting"],
@@ -112,7 +117,8 @@ def _gathered(chosen: Sequence[tuple[Issuer, Ints]]) -> tuple[Windows, Variables
     variables = _numbered(chosen[0][0].variables, names)
     for (engine, _), part in zip(chosen, parts, strict=True):
         if engine.variables.names != variables.names[: len(engine.variables)]:
-            part.cells["variable"] = variables.find(engine.variables.names).take(part.cells["variable"])
+            for rows in (part.cells, part.memory):
+                rows["variable"] = variables.find(engine.variables.names).take(rows["variable"])
     return Windows.concat(parts), variables
 
 

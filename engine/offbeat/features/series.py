@@ -4,7 +4,7 @@ These are compiled loops because a Polars query costs 0.9 ms a call and 31 µs a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,18 +27,28 @@ _NAMES = (*DIFFERENCES, "spread", "roughness", "last", "age", "gap", "extent", "
 FEATURES = np.dtype([(name, np.float64) for name in (*_NAMES, "confirmed", "steady", "level", "scatter")])
 
 
+# What a query asks for: the value at its time or, of the readings from its window's end up to then, one of the spans.
+VALUE, LOWEST, HIGHEST, TOTAL = range(4)
+SPANS = {"min": LOWEST, "max": HIGHEST, "total": TOTAL}
+
+
 @dataclass(frozen=True)
 class Queries:
     window: Ints
     variable: Ints
     time: Ints
+    span: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # by default, VALUE
+
+    def __post_init__(self) -> None:
+        if not len(self.span):
+            object.__setattr__(self, "span", np.zeros(len(self.time), np.int64))
 
     @classmethod
     def concat(cls, parts: Sequence["Queries"]) -> "Queries":
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def keep(self, kept: Flags) -> "Queries":
-        return Queries(self.window[kept], self.variable[kept], self.time[kept])
+        return Queries(self.window[kept], self.variable[kept], self.time[kept], self.span[kept])
 
 
 @dataclass(frozen=True)
@@ -58,10 +68,21 @@ class Series:
     row: Ints  # (C,) the cell's row in its window's grid
     features: Records  # (S,) FEATURES
     doubted: Records  # DOUBTED: the cells that were left out as wild, by series and time
+    memory: Records  # MEMORY
+    remembered: Ints  # (S,) its row of that, or -1
 
     def find(self, window: Ints, variable: Ints) -> Ints:
         """The series of each (window, variable), or -1."""
         return _find(self.window << 32 | self.variable, window << 32 | variable)
+
+    def readings_in(self, found: Ints, lead: Ints) -> Floats:
+        """How many of each of these series are to be expected over a lead, at the pace of its window. At least 1."""
+        oldest = self.newest.copy()
+        np.minimum.at(oldest, self.window, self.time[self.start[:-1]])
+        count, extent = self.features["count"][found], self.features["extent"][found]
+        gap = np.maximum(extent / (count - 1).clip(1), (self.newest - oldest)[self.window[found]] / count)
+        expected: Floats = np.divide(lead, gap, out=np.ones(len(found)), where=gap > 0).clip(1)
+        return expected
 
     def newest_doubted(self) -> Records:
         """The doubted cells that no sound one has followed yet."""
@@ -96,7 +117,20 @@ def describe(windows: Windows, variables: Variables, timescale: int, fence: Floa
     np.maximum.at(newest, window, time[start[1:] - 1])
     newest = np.where(newest == NEVER, windows.origin, newest)
     _summarise(start, time, value, newest[window], timescale, features)
-    return Series(variables, newest, window, variable, start, time, value, row, features, doubted)
+    remembered = _rows_of(window, variable, windows.memory_start, windows.memory, len(variables))
+    cells = start, time, value, row
+    return Series(variables, newest, window, variable, *cells, features, doubted, windows.memory, remembered)
+
+
+@compiled
+def _rows_of(window: Ints, variable: Ints, start: Ints, memory: Records, variables: int) -> Ints:
+    found, place = np.empty(len(window), np.int64), np.full(variables, -1)
+    for s in range(len(window)):
+        if s == 0 or window[s] != window[s - 1]:
+            for i in range(start[window[s]], start[window[s] + 1]):
+                place[memory[i].variable] = i
+        found[s] = place[variable[s]] if place[variable[s]] >= start[window[s]] else -1
+    return found
 
 
 @compiled

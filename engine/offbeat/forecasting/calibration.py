@@ -6,13 +6,15 @@ from functools import cached_property
 import numpy as np
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records
+from offbeat.settings import AlertSettings
 from offbeat.windows.variables import Variables, number_names
 from offbeat_models.runtime.compiled import compiled
 
-BASELINE = "baseline"  # the name of what serves where no model does
+BASELINE, PRETRAINED = BUILT_IN = ("baseline", "pretrained")  # the names of what serves with no training
 EXPERTS = 4  # the model (or the baseline, for a variable that it does not know) and the three rivals
 CHANCE_EDGES = np.array([0.01, 0.03, 0.06, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9])
 CHANCE_PRIOR = 20  # a raw chance counts for this many outcomes in its bin
+RULE_LOG_ODDS = np.arange(-5.0, 5.0)
 
 CALIBRATED = np.dtype(
     [
@@ -23,6 +25,15 @@ CALIBRATED = np.dtype(
         ("wet", np.float64, len(CHANCE_EDGES) + 1),
     ]
 )
+
+
+def span_key(variable: str, span: str, horizon: int) -> str:
+    return f"{span} {horizon} {variable}"
+
+
+def rule_key(rule: AlertSettings, past: bool) -> str:
+    """Names what is asked, so a changed rule starts afresh. `past`: the last reading is past its threshold."""
+    return f"{rule.side} {rule.threshold} {rule.within} {past} {rule.variable}"
 
 
 def uncalibrated(shape: tuple[int, ...]) -> Records:
@@ -41,6 +52,10 @@ class Calibration:
     variables: list[str] = field(default_factory=list)
     horizons: tuple[int, ...] = (1,)
     table: Records = field(default_factory=lambda: uncalibrated((0, 2, 1)))  # variable, whether modelled, horizon
+    # By `span_key`: what a span's interval is stretched by, on top of the table's stretch.
+    stretches: dict[str, float] = field(default_factory=dict)
+    # By `rule_key`: the log-odds that each of RULE_LOG_ODDS stands for.
+    log_odds: dict[str, list[float]] = field(default_factory=dict)
 
     @cached_property
     def _lookup(self) -> tuple[dict[str, int], Records]:

@@ -1,7 +1,8 @@
 """Answers queries about windows: a model or the baseline, blended and calibrated. Always finite and in range."""
 
 import copy
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Self
 
@@ -10,10 +11,12 @@ import numpy as np
 from offbeat.base.arrays import Flags, Floats, Ints, Records
 from offbeat.base.errors import UsageError
 from offbeat.features.regrouping import fences
-from offbeat.features.series import Queries, Series, describe
+from offbeat.features.series import VALUE, Queries, Series, describe
 from offbeat.forecasting.baseline import NORMAL_SCORES, baselines
 from offbeat.forecasting.calibration import BASELINE, EXPERTS, Calibration
-from offbeat.forecasting.novelty import EXPERIENCE, MEDIAN, widen_for_novelty
+from offbeat.forecasting.novelty import EXPERIENCE, MEDIAN, bound_guesses, widen_for_novelty
+from offbeat.forecasting.pretrained import pretrained
+from offbeat.forecasting.spans import limits, published, span_queries, wanted_spans
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.settings import Settings
 from offbeat.windows.grid import Windows
@@ -23,7 +26,7 @@ from offbeat_models.runtime import vector
 from offbeat_models.runtime.compiled import compiled
 
 RIVAL_REACH = 1.0  # how far a rival may pull, in widths of the model's whole range of quantiles
-DEAD_ZONE = 0.04  # in widths of the interval
+DEAD_ZONE, REPEAT_REACH = 0.04, 0.15  # in widths of the interval
 _LEVELS = np.array(QUANTILES)
 # Each quantile's share of the distribution's mean.
 _SHARES = np.diff([0, *(_LEVELS[1:] + _LEVELS[:-1]) / 2, 1])
@@ -54,6 +57,7 @@ class Answers:
     chance: Floats  # of an amount above zero; otherwise NaN
     blend_inputs: Records  # BLEND_INPUTS
     quantiles: Floats  # (queries, QUANTILES) as blended and calibrated, but not brought into range
+    spans: Floats  # (queries, the Forecaster's `spans`, 3) value, lower and upper; NaN for those not published
 
     def first(self, count: int) -> "Answers":
         return Answers(*(column[:count] for column in vars(self).values()))
@@ -62,22 +66,30 @@ class Answers:
 class Forecaster:
     """Never changed once made, so swapping one for another is atomic."""
 
-    def __init__(self, settings: Settings, model: TrainedModel | None = None) -> None:
+    def __init__(self, settings: Settings, model: TrainedModel | None = None, *, plain: bool = False) -> None:
+        """The pretrained model answers what `model` cannot. If `plain`, or starting from scratch, the baseline does."""
+        self.forecast, self.spans, self.calibration = settings.forecast, wanted_spans(settings), Calibration()
+        general = settings.model.start == "pretrained" and not plain
+        if model and model.encoder.general:
+            model, general = None, True
         if model and (reason := model.misfit(settings)):
             raise UsageError(f"the model does not fit these settings: {reason}. Change that, or train again")
-        self.forecast = settings.forecast
-        self.model = model
-        self.name = model.version if model else BASELINE
-        self._calibration = Calibration()
-        self._worker = Worker(model.network, settings.model.device) if model else None
-        self._cuts = model.network.sub_windows() if model else ()
+        models = [model] if model else []
+        if general:
+            timescale = (model.encoder.timescale or model.encoder.horizon) if model else self.forecast.timescale
+            models.append(pretrained(self.forecast, timescale))
+        self.model = models[0] if models else None
+        self.name = self.model.version if self.model else BASELINE
+        self._networks = [
+            (own.encoder, own.network.sub_windows(), Worker(own.network, settings.model.device)) for own in models
+        ]
         # Interpolating between quantiles on the normal scale makes each end a fixed mix of the grid.
         edge = NormalDist().inv_cdf(0.5 + settings.forecast.interval / 2)
         self._ends = np.array([np.interp([-edge, edge], NORMAL_SCORES, unit) for unit in np.eye(len(QUANTILES))])
 
     def calibrated(self, calibration: Calibration) -> Self:
         tuned = copy.copy(self)
-        tuned._calibration = calibration
+        tuned.calibration = calibration
         return tuned
 
     def describe(self, windows: Windows, variables: Variables) -> Series:
@@ -85,14 +97,28 @@ class Forecaster:
             return self.model.encoder.describe(windows, variables)
         return describe(windows, variables, self.forecast.timescale, fences(variables))
 
-    def answer(self, series: Series, queries: Queries) -> Answers:
-        variables, variable = series.variables, queries.variable
+    def answer(self, series: Series, queries: Queries, spanned: int = 0) -> Answers:
+        """So many of the first queries also get the spans that their variables publish."""
+        if not (self.spans and spanned):
+            return self._answer(series, queries)
+        count = len(queries.time)
+        place, column, asked = span_queries(self.spans, series.variables, queries.keep(np.arange(count) < spanned))
+        answers = self._answer(series, Queries.concat([queries, asked]))
+        numbers = np.stack([answers.value, answers.lower, answers.upper], axis=1)
+        spans, lead = np.full((count, len(self.spans), 3), np.nan), asked.time - series.newest[asked.window]
+        spans[place, column] = published(
+            numbers[count:], numbers[place], asked, lead, series.variables, self.calibration
+        )
+        return replace(answers.first(count), spans=spans)
+
+    def _answer(self, series: Series, queries: Queries) -> Answers:
+        variables, variable, span = series.variables, queries.variable, queries.span != VALUE
         found, lead = series.find(queries.window, variable), queries.time - series.newest[queries.window]
-        quantiles, rivals = baselines(series.features, found, variables, variable, lead, self.forecast.timescale)
+        quantiles, rivals = baselines(series, queries, found, lead, self.forecast.timescale)
         plain = quantiles.copy() if self.model else quantiles
-        modelled = self._consult_model(series, queries, quantiles)
+        modelled, traces = self._consult_models(series, queries, found, quantiles, plain)
         # Of the model's own interval: caution about a forecast is no reason to drop it.
-        dead_zone = np.where(modelled, DEAD_ZONE * (quantiles @ (self._ends[:, 1] - self._ends[:, 0])), 0)
+        dead_zone = np.where(modelled & ~span, DEAD_ZONE * (quantiles @ (self._ends[:, 1] - self._ends[:, 0])), 0)
         encoder = self.model.encoder if self.model else None
         kinds = variables.is_amount(np.arange(len(variables))), variables.turn
         known = (encoder.known(variables), 2 * encoder.horizon) if encoder else (np.empty(0, EXPERIENCE), 1)
@@ -104,30 +130,43 @@ class Forecaster:
         amount = variables.is_amount(variable)
         mean, chance = np.full((2, len(variable)), np.nan)
         if amount.any():
-            trace = self.model.encoder.traces(variables)[variable[amount]] if self.model else np.zeros(amount.sum())
+            trace = traces[amount]
             chance[amount] = chance_above(quantiles[amount], trace)
             quantiles[amount] *= quantiles[amount] > trace[:, None]
             mean[amount] = variables.confine(variable[amount], quantiles[amount] @ _SHARES)
 
-        tuned = self._calibration.adjust(variables, variable, modelled, lead, chance)
-        blend_inputs, limits = np.empty(len(variable), BLEND_INPUTS), (variables.low, variables.high, variables.turn)
+        tuned = self.calibration.adjust(variables, variable, modelled, lead, chance)
+        tuned["weights"][span] = np.eye(EXPERTS)[0]  # the rivals forecast no spans
+        blend_inputs, ranges = (
+            np.empty(len(variable), BLEND_INPUTS),
+            (*limits(variables, queries), variables.turn[variable]),
+        )
         blend_inputs["chance"], blend_inputs["modelled"] = chance, modelled
         # Whatever has been learned, a level that keeps being read is inside the interval, up to the shortest horizon.
-        holding = np.where(amount | static, 0, (2 - lead / self.forecast.horizons[0]).clip(0, 1))
+        holding = np.where(amount | static | span, 0, (2 - lead / self.forecast.horizons[0]).clip(0, 1))
         steady = series.features, found, holding
-        value, lower, upper = _blend(
-            quantiles, rivals, tuned, dead_zone, self._ends, variable, *limits, *steady, blend_inputs
-        )
-        return Answers(value, lower, upper, mean, tuned["chance"].copy(), blend_inputs, quantiles)
+        value, lower, upper = _blend(quantiles, rivals, tuned, dead_zone, self._ends, *ranges, *steady, blend_inputs)
+        spans = np.broadcast_to(np.nan, (len(variable), len(self.spans), 3))
+        return Answers(value, lower, upper, mean, tuned["chance"].copy(), blend_inputs, quantiles, spans)
 
-    def _consult_model(self, series: Series, queries: Queries, quantiles: Floats) -> Flags:
-        """Overwrites `quantiles` where the model has a finite answer, and says where that is."""
-        modelled = np.zeros(len(quantiles), bool)
-        if self.model and self._worker:
-            encoded = self.model.encoder.encode(series, queries, self._cuts)
-            outputs = self._worker.run(encoded.batch)
-            _adopt(outputs, encoded.zero, encoded.scale, np.flatnonzero(encoded.known), quantiles, modelled)
-        return modelled
+    def _consult_models(
+        self, series: Series, queries: Queries, found: Ints, quantiles: Floats, plain: Floats
+    ) -> tuple[Flags, Floats]:
+        """Overwrites `quantiles` where a model has a finite answer. Says where that is, and what is a mere trace."""
+        modelled, traces = np.zeros(len(found), bool), np.zeros(len(found))
+        places, shown = np.arange(len(found)), None
+        for encoder, cuts, worker in self._networks:
+            encoded = encoder.encode(series, queries, cuts, shown)
+            known = places[encoded.known]
+            _adopt(worker.run(encoded.batch), encoded.zero, encoded.scale, known, quantiles, modelled)
+            traces[known] = encoded.trace
+            if len(own := known[encoded.unaided]):
+                quantiles[own] = bound_guesses(quantiles[own], plain[own], series.features.take(found[own]))
+            if not (left := ~encoded.known & (found[places] >= 0)).any():
+                break
+            places, queries = places[left], queries.keep(left)
+            shown = np.isin(series.window, queries.window)
+        return modelled, traces
 
 
 @compiled
@@ -152,7 +191,6 @@ def _blend(
     tuned: Records,
     dead_zone: Floats,
     ends: Floats,
-    variable: Ints,
     low: Floats,
     high: Floats,
     turn: Floats,
@@ -162,9 +200,9 @@ def _blend(
     blend_inputs: Records,
 ) -> Floats:
     """Value, lower and upper. Fills in the rest of `blend_inputs`, and moves and stretches `quantiles` to match."""
-    answers = np.empty((3, len(variable)))
-    for q in range(len(variable)):
-        inputs, calibration, median, v = blend_inputs[q], tuned[q], quantiles[q, MEDIAN], variable[q]
+    answers = np.empty((3, len(found)))
+    for q in range(len(found)):
+        inputs, calibration, median = blend_inputs[q], tuned[q], quantiles[q, MEDIAN]
         steady = found[q] >= 0 and features[found[q]].steady > 0
         # A rival may be following a bad reading that the model has seen through, or a level that has been left.
         reach = RIVAL_REACH * (quantiles[q, -1] - quantiles[q, 0]) if inputs.modelled or steady else np.inf
@@ -191,16 +229,20 @@ def _blend(
             least, most = min(level - run.scatter, lower), max(level + run.scatter, upper)
             lower, upper = least + (1 - holding[q]) * (lower - least), most + (1 - holding[q]) * (upper - most)
             down, up = (value - lower) / below if below else down, (upper - value) / above if above else up
+        if dead and seen:  # an end that just misses a value which keeps being repeated would miss every repeat
+            near = REPEAT_REACH * (upper - lower) * (1 - features[found[q]].moving)
+            lower -= max(min(lower - rivals[q, 0], 2 * near - (lower - rivals[q, 0])), 0.0)
+            upper += max(min(rivals[q, 0] - upper, 2 * near - (rivals[q, 0] - upper)), 0.0)
         for k in range(len(QUANTILES)):
             quantiles[q, k] = value + (down if k < MEDIAN else up) * (quantiles[q, k] - median)
-        answers[0, q] = value = confined(value, low[v], high[v], turn[v])
+        answers[0, q] = value = confined(value, low[q], high[q], turn[q])
         answers[1, q], answers[2, q] = (
-            confined(lower, low[v], high[v], turn[v]),
-            confined(upper, low[v], high[v], turn[v]),
+            confined(lower, low[q], high[q], turn[q]),
+            confined(upper, low[q], high[q], turn[q]),
         )
-        if 0 < turn[v] <= upper - lower:
-            answers[1, q], answers[2, q] = low[v], high[v]
-        inputs.experts[0] = own = (median - value + turn[v] / 2) % turn[v] - turn[v] / 2 if turn[v] else median - value
+        if 0 < turn[q] <= upper - lower:
+            answers[1, q], answers[2, q] = low[q], high[q]
+        inputs.experts[0] = own = (median - value + turn[q] / 2) % turn[q] - turn[q] / 2 if turn[q] else median - value
         for k in range(EXPERTS - 1):
             inputs.experts[k + 1] = own + (min(max(rivals[q, k] - median, -reach), reach) if seen else 0.0)
     return answers
@@ -208,16 +250,16 @@ def _blend(
 
 @compiled
 def chance_above(quantiles: Floats, threshold: Floats) -> Floats:
-    """Read off the quantiles, linearly between the two either side. Beyond the grid, half of the tail."""
+    """Read off the quantiles, on the normal scale. Beyond them the tail is long, since real ones are."""
     chance = np.empty(len(threshold))
     for q in range(len(threshold)):
         own, under = quantiles[q], 0
         for k in range(len(own)):
             under += own[k] <= threshold[q]
-        if under in (0, len(own)):
-            level = (1 + _LEVELS[-1]) / 2 if under else _LEVELS[0] / 2
-        else:
-            share = (threshold[q] - own[under - 1]) / (own[under] - own[under - 1])
-            level = _LEVELS[under - 1] + share * (_LEVELS[under] - _LEVELS[under - 1])
-        chance[q] = np.nan if np.isnan(own[0]) else 1 - level
+        k = min(max(under, 1), len(own) - 1)
+        width = own[k] - own[k - 1]
+        share = (threshold[q] - own[k - 1]) / width if width > 0 else 1.5 if under else -0.5
+        share = 1 + np.log(share) if share > 1 else -np.log(1 - share) if share < 0 else share
+        score = NORMAL_SCORES[k - 1] + share * (NORMAL_SCORES[k] - NORMAL_SCORES[k - 1])
+        chance[q] = np.nan if np.isnan(own[0]) else math.erfc(score / np.sqrt(2)) / 2
     return chance

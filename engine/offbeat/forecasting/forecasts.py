@@ -1,6 +1,6 @@
 """A batch of forecasts, and its two outward forms: messages and a table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -25,6 +25,21 @@ FORECAST_TABLE = pl.Schema(
 )
 
 
+def _span_columns(span: str) -> tuple[str, str, str]:
+    return span, f"{span}_lower", f"{span}_upper"
+
+
+def table_schema(spans: Iterable[str]) -> pl.Schema:
+    return pl.Schema({**FORECAST_TABLE} | {name: pl.Float64() for span in spans for name in _span_columns(span)})
+
+
+def number_columns(answers: Answers, spans: Iterable[str]) -> dict[str, Floats]:
+    columns = {name: getattr(answers, name) for name in NUMBERS}
+    for place, span in enumerate(spans):
+        columns |= zip(_span_columns(span), answers.spans[:, place].T, strict=True)
+    return columns
+
+
 def _datetimes(micros: Ints) -> list[datetime]:
     return list(map(EPOCH.__add__, micros.astype("timedelta64[us]").tolist()))
 
@@ -36,6 +51,7 @@ class Assessment:
     rule: str
     window: Ints
     last: Floats
+    chance: Floats
     open: Flags
 
 
@@ -48,6 +64,7 @@ class Forecasts:
     horizons: tuple[int, ...]
     series: Series
     answers: Answers  # by series, then horizon
+    spans: tuple[str, ...]  # the names of those in `answers`
     model: str
     offsets: Ints  # per entity
     issued_at: int
@@ -79,6 +96,11 @@ class Forecasts:
             rows = getattr(answers, name).reshape(-1, len(self.horizons))[amounts].tolist()
             for place, row in zip(amounts.tolist(), rows, strict=True):
                 entries[place][1][name] = row
+        for column, span in enumerate(self.spans):
+            numbers = answers.spans[:, column].reshape(-1, len(self.horizons), len(NUMBERS)).transpose(0, 2, 1)
+            places = np.flatnonzero(~np.isnan(numbers[:, 0, 0]))
+            for place, rows in zip(places.tolist(), numbers[places].tolist(), strict=True):
+                entries[place][1][span] = dict(zip(NUMBERS, rows, strict=True))
         edges = np.searchsorted(series.window, np.arange(len(self) + 1)).tolist()
         issued_at, width = to_datetime(self.issued_at), len(self.horizons) + 1
         times = _datetimes((self.origins[:, None] + (0, *self.horizons)).ravel())
@@ -122,6 +144,6 @@ class Forecasts:
             "origin": self.origins[window],
             "variable": pl.Series(series.variables.names, dtype=pl.String).gather(series.variable.repeat(count)),
             "time": (self.origins[series.window, None] + self.horizons).ravel(),
-            **{name: getattr(self.answers, name) for name in NUMBERS},
         }
-        return pl.DataFrame(columns).cast(FORECAST_TABLE)
+        table = pl.DataFrame(columns | number_columns(self.answers, self.spans), nan_to_null=True)
+        return table.cast(table_schema(self.spans))

@@ -13,6 +13,7 @@ from offbeat_models.runtime.compiled import compiled
 
 MEDIAN = QUANTILES.index(0.5)
 HABIT_READINGS = 4  # to tell a series' usual gap
+MODEST_SIZE = 30.0
 STALE_GAPS = 4
 AGEING = 1 / 3  # intervals grow with this power of the time: slower than a random walk, since most things come back
 
@@ -26,11 +27,15 @@ CADENCE_LEAN = 0.6  # short of 1, since the model still knows the time of day
 WIDENING = 0.2
 # Shares that are added to each half of the interval: of the change forecast, and of the distance beyond the familiar.
 CHANGE_DOUBT, LEVEL_DOUBT = 0.25, 0.3
+FEW_ORIGINS = 4000
 FICKLE_STEPS = 5  # a variable that crosses its familiar levels in so few steps soon comes back from anywhere
 MARGIN = 0.3  # of its half-width, by which the interval passes a strange level and the window's median
 # What a model has met of one variable: see its Scaler.
 EXPERIENCE = np.dtype(
-    [(name, np.float64) for name in ("step", "low", "high", "lowest", "highest", "shortest_gap", "longest_gap")]
+    [
+        (name, np.float64)
+        for name in ("step", "low", "high", "lowest", "highest", "shortest_gap", "longest_gap", "origins")
+    ]
 )
 
 
@@ -40,6 +45,21 @@ def stale(series: Series, silence: Ints, longest: int) -> Flags:
     patience = np.where(count >= HABIT_READINGS, np.minimum(STALE_GAPS * gap, np.maximum(longest, 2 * gap)), longest)
     overdue: Flags = (silence > patience) & (series.variables.kind[series.variable] != STATIC)
     return overdue
+
+
+def bound_guesses(quantiles: Floats, plain: Floats, features: Records) -> Floats:
+    """For series whose windows alone give a model their scale. `plain` are the baseline's quantiles.
+
+    The first readings give next to none, least of all near zero, so the interval is at least the baseline's for a
+    value of modest size. A series that never moves gives none at all, and its interval closes as the baseline's does.
+    """
+    median, young = quantiles[:, MEDIAN, None], (features["count"] < HABIT_READINGS)[:, None]
+    own, other = abs(quantiles - median), abs(plain - plain[:, MEDIAN, None])
+    modest = MODEST_SIZE / np.maximum(abs(features["last"]), MODEST_SIZE)[:, None]
+    still = ~young & (features["roughness"] == 0)[:, None]
+    size = np.where(young, np.maximum(own, other * modest), np.where(still, np.minimum(own, other), own))
+    bounded: Floats = np.where(still, plain[:, MEDIAN, None], median) + np.sign(np.array(QUANTILES) - 0.5) * size
+    return bounded
 
 
 @compiled
@@ -105,6 +125,10 @@ def widen_for_novelty(
                 fickle = min(FICKLE_STEPS * known.step / max(known.high - known.low, known.step), 1.0) ** 2
                 homeward = fickle * ((known.low + known.high) / 2 - own.last)
                 moving, back = max(moving, fickle), homeward if abs(homeward) > abs(back) else back
+                # Unless the model has met many such, it is no evidence for going further out either, nor that a slow
+                # variable will move at all.
+                outward = (median - own.last) * (2 * own.last - known.low - known.high) > 0
+                lean = max(lean, strange * (1.0 if outward else 1 - fickle) * min(FEW_ORIGINS / known.origins, 1.0))
         if ageing == 1 and not (strange or other_cadence):
             continue
         centre, ageing = median + max(lean, CADENCE_LEAN * other_cadence) * (own.last - median), ageing**AGEING

@@ -1,15 +1,16 @@
 """A network with its encoder: everything that serving needs, and its form on disk."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 
 from offbeat.base.durations import format_duration
 from offbeat.base.errors import UsageError
+from offbeat.forecasting.calibration import PRETRAINED
 from offbeat.forecasting.encoding import Encoder
 from offbeat.intake.units import same_unit
 from offbeat.settings import Settings, VariableSettings
@@ -20,34 +21,30 @@ from offbeat_models import Model, ModelError, storage
 FILE_NAME = "model.safetensors"
 
 
-def _stated(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Leaves out what a stored model may lack, so that one keeps its bytes, and so its version."""
-    return {
-        name: own for name, own in fields if own is not None or name not in ("familiar", "seen", "cadence", "timescale")
-    }
-
-
 @dataclass(frozen=True)
 class TrainedModel:
     network: Model
     encoder: Encoder
+    stored: bytes | None = field(default=None, init=False, repr=False)  # as read, so that any format keeps its version
 
     @cached_property
     def version(self) -> str:
         """Names the weights and scalers, in forecasts."""
-        return self.version_of(self.to_bytes())
+        return PRETRAINED if self.encoder.general else self.version_of(self.to_bytes())
 
     @staticmethod
     def version_of(data: bytes) -> str:
         return hashlib.sha256(data).hexdigest()[:8]
 
     def to_bytes(self) -> bytes:
-        return storage.dump(self.network, asdict(self.encoder, dict_factory=_stated))
+        return self.stored or storage.dump(self.network, asdict(self.encoder))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         network, notes = storage.load(data)
-        return cls(network, msgspec.convert(notes, Encoder))
+        model = cls(network, msgspec.convert(notes, Encoder))
+        object.__setattr__(model, "stored", data)
+        return model
 
     def save(self, folder: str | Path) -> None:
         with replacing(Path(folder) / FILE_NAME) as (draft,):
@@ -68,7 +65,7 @@ class TrainedModel:
         encoder = self.encoder
         if encoder.lookback != settings.forecast.lookback:
             return f'it was trained with forecast.lookback = "{format_duration(encoder.lookback)}"'
-        if encoder.horizon < settings.forecast.longest:
+        if encoder.horizon < settings.forecast.longest and not encoder.general:
             return f'it was trained for forecast.horizons of up to "{format_duration(encoder.horizon)}"'
         for scaler in encoder.scalers:
             declared = settings.variables.get(scaler.variable, VariableSettings())

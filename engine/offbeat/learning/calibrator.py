@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 
 from offbeat.base.archive import upgraded
-from offbeat.base.arrays import Floats, Ints, Records, with_room
+from offbeat.base.arrays import Flags, Floats, Ints, Records, with_room
 from offbeat.forecasting.calibration import CHANCE_EDGES, EXPERTS, Calibration, uncalibrated
 from offbeat.learning.influence import RECORD, RECORDS, review
 from offbeat.monitoring.scoring import Scores, spacings
@@ -55,7 +55,7 @@ class Calibrator:
     def __init__(self, forecast: ForecastSettings, variables: Variables, *, blend: bool) -> None:
         self._forecast, self._variables, self._blend = forecast, variables, blend
         self._calibration: Calibration | None = None
-        self._wanted = forecast.interval + np.array([0, TOLERATED_EXCESS * (1 - forecast.interval)])
+        self._wanted = _wanted(forecast.interval)
         self.sums: Records = np.zeros((0, 2, len(forecast.horizons)), SUMS)  # variable, whether modelled, horizon
         self.records: Records = np.zeros(RECORDS, RECORD)
         self._worth = np.minimum(ORIGINS_PER_HORIZON * spacings(forecast) / forecast.horizons, 1)
@@ -89,9 +89,7 @@ class Calibrator:
         accumulate("count", count.astype(float), BLEND_MEMORY)
         accumulate("errors", histogram(np.searchsorted(ERROR_EDGES, usual_error), len(ERROR_EDGES) + 1), STRETCH_MEMORY)
 
-        half_width = np.where(miss < 0, blend_inputs["below"], blend_inputs["above"]).astype(float)
-        measurable = (half_width > 0) | (miss == 0)  # no stretch could mend an interval with no width
-        needed = np.searchsorted(STRETCHES, abs(miss) / np.where(half_width > 0, half_width, 1))
+        needed, measurable = stretch_needed(miss, blend_inputs["below"], blend_inputs["above"])
         accumulate("needed", histogram(needed, len(STRETCHES) + 1, measurable * trust), STRETCH_MEMORY)
         # A large batch counts for no more than a memory's worth: all of it was forecast under one calibration.
         trusted = np.bincount(group, weight * trust)
@@ -134,17 +132,34 @@ class Calibrator:
         scored = (sums["count"].sum(axis=2) > 0) & self._blend
         table["weights"][scored] = (belief @ BLENDS / belief.sum(axis=-1, keepdims=True))[scored]
 
-        level = self._forecast.interval
-        # A raw interval that is right has this share of readings within each stretch of it.
-        believed = 1 - (1 - level) ** np.append(STRETCHES, np.inf)
-        within = sums["needed"].cumsum(axis=-1) + STRETCH_PRIOR * believed
-        enough = within[..., None, :] >= ((self._wanted + sums["surplus"] - 1e-9) * within[..., -1:])[..., None]
-        least, most = np.moveaxis(STRETCHES[enough.argmax(axis=-1).clip(max=len(STRETCHES) - 1)], -1, 0)
-        table["stretch"] = np.maximum(least, np.minimum(most, 1))
+        table["stretch"] = stretch_for(sums["needed"], self._forecast.interval, sums["surplus"])
         table["floor"] = FLOORS[:, None] * _median_error(sums["errors"])
         table["floor"][self._variables.is_amount(np.arange(len(table)))] = 0  # a dry spell's interval has no width
         table["trials"], table["wet"] = sums["trials"], sums["wet"]
         return Calibration(self._variables.names[: len(table)], self._forecast.horizons, table)
+
+
+def _wanted(level: float) -> Floats:
+    """The least and the most coverage."""
+    return np.array([level, level + TOLERATED_EXCESS * (1 - level)])
+
+
+def stretch_needed(miss: Floats, below: Floats, above: Floats) -> tuple[Ints, Flags]:
+    """Each one's place among STRETCHES, and whether it counts: no stretch could mend an interval with no width."""
+    half_width = np.where(miss < 0, below, above).astype(float)
+    needed = np.searchsorted(STRETCHES, abs(miss) / np.where(half_width > 0, half_width, 1))
+    return needed, (half_width > 0) | (miss == 0)
+
+
+def stretch_for(needed: Floats, level: float, surplus: Floats | float = 0.0) -> Floats:
+    """From histograms of the stretch that readings needed."""
+    # A raw interval that is right has this share of readings within each stretch of it.
+    believed = 1 - (1 - level) ** np.append(STRETCHES, np.inf)
+    within = needed.cumsum(axis=-1) + STRETCH_PRIOR * believed
+    enough = within[..., None, :] >= ((_wanted(level) + surplus - 1e-9) * within[..., -1:])[..., None]
+    least, most = np.moveaxis(STRETCHES[enough.argmax(axis=-1).clip(max=len(STRETCHES) - 1)], -1, 0)
+    stretch: Floats = np.maximum(least, np.minimum(most, 1))
+    return stretch
 
 
 def _median_error(histograms: Floats) -> Floats:

@@ -3,13 +3,16 @@
 `run` is a pure function of its Job. The service calls it in another process, and the backtest in line.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from offbeat import training
 from offbeat.base.arrays import Records
 from offbeat.base.errors import UsageError
+from offbeat.forecasting.calibration import Calibration
+from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
+from offbeat.learning.spans import Tallies, tally
 from offbeat.learning.trials import Comparison, Trial
 from offbeat.settings import Settings
 from offbeat.training.fine_tuning import averaged, fine_tune
@@ -39,6 +42,7 @@ class Job:
     on_probation: bool  # whether to hold the serving model against the one before it
     predecessor: bytes | None
     record: tuple[float, float] = (0, 0)  # see Outcome
+    calibration: Calibration = field(default_factory=Calibration)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Outcome:
     student: bytes | None = None
     failure: str | None = None
     earlier: tuple[float, float] = (0, 0)  # the `record` before this run
+    tallies: Tallies = field(default_factory=dict)
 
     @property
     def record(self) -> tuple[float, float]:
@@ -92,9 +97,13 @@ def run(job: Job) -> Outcome:
             comparison.trial(predecessor) if job.on_probation else None,
         )
         judged = Outcome(*trials, earlier=job.record)
+    if fresh:
+        forecaster = Forecaster(settings, serving, plain=not serving).calibrated(job.calibration)
+        judged = replace(judged, tallies=tally(history, settings, job.cycle, forecaster))
     if judged.rolls_back or not history.origins():  # before any training, whose failure must not stop a rollback
         return judged
 
+    serving = None if serving and serving.encoder.general else serving  # `train` starts from that one by itself
     # While the settings ask for another architecture than the one serving, its candidate is given time to catch up.
     losing = judged.candidate_trial and not judged.candidate_trial.gain > -ABANDON_AT
     if (losing and (not serving or _as_asked(serving, settings))) or not (candidate and student):

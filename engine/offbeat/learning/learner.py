@@ -5,7 +5,7 @@ training runs started before it arrived. So one wrong timestamp can neither star
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -14,8 +14,9 @@ from offbeat.base.arrays import Ints
 from offbeat.base.episodes import Episode
 from offbeat.base.errors import StateError
 from offbeat.base.fairness import limit_of, weighted
-from offbeat.forecasting.calibration import BASELINE, Calibration
+from offbeat.forecasting.calibration import PRETRAINED, Calibration
 from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.pretrained import shipped
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import ARCHIVED, origin_gap
 from offbeat.learning.calibrator import Calibrator
@@ -23,6 +24,7 @@ from offbeat.learning.influence import MAX_PACES, OriginRates
 from offbeat.learning.jobs import MIN_GAIN, Job, Outcome
 from offbeat.learning.release import Release
 from offbeat.learning.replay import ReplayStore
+from offbeat.learning.spans import Tallies, accumulated, solved
 from offbeat.learning.trials import Trial
 from offbeat.learning.versions import Action, Catalogue, Event, Version
 from offbeat.monitoring.drift import Drift, Watch
@@ -89,12 +91,15 @@ class Progress:
     hurried: bool = False  # the last run was started early by drift
     refusals: int = 0
     probation: int = 0
+    tallies: Tallies = field(default_factory=dict)  # of spans and alert rules
 
 
 def forecaster_for(release: Release, settings: Settings, current: Forecaster) -> Forecaster:
     """Loads the model only if `current` has another."""
     if current.name != release.catalogue.serving:
-        current = Forecaster(settings, TrainedModel.from_bytes(release.model) if release.model else None)
+        built_in = shipped() if release.catalogue.serving == PRETRAINED else None
+        model = TrainedModel.from_bytes(release.model) if release.model else built_in
+        current = Forecaster(settings, model, plain=not model)
     return current.calibrated(release.calibration)
 
 
@@ -105,6 +110,7 @@ class Learner:
         self.settings = settings
         self.progress = progress or Progress()
         self.catalogue = self.progress.catalogue
+        self.catalogue.start_from(settings.model.start)
         self.variables = Variables(settings.variables, settings.limits.variables, variables or ())
         self.models: dict[str, bytes] = {}  # the catalogue's, and those IN_TRAINING
         self.replay = ReplayStore(settings, self.variables)
@@ -115,6 +121,7 @@ class Learner:
         self._origin_rates = OriginRates(settings.forecast, self.progress.paces)
         self.news: list[Episode | Event] = []  # for the caller to take and clear
         self._running: Job | None = None
+        self._spans = solved(self.progress.tallies, settings.forecast.interval)
 
     def observe(self, evidence: Evidence, partition: int = 0) -> None:
         progress, bookmark = self.progress, self.progress.bookmarks.get(partition)
@@ -175,7 +182,9 @@ class Learner:
                 self.calibrator.add(scores, weighted(scores.rows["entity"], weights))
 
     def release(self, term: int = 0) -> Release:
-        calibration = self.calibrator.calibration() if self.settings.learning.enabled else Calibration()
+        calibration = Calibration()
+        if self.settings.learning.enabled:
+            calibration = replace(self.calibrator.calibration(), stretches=self._spans[0], log_odds=self._spans[1])
         return Release(self.catalogue, self.models.get(self.catalogue.serving), calibration, term)
 
     def next_job(self) -> Job | None:
@@ -200,12 +209,13 @@ class Learner:
             cycle=progress.cycle,
             variables=list(self.variables.names),
             log=self.replay.rows(),
-            serving=self.models.get(catalogue.serving),
+            serving=self._stored(catalogue.serving),
             candidate=self.models.get(CANDIDATE),
             student=self.models.get(STUDENT),
             on_probation=on_probation,
-            predecessor=self.models.get(catalogue.predecessor or BASELINE) if on_probation else None,
+            predecessor=self._stored(catalogue.predecessor) if on_probation else None,
             record=progress.record,
+            calibration=self.calibrator.calibration(),
         )
         progress.refusals *= not progress.drifted
         progress.cycle, progress.new_origins, progress.new_readings = progress.cycle + 1, {}, 0
@@ -221,7 +231,8 @@ class Learner:
         if either := trial or review:
             catalogue.score(catalogue.serving, either.serving)
         progress.probation -= review is not None
-        progress.record = outcome.record
+        progress.record, progress.tallies = outcome.record, accumulated(progress.tallies, outcome.tallies)
+        self._spans = solved(progress.tallies, self.settings.forecast.interval)
         if trial and job.candidate:
             self._judge(TrainedModel.version_of(job.candidate), job.candidate, trial, outcome.promotes)
         if review and outcome.rolls_back:
@@ -272,6 +283,9 @@ class Learner:
                 if name not in IN_TRAINING:
                     self.catalogue.drop(name)
                     self._note("dropped", name, reason)
+
+    def _stored(self, name: str | None) -> bytes | None:
+        return shipped().to_bytes() if name == PRETRAINED else self.models.get(name or "")
 
     def _judge(self, name: str, data: bytes, trial: Trial, promotes: bool) -> None:
         reason = f"{_margin(trial)} than {self.catalogue.serving} on later data"

@@ -22,6 +22,7 @@ class Release:
 def dump_release(release: Release, *, with_model: bool) -> bytes:
     header = {"catalogue": msgspec.to_builtins(release.catalogue), "with_model": with_model, "term": release.term}
     header |= {"variables": release.calibration.variables, "horizons": release.calibration.horizons}
+    header |= {"stretches": release.calibration.stretches, "log_odds": release.calibration.log_odds}
     return pack("release", header, {"table": release.calibration.table, "model": (with_model and release.model) or b""})
 
 
@@ -29,7 +30,8 @@ def load_release(data: bytes, previous: Release | None) -> Release | None:
     """A release without its model takes the previous one's. None if that is not the same model."""
     header, arrays = unpack(data, "release")
     catalogue = msgspec.convert(header["catalogue"], Catalogue)
-    calibration = Calibration(header["variables"], tuple(header["horizons"]), arrays["table"])
+    spans = header.get("stretches", {}), header.get("log_odds", {})
+    calibration = Calibration(header["variables"], tuple(header["horizons"]), arrays["table"], *spans)
     if header["with_model"]:
         return Release(catalogue, arrays["model"].tobytes() or None, calibration, header["term"])
     if previous and previous.catalogue.serving == catalogue.serving:

@@ -39,7 +39,7 @@ class Comparison:
         cells = len(history.draw(rng, 8, chances).windows.cells) / 8
         count = int(np.clip(TRIAL_CELLS / (cells + 1), 32, min(TRIAL_WINDOWS, 32 + 2 * history.origins(cycle))))
         examples = history.draw(rng, count, chances, since=cycle)
-        series = Forecaster(settings, serving).describe(examples.windows, self._variables)
+        series = Forecaster(settings, serving, plain=not serving).describe(examples.windows, self._variables)
         found = series.find(examples.queries.window, examples.queries.variable)
         queries, actual = examples.queries.keep(found >= 0), examples.actual[found >= 0]
         self._examples = Examples(examples.windows, examples.life, queries, actual)
@@ -81,7 +81,7 @@ class Comparison:
     def _losses(self, model: TrainedModel | None) -> tuple[Floats, Floats]:
         """Per target: the loss that decides, and the absolute error within it."""
         forecaster, examples, variable = (
-            Forecaster(self._settings, model),
+            Forecaster(self._settings, model, plain=not model),
             self._examples,
             self._examples.queries.variable,
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from offbeat.forecasting.calibration import BASELINE
+from offbeat.forecasting.calibration import BASELINE, BUILT_IN, PRETRAINED
 
 Action = Literal["given", "promoted", "refused", "rolled back", "pinned", "unpinned", "dropped", "failed"]
 KEPT_EVENTS = 200
@@ -44,14 +44,20 @@ class Catalogue:
         return self.line[-2] if len(self.line) > 1 else None
 
     def has(self, name: str) -> bool:
-        return name == BASELINE or any(version.name == name for version in self.versions)
+        return name in BUILT_IN or any(version.name == name for version in self.versions)
+
+    def start_from(self, start: str) -> None:
+        """Has a rollback end where `model.start` says. A pin stands."""
+        root = PRETRAINED if start == "pretrained" else BASELINE
+        if root not in self.line and not (self.pinned and self.serving in BUILT_IN):
+            self.line = [root if name in BUILT_IN else name for name in self.line]
 
     def serve(self, name: str) -> None:
         self.line = [*(earlier for earlier in self.line if earlier != name), name]
 
     def pin(self, name: str) -> None:
         """Going back past the given model sets it aside, so that to give it again has it serve again."""
-        order = [BASELINE, *(version.name for version in self.versions)]
+        order = [*BUILT_IN, *(version.name for version in self.versions)]
         if self.given in order[order.index(name) + 1 :]:
             self.given = None
         self.serve(name)
@@ -66,7 +72,7 @@ class Catalogue:
         self.versions = [version for version in self.versions if version.name != name]
         self.given = None if self.given == name else self.given
         self.pinned &= name != self.serving
-        self.line = [kept for kept in self.line if kept != name] or [BASELINE]
+        self.line = [kept for kept in self.line if kept != name]
 
     def trim(self, limit: int) -> None:
         """Drops the oldest, but never the serving model, its predecessor, or the last one given."""

@@ -14,6 +14,7 @@ class ForecastSettings(Table):
     min_interval: Duration = SECOND
     interval: float = Field(default=0.9, ge=0.5, le=0.98)
     forget_after: PositiveDuration | None = None
+    memory: Duration | None = None
 
     @field_validator("horizons")
     @classmethod
@@ -45,9 +46,14 @@ class ForecastSettings(Table):
     def idle_limit(self) -> int:
         return self.forget_after or 2 * self.lookback
 
+    @property
+    def remembered(self) -> int:
+        return 14 * self.lookback if self.memory is None else self.memory
+
 
 class ModelSettings(Table):
     name: str = "kafnet"
+    start: Literal["pretrained", "scratch"] = "pretrained"
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     max_variables: int = Field(default=128, ge=1, le=1024)
     width: int | None = Field(default=None, ge=4, le=512, multiple_of=2)
@@ -67,7 +73,7 @@ class ModelSettings(Table):
 
     def architecture(self, lookback: int) -> dict[str, Any]:
         """The options that were given, as the model's constructor takes them."""
-        given = self.model_dump(exclude={"name", "device", "max_variables", "options"}, exclude_none=True)
+        given = self.model_dump(exclude={"name", "start", "device", "max_variables", "options"}, exclude_none=True)
         if self.periods is not None:
             given["periods"] = sorted({period / lookback for period in self.periods}, reverse=True)
         return given | self.options

@@ -145,6 +145,11 @@ class VariableSettings(Table):
     sent_in: dict[Place, Place] = {}
     unit_aliases: tuple[Place, ...] = ()
     molar_mass: float | None = Field(default=None, gt=0)
+    spans: tuple[Literal["min", "max", "total"], ...] | None = None
+
+    @property
+    def published_spans(self) -> tuple[str, ...]:
+        return self.spans if self.spans is not None else ("total",) if self.kind in ("amount", "counter") else ()
 
     @model_validator(mode="after")
     def _sound_range(self) -> Self:
@@ -156,6 +161,10 @@ class VariableSettings(Table):
             raise ValueError('max_rate applies only where kind = "counter"')
         if (self.sent_in or self.unit_aliases or self.molar_mass) and not self.unit:
             raise ValueError("sent_in, unit_aliases and molar_mass need a unit")
+        if self.spans and self.kind in ("angle", "static"):
+            raise ValueError(f'a variable with kind = "{self.kind}" has no spans')
+        if "total" in self.published_spans and self.kind == "level":
+            raise ValueError('only an amount or a counter has a total; give kind = "amount"')
         return self
 
 

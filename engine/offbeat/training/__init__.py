@@ -1,4 +1,4 @@
-"""Fits a model, scalers included, to past readings. `train` starts from nothing, and `fine_tuning` from another model.
+"""Fits a model, scalers included, to past readings. `train` makes a new one, and `fine_tuning` goes on with one.
 
 It takes a History and gives a TrainedModel. It does no I/O, and knows nothing of Engines or of the Learner.
 """
@@ -10,18 +10,21 @@ from typing import Any
 import numpy as np
 
 from offbeat.base.errors import UsageError
-from offbeat.forecasting.encoding import SHAPE, Encoder
+from offbeat.forecasting.encoding import Encoder
+from offbeat.forecasting.inputs import absolute, relative
+from offbeat.forecasting.pretrained import shipped, shipped_version
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
 from offbeat.settings import Settings
 from offbeat.training.batches import BATCH, training_batches, weight_decay_for
 from offbeat.training.stats import NEW_VARIABLE_READINGS, TrainingStats
 from offbeat_models import Model, ModelError, build
-from offbeat_models.registry import find
+from offbeat_models.registry import find, widened
 from offbeat_models.runtime.devices import choose_device
 from offbeat_models.training import Schedule, TrainingBatch, fit
 
 RATE = 0.005
+ONWARD_RATE, ONWARD_ORIGINS = 0.002, 20_000  # from pretrained weights; with fewer origins, the rate is lower
 SHORT_RUN = 1500  # steps; a longer run takes a lower rate, which rare variables gain most from
 MEMORY_EPOCHS = 3.0  # weight decay is set so that the weights forget over this many passes through the data
 MIN_STEPS = 100
@@ -32,7 +35,8 @@ def check_model(settings: Settings) -> None:
     """Raises UsageError now for what would otherwise stop a training run, perhaps hours later."""
     options = settings.model.architecture(settings.forecast.lookback)
     try:
-        build(settings.model.name, replace(SHAPE, variables=1), **options)
+        form = relative if find(settings.model.name).relative else absolute
+        build(settings.model.name, replace(form.SHAPE, variables=1), **options)
         choose_device(settings.model.device)
     except ModelError as error:
         raise UsageError(str(error)) from None
@@ -65,7 +69,9 @@ def train(
         if 2 * place < settings.model.max_variables or stats.readings[name] >= NEW_VARIABLE_READINGS
     ]
     scalers = tuple(map(stats.scaler, sorted(chosen)))
-    encoder = Encoder(forecast.lookback, forecast.longest, scalers, origins, forecast.timescale)
+    name = like.name if like else settings.model.name
+    encoder = Encoder(forecast.lookback, forecast.longest, scalers, origins, forecast.timescale, find(name).relative)
+    options = like.options if like else _options(settings, stats, encoder)
     # Horizons past the timescale are more to learn.
     epochs = settings.training.epochs * (forecast.longest / forecast.timescale) ** 0.25
     steps = max(int(epochs * origins / BATCH), MIN_STEPS)
@@ -76,16 +82,22 @@ def train(
             on_progress(step, steps)
             yield batch
 
-    name, options = (like.name, like.options) if like else _architecture(settings, stats, encoder)
-    network = build(name, encoder.shape, settings.seed, **options)
-    rate = RATE * min(SHORT_RUN / steps, 1) ** 0.5
-    schedule = Schedule(steps, rate, weight_decay_for(rate, MEMORY_EPOCHS * origins), settings.seed)
+    rate, start = RATE * min(SHORT_RUN / steps, 1) ** 0.5, None
+    if settings.model.start == "pretrained" and _is_shipped(name, options):
+        network = start = widened(shipped().network, len(scalers))
+        encoder = replace(encoder, priors=shipped().encoder.priors, start=shipped_version())
+        rate = min(rate, ONWARD_RATE * min(origins / ONWARD_ORIGINS, 1) ** 0.5)
+    else:
+        network = build(name, encoder.shape, settings.seed, **options)
+    schedule = Schedule(steps, rate, weight_decay_for(rate, MEMORY_EPOCHS * origins), settings.seed, start, bool(start))
     return TrainedModel(fit(network, batches(), schedule, settings.model.device), encoder)
 
 
-def _architecture(settings: Settings, stats: TrainingStats, encoder: Encoder) -> tuple[str, dict[str, Any]]:
+def _is_shipped(name: str, options: dict[str, Any]) -> bool:
+    return name == shipped().network.name and shipped().network.options | options == shipped().network.options
+
+
+def _options(settings: Settings, stats: TrainingStats, encoder: Encoder) -> dict[str, Any]:
     sample = encoder.describe(stats.sample, stats.history.variables)
-    chosen = find(settings.model.name).options_for(
-        encoder.encode(sample, sample.at_horizons(sample.newest, (0,))).batch
-    )
-    return settings.model.name, chosen | settings.model.architecture(settings.forecast.lookback)
+    batch = encoder.encode(sample, sample.at_horizons(sample.newest, (0,))).batch
+    return find(settings.model.name).options_for(batch) | settings.model.architecture(settings.forecast.lookback)

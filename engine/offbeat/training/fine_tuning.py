@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from offbeat.forecasting.encoding import NO_FENCE, Scaler
+from offbeat.forecasting.pretrained import shipped, shipped_version
+from offbeat.forecasting.scalers import NO_FENCE, Scaler
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
 from offbeat.settings import Settings
+from offbeat.training import ONWARD_ORIGINS
 from offbeat.training.batches import (
     BATCH,
     training_batches,
@@ -54,8 +56,11 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
     steps = int(np.clip(TUNING_EPOCHS * new / BATCH, *TUNING_STEPS))
     steps = min(steps, int(TUNING_CELL_BUDGET / BATCH / stats.window_cells) + 3)
     decay = weight_decay_for(TUNING_RATE, TUNING_MEMORY_EPOCHS * experience) * share**2
-    schedule = Schedule(steps, TUNING_RATE * share, decay, settings.seed + cycle)
-    network = widened(model.network, len(scalers), settings.seed)
+    network, home, rate = widened(model.network, len(scalers), settings.seed), None, TUNING_RATE * share
+    if encoder.start:  # a later release may ship other weights, which are no home for these
+        home = widened(shipped().network, len(scalers)) if encoder.start == shipped_version() else network
+        rate *= min(experience / ONWARD_ORIGINS, 1) ** 0.5
+    schedule = Schedule(steps, rate, decay, settings.seed + cycle, home, bool(home))
     return TrainedModel(
         fit(network, training_batches(stats, encoder, network, chances, rng), schedule, settings.model.device), encoder
     )

@@ -6,7 +6,7 @@ from offbeat.base.arrays import Flags, Floats, Ints
 from offbeat.base.fairness import limit_of, shares_within
 from offbeat.features.regrouping import fences
 from offbeat.features.series import describe
-from offbeat.forecasting.encoding import FENCE_WIDTHS, NO_FENCE, Scaler
+from offbeat.forecasting.scalers import FENCE_WIDTHS, NO_FENCE, Scaler
 from offbeat.history import History
 
 AMOUNT_FENCE_WIDTHS = 30  # real amounts have far longer tails

@@ -42,6 +42,14 @@ class OpenAlert(BaseModel):
     chance: float | None = Field(description="That the forecast now gives the crossing.")
 
 
+class SpanForecast(BaseModel):
+    """Of the readings from the origin up to each of `times`."""
+
+    value: list[float]
+    lower: list[float]
+    upper: list[float]
+
+
 class VariableForecast(BaseModel):
     last_seen: datetime
     stale: bool = Field(description="Its next reading is long overdue.")
@@ -51,6 +59,9 @@ class VariableForecast(BaseModel):
     upper: list[float]
     mean: list[float] | None = Field(default=None, description="For amounts and counters.")
     chance: list[float] | None = Field(default=None, description="Of more than zero, for amounts and counters.")
+    min: SpanForecast | None = None
+    max: SpanForecast | None = None
+    total: SpanForecast | None = None
 
 
 class ForecastReply(BaseModel):

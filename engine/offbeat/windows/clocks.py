@@ -1,6 +1,6 @@
 """Decides what each reading may do to its entity's clock. The present is never displaced by the past.
 
-- A reading that is older than the look-back is history: it goes to training, and the window never hears of it.
+- A reading that is older than the look-back is history: it goes to training and long memory, never to the window.
 - One that jumps further ahead than the time gone by explains is held, until a second time bears it out.
 - An entity starts again only if its own clock was wrong.
 
@@ -235,4 +235,6 @@ class Clocks:
             entity["support"] = entity["gap"] = entity["lull"] = entity["older_times"] = 0
         elif entity["waiting"] == NEVER:
             entity["waiting"] = entity["arrived"]
-        self._changes.append(np.array([(time, 0.0, before, entity["clock"], slot, 0, CLOSE, False, -1, -1)], CHANGE))
+        self._changes.append(
+            np.array([(time, 0.0, before, entity["clock"], slot, 0, CLOSE, False, False, -1, -1)], CHANGE)
+        )

@@ -5,12 +5,13 @@ A window's rows are its distinct times, and its mask is true exactly at its cell
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records, joined, offsets, owners, ranges
+from offbeat.windows.memory import MEMORY
 from offbeat_models.runtime.compiled import compiled
 
 CELL = np.dtype([("time", np.int64), ("value", np.float64), ("variable", np.int32)])
@@ -30,6 +31,12 @@ class Windows:
     origin: Ints  # (W,) microseconds
     start: Ints  # (W + 1,) window w owns cells[start[w]:start[w + 1]]
     cells: Records  # CELL, by window, time and variable
+    memory: Records = field(default_factory=lambda: np.empty(0, MEMORY))  # of what came before, by window
+    memory_start: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # (W + 1,)
+
+    def __post_init__(self) -> None:
+        if not len(self.memory_start):
+            object.__setattr__(self, "memory_start", np.zeros_like(self.start))
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -38,17 +45,25 @@ class Windows:
     def concat(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        lengths = np.concatenate([np.diff(part.start) for part in parts])
         origin = np.concatenate([part.origin for part in parts])
-        return cls(origin, offsets(lengths), joined([part.cells for part in parts], CELL))
+        start = offsets(np.concatenate([np.diff(part.start) for part in parts]))
+        memory_start = offsets(np.concatenate([np.diff(part.memory_start) for part in parts]))
+        cells, memory = joined([part.cells for part in parts], CELL), joined([part.memory for part in parts], MEMORY)
+        return cls(origin, start, cells, memory, memory_start)
 
     def take(self, chosen: Ints) -> Self:
-        lengths = np.diff(self.start)[chosen]
-        return type(self)(self.origin[chosen], offsets(lengths), self.cells.take(ranges(self.start[chosen], lengths)))
+        lengths, rows = np.diff(self.start)[chosen], np.diff(self.memory_start)[chosen]
+        cells = self.cells.take(ranges(self.start[chosen], lengths))
+        memory = self.memory.take(ranges(self.memory_start[chosen], rows))
+        return type(self)(self.origin[chosen], offsets(lengths), cells, memory, offsets(rows))
 
     def keep(self, kept: Flags) -> Self:
         """The same windows with only the flagged cells."""
-        return type(self)(self.origin, offsets(kept.astype(np.int64))[self.start], self.cells.compress(kept))
+        return replace(self, start=offsets(kept.astype(np.int64))[self.start], cells=self.cells.compress(kept))
+
+    def without_memory(self, chosen: Flags) -> Self:
+        rows = np.diff(self.memory_start)
+        return replace(self, memory=self.memory.compress(~chosen.repeat(rows)), memory_start=offsets(rows * ~chosen))
 
     def cell_window(self) -> Ints:
         return owners(np.diff(self.start))

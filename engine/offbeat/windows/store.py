@@ -3,20 +3,22 @@
 All cells live in one arena. A slot (one entity) owns a stretch of it, sorted by time and variable, with room to
 grow at the end. What a slot holds depends only on the changes written to it, in their order.
 
-Cells leave one advance of the clock late, so that retracting a wrong time brings back what it pushed out.
+Cells leave one advance of the clock late, so that retracting a wrong time brings back what it pushed out. They
+then go to the long memory.
 """
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Flags, Ints, Records, offsets, ranges, with_room
+from offbeat.base.arrays import NEVER, Flags, Ints, Record, Records, offsets, ranges, with_room
 from offbeat.windows.grid import CELL, Windows
+from offbeat.windows.memory import BLANK, LEAVING, MemoryStore, recall
 from offbeat.windows.thinning import remove_cell, thin, thinning_period
 from offbeat.windows.variables import AMOUNT, STATIC, Variables
 from offbeat_connectors.readings import CLOSE, RETRACT, SET
 from offbeat_models.runtime.compiled import compiled
 
 # A CLOSE drops the cells up to its time. `before` and `clock` are the entity's clock before and after the change.
-# One that is `past` is for training alone, and is never written here.
+# One that is `past` is too old for the window: it is for training and, if it is `remembered`, for the long memory.
 CHANGE = np.dtype(
     [
         ("time", np.int64),
@@ -27,6 +29,7 @@ CHANGE = np.dtype(
         ("variable", np.int32),
         ("action", np.uint8),
         ("past", np.bool_),
+        ("remembered", np.bool_),
         ("source", np.int32),
         ("record", np.int64),
     ]
@@ -35,13 +38,15 @@ _STRETCH = np.dtype([("start", np.int64), ("stop", np.int64), ("limit", np.int64
 
 
 class WindowStore:
-    def __init__(self, lookback: int, variables: Variables, most: int) -> None:
+    def __init__(self, lookback: int, variables: Variables, most: int, remembered: int) -> None:
         """No window grows past `most` cells."""
         self._lookback, self._most = lookback, most
         self._variables = variables
         self._arena: Records = np.empty(0, CELL)
         self._stretches: Records = np.zeros(0, _STRETCH)
         self._used = 0
+        self.memory = MemoryStore(remembered, lookback, variables)
+        self._leaving: Records = np.empty(4096, LEAVING)
 
     def __len__(self) -> int:
         """The number of cells held."""
@@ -49,7 +54,7 @@ class WindowStore:
 
     @property
     def nbytes(self) -> int:
-        return self._arena.nbytes + self._stretches.nbytes
+        return self._arena.nbytes + self._stretches.nbytes + self.memory.nbytes
 
     def write(self, changes: Records) -> tuple[int, Records]:
         """Applies CHANGE records in order. Returns how many readings were thinned, and those that found no room."""
@@ -58,13 +63,18 @@ class WindowStore:
         rules = self._variables.kind, self._lookback, thinning_period(self._lookback), self._most
         refused, done, thinned = np.zeros(len(changes), bool), 0, 0
         while True:
-            more, self._used, dropped = _write(
-                self._arena, self._stretches, self._used, changes[done:], refused[done:], *rules
+            more, self._used, dropped, left = _write(
+                self._arena, self._stretches, self._used, changes[done:], refused[done:], self._leaving, *rules
             )
+            self.memory.take(self._leaving[:left])
             done, thinned = done + more, thinned + dropped
             if done == len(changes):
                 return thinned, changes.compress(refused)
-            self._compact()
+            start, stop, _ = self._stretches[changes["slot"][done]].item()
+            if left + stop - start + 2 > len(self._leaving):
+                self._leaving = with_room(self._leaving, 2 * (stop - start + 2))
+            else:
+                self._compact()
 
     def reserve(self, sizes: Ints) -> None:
         """Gives the slots of an empty store room for that many cells each, so that loading moves none."""
@@ -81,6 +91,7 @@ class WindowStore:
         """`numbers` must keep the variables' order, and have one for each in use."""
         live = self._live()
         self._arena["variable"][live] = numbers[self._arena["variable"][live]]
+        self.memory.renumber(numbers)
 
     def clear(self, slots: Ints) -> None:
         self._stretches[slots[slots < len(self._stretches)]] = 0
@@ -96,10 +107,21 @@ class WindowStore:
         return int(self._arena["time"][stop - 1]) if stop > start else NEVER
 
     def cut(self, slots: Ints, origins: Ints) -> Windows:
-        """A copy of each slot's window as seen from an origin at or after its clock. From NEVER, all of its cells."""
+        """A copy of each slot's window as seen from an origin at or after its clock."""
         cells, since = np.empty(self.sizes(slots).sum(), CELL), origins - self._lookback
-        start = _cut(self._arena, self._stretches, slots, since, self._variables.kind, cells)
-        return Windows(origins, start, cells[: start[-1]])
+        start, older = _cut(self._arena, self._stretches, slots, since, self._variables.kind, cells)
+        if not self.memory.fading:
+            return Windows(origins, start, cells[: start[-1]])
+        stored = self.memory.table, *self.memory.rows_of(slots)
+        waiting = self._arena, self._stretches["start"][slots], older
+        rules = self._variables.kind, self._variables.turn, self.memory.fading
+        memory_start, memory = recall(start, cells, since, *stored, *waiting, BLANK, *rules)
+        return Windows(origins, start, cells[: start[-1]], memory, memory_start)
+
+    def dump(self, slots: Ints) -> tuple[Records, Ints]:
+        """All of these slots' cells in turn, and how many each has."""
+        sizes = self.sizes(slots)
+        return self._arena.take(ranges(self._stretches["start"][slots], sizes)), sizes
 
     def _live(self) -> Ints:
         return ranges(self._stretches["start"], self._stretches["stop"] - self._stretches["start"])
@@ -129,8 +151,9 @@ def _superseded(arena: Records, at: int, stop: int, variable: int, until: int) -
 
 
 @compiled
-def _cut(arena: Records, stretches: Records, slots: Ints, since: Ints, kind: Ints, cells: Records) -> Ints:
-    start, size = np.zeros(len(slots) + 1, np.int64), 0
+def _cut(arena: Records, stretches: Records, slots: Ints, since: Ints, kind: Ints, cells: Records) -> tuple[Ints, Ints]:
+    """Where each window starts in `cells`, and where in the arena the cells that are too old for it end."""
+    start, older, size = np.zeros(len(slots) + 1, np.int64), np.empty(len(slots), np.int64), 0
     for w in range(len(slots)):
         at, stop = stretches[slots[w]].start, stretches[slots[w]].stop
         while at < stop and arena[at].time <= since[w]:
@@ -143,7 +166,8 @@ def _cut(arena: Records, stretches: Records, slots: Ints, since: Ints, kind: Int
         for i in range(np.uint64(stop - at)):
             cells[np.uint64(size) + i] = arena[np.uint64(at) + i]
         start[w + 1] = size = size + stop - at
-    return start
+        older[w] = at
+    return start, older
 
 
 @compiled
@@ -175,6 +199,12 @@ def _withdraw(arena: Records, stretch: Records, time: int, variable: int) -> boo
 
 
 @compiled
+def _note(left: Record, slot: int, time: int, variable: int, value: float, action: int, archived: bool) -> None:
+    left["slot"], left["time"], left["variable"] = slot, time, variable
+    left["value"], left["action"], left["archived"] = value, action, archived
+
+
+@compiled
 def _expire(arena: Records, stretch: Records, cutoff: int, kind: Ints, keep_statics: bool) -> None:
     end = stretch["start"]
     while end < stretch["stop"] and arena[end].time <= cutoff:
@@ -197,22 +227,32 @@ def _write(
     used: int,
     changes: Records,
     refused: Flags,
+    leaving: Records,
     kind: Ints,
     lookback: int,
     period: int,
     most: int,
-) -> tuple[int, int, int]:
-    """Stops early if the arena is full. Returns the changes done, the arena's used length, and the cells thinned."""
-    thinned = 0
+) -> tuple[int, int, int, int]:
+    """Stops early if the arena or `leaving` is full.
+
+    Returns the changes done, the arena's used length, the cells thinned, and the length of `leaving`.
+    """
+    thinned = left = 0
     for done in range(len(changes)):
         change = changes[done]
         stretch = stretches[change.slot]
-        if change.action == CLOSE:
-            _expire(arena, stretch, change.time, kind, False)
+        if left + stretch.stop - stretch.start + 2 > len(leaving):
+            return done, used, thinned, left
+        if change.action == CLOSE or change.past:
+            if not change.past:
+                _expire(arena, stretch, change.time, kind, False)
+            if change.action == CLOSE or change.remembered:
+                _note(leaving[left], change.slot, change.time, change.variable, change.value, change.action, True)
+                left += 1
             continue
         if stretch.stop == stretch.limit:
             if used + _capacity(stretch.stop - stretch.start) > len(arena):
-                return done, used, thinned
+                return done, used, thinned, left
             used = _move(arena, arena, stretch, used)
         at = stretch.stop  # most readings belong at the end
         while at > stretch.start and (arena[at - 1].time, arena[at - 1].variable) >= (change.time, change.variable):
@@ -231,10 +271,15 @@ def _write(
             arena[at].time, arena[at].variable, arena[at].value = change.time, change.variable, change.value
             dropped = thin(arena, stretch, at, period, kind[change.variable] == AMOUNT)
             thinned += dropped
-            if old or stretch.stop - stretch.start > most:
-                _expire(arena, stretch, change.clock - lookback, kind, True)
-            elif change.clock != change.before:
-                _expire(arena, stretch, min(change.before, change.clock) - lookback, kind, True)
+            crowded = old or stretch.stop - stretch.start > most
+            if crowded or change.clock != change.before:
+                cutoff = (change.clock if crowded else min(change.before, change.clock)) - lookback
+                for i in range(stretch.start, stretch.stop):
+                    if arena[i].time > cutoff:
+                        break
+                    _note(leaving[left], change.slot, arena[i].time, arena[i].variable, arena[i].value, SET, False)
+                    left += 1
+                _expire(arena, stretch, cutoff, kind, True)
             if stretch.stop - stretch.start > most and not (present or dropped):
                 refused[done] = _withdraw(arena, stretch, change.time, change.variable)
-    return len(changes), used, thinned
+    return len(changes), used, thinned, left

@@ -116,7 +116,10 @@ class FoldedKAFNet:
         self._kernels = _array(pool.centres), _array(0.5 / (pool.log_widths.exp() + 1e-6) ** 2)
         gates = nn.functional.pad(pool.gates.sigmoid(), (0, model.embed.in_features - len(pool.gates)), value=1.0)
         self._embed = _Map.of(_unbiased(gates.diag()), _affine(model.embed))
-        self._identity = _widened(model.identity + model.embed.bias)
+        # A model that takes any variable has one row for all of them.
+        self._identity = _widened(model.embed.bias + (model.identity if self._variables else torch.zeros(1, 1)))
+        priors = model.priors if isinstance(model, KAFNet) else None
+        self._priors = None if priors is None else _widened(nn.functional.pad(priors, (0, 0, 0, 1)))
         self._blocks = [_Block(block) for block in model.blocks if isinstance(block, FrequencyBlock)]
         out: nn.Module
         if isinstance(model, KAFNet):
@@ -136,9 +139,8 @@ class FoldedKAFNet:
     def __call__(self, batch: Batch) -> Floats:
         given = SimpleNamespace(**{name: getattr(batch, name).contiguous().numpy() for name in TENSORS})
         series = given.series_window, given.series_variable
-        layout = loops.lay_out(
-            len(given.span), self._variables, *series, given.query_window, given.query_variable, not self._served
-        )
+        variables, asking = self._variables or batch.variables_used(), (given.query_window, given.query_variable)
+        layout = loops.lay_out(len(given.span), variables, *series, *asking, not self._served)
         start, variable, token_series, asked = layout
         smooth = loops.convolve(given.series_start, given.cell_row, given.cell_value, *self._convolution)
         loops.add_timing(smooth, given.cell_time, self._frequency, self._phase, *self._timing)
@@ -146,7 +148,9 @@ class FoldedKAFNet:
         if not self._served:
             position = loops.stretch(given.span, given.series_window, given.series_start, position)
         pooled = loops.pool(given.series_start, position, smooth, *self._kernels)
-        tokens = self._identity.take(variable, axis=0)
+        tokens = self._identity.take(variable, axis=0, mode="clip")
+        if self._priors is not None:
+            tokens += self._priors.take(np.append(given.series_prior, -1)[token_series], axis=0)
         self._embed.add(loops.describe(token_series, pooled, given.features, self._served), tokens)
         attended = (token_series >= 0) | (not self._served)
         for block in self._blocks:
@@ -156,8 +160,9 @@ class FoldedKAFNet:
             loops.add_row(tokens, block.bias)
             block.feed(tokens, loops.standardise(tokens, self._width))
         if self._served:
-            channels = self._down(loops.standardise(tokens, self._width))
-            self._up.add(loops.mix(channels, start, variable, attended, self._matrices), tokens)
+            if self._variables:
+                channels = self._down(loops.standardise(tokens, self._width))
+                self._up.add(loops.mix(channels, start, variable, attended, self._matrices), tokens)
             loops.add_row(tokens, self._up.bias)
             self._feed(tokens, loops.standardise(tokens, self._width))
             tokens = loops.standardise(tokens, self._width)
@@ -167,5 +172,5 @@ class FoldedKAFNet:
         outputs = self._out(self._hidden(hidden, _RELU))
         if not self._served:
             return outputs[: len(given.query_time), :1].copy()
-        anchoring = given.anchor, given.step, given.leans, given.query_features
+        anchoring = given.anchor, given.step, given.leans, given.query_leans, given.query_features
         return loops.anchor(outputs, self._direct(tokens), asked, token_series, *anchoring)

@@ -258,15 +258,16 @@ def anchor(
     anchors: Floats,
     steps: Floats,
     leans: Floats,
+    query_leans: Floats,
     features: Floats,
 ) -> Floats:
     """The last steps of `AnchoredHead`."""
-    count, shares = len(features), leans.shape[1]
+    count, shares, more = len(features), leans.shape[1], query_leans.shape[1]
     gaps, gate, size = np.empty(count * _GAPS, np.float32), np.empty(count, np.float32), np.empty(count, np.float32)
     for q in range(count):
         gate[q], size[q] = outputs[q, 0], outputs[q, 1]
         for k in range(_GAPS):
-            gaps[q * _GAPS + k] = outputs[q, 3 + shares + k]
+            gaps[q * _GAPS + k] = outputs[q, 3 + shares + more + k]
     for i in range(len(gaps)):
         gaps[i] = max(gaps[i], F(0)) + log(F(1) + exp(-abs(gaps[i])))
     for q in range(count):
@@ -281,6 +282,8 @@ def anchor(
         change = step * free
         for k in range(shares if s >= 0 else 0):
             change += outputs[q, 3 + k] * leans[s, k]
+        for k in range(more):
+            change += outputs[q, 3 + shares + k] * query_leans[q, k]
         answers[q, _MEDIAN] = (anchors[s] if s >= 0 else F(0)) + gate[q] * change
         for k in range(_MEDIAN, _GAPS):
             answers[q, k + 1] = answers[q, k] + step * gaps[q * _GAPS + k]

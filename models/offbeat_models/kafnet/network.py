@@ -8,6 +8,7 @@ from offbeat_models.errors import ModelError
 from offbeat_models.layers.aggregation import TIME_WIDTH, KernelAggregation
 from offbeat_models.layers.attention import FrequencyBlock, position_code
 from offbeat_models.layers.heads import AnchoredHead, Mixing
+from offbeat_models.ragged import pick
 
 
 def _check_width(width: int, heads: int) -> None:
@@ -48,28 +49,37 @@ class PublishedKAFNet(Model):
 
 
 class KAFNet(Model):
-    """Adds window features, a learned variable embedding, a mixing layer and an anchored quantile head."""
+    """Adds window features, a learned variable embedding, a mixing layer and an anchored quantile head.
+
+    The embedding and the mixing start at zero, so giving variables to a model that had none changes no answer.
+    """
 
     name = "kafnet"
-    fixed_shapes = True
+    relative = True
 
     def __init__(
-        self, shape: Shape, width: int = 48, kernels: int = 4, channels: int = 8, blocks: int = 1, heads: int = 1
+        self, shape: Shape, width: int = 64, kernels: int = 4, channels: int = 8, blocks: int = 1, heads: int = 1
     ) -> None:
         options = {"width": width, "kernels": kernels, "channels": channels, "blocks": blocks, "heads": heads}
         super().__init__(shape, options, QUANTILES)
         _check_width(width, heads)
         self.aggregate = KernelAggregation(kernels, channels, published=False)
         self.embed = nn.Linear(kernels + shape.features + 1, width)
-        self.identity = nn.Parameter(0.3 * torch.randn(shape.variables, width))
+        self.identity = nn.Parameter(torch.zeros(shape.variables, width))
+        self.priors = nn.Parameter(torch.zeros(shape.priors, width)) if shape.priors else None
+        self.fixed_shapes = shape.variables > 0
         self.blocks = nn.ModuleList(FrequencyBlock(width, heads, 2 * width) for _ in range(blocks))
         self.mix = Mixing(shape.variables, width)
         self.head = AnchoredHead(shape, width, TIME_WIDTH)
 
     def forward(self, batch: Batch) -> Tensor:
         described = torch.cat([self.aggregate(batch), batch.features], dim=1)
-        flagged = batch.by_variable(nn.functional.pad(described, (0, 1), value=1.0), self.shape.variables)
-        tokens, present = self.embed(flagged) + self.identity, flagged[..., -1:].detach()
+        tokens = self.embed(nn.functional.pad(described, (0, 1), value=1.0)) - self.embed.bias
+        if self.priors is not None:
+            tokens = tokens + pick(self.priors, batch.series_prior)
+        variables = self.shape.variables or batch.variables_used()
+        present = batch.by_variable(torch.ones_like(batch.step)[:, None], variables)
+        tokens = batch.by_variable(tokens, variables) + self.embed.bias + (self.identity if len(self.identity) else 0)
         for block in self.blocks:
             tokens = block(tokens, present)
         result: Tensor = self.head(self.mix(tokens, present), self.aggregate.time(batch.query_time), batch)

@@ -21,8 +21,11 @@ class Mixing(nn.Module):
         self.feed = feed_forward(width, 2 * width)
 
     def forward(self, tokens: Tensor, present: Tensor) -> Tensor:
-        channels = (self.down(tokens) * present).permute(2, 0, 1).contiguous()
-        tokens = tokens + self.up((channels @ self.matrices).permute(1, 2, 0))
+        if self.matrices.numel():
+            channels = (self.down(tokens) * present).permute(2, 0, 1).contiguous()
+            tokens = tokens + self.up((channels @ self.matrices).permute(1, 2, 0))
+        else:
+            tokens = tokens + self.up.bias
         result: Tensor = tokens + self.feed(tokens)
         return result
 
@@ -30,7 +33,7 @@ class Mixing(nn.Module):
 class AnchoredHead(nn.Module):
     """Quantiles around the anchor plus a change.
 
-    The change is a free term plus a share of each of the series' leans, so that returning to the mean takes the
+    The change is a free term plus a share of each of the leans, so that returning to the mean takes the
     same weights whatever the distance. The free term includes a product of token and query features, which makes a
     daily cycle cheap to learn. One gate scales it all: variables that mostly repeat need exactly no change.
     """
@@ -40,7 +43,7 @@ class AnchoredHead(nn.Module):
         self.token = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
         self.query = nn.Linear(code_width + shape.query_features, width)
         self.hidden = nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU())
-        self.sizes = [1, 1, 1, shape.leans, len(QUANTILES) - 1]
+        self.sizes = [1, 1, 1, shape.leans + shape.query_leans, len(QUANTILES) - 1]
         self.out = nn.Linear(width, sum(self.sizes))
         self.direct = nn.Linear(width, shape.query_features)
         for weights in (*self.out.parameters(), *self.direct.parameters()):
@@ -58,7 +61,8 @@ class AnchoredHead(nn.Module):
         free = free + DIRECT_GAIN * (batch.for_queries(self.direct(summary)) * batch.query_features).sum(
             1, keepdim=True
         )
-        change = step * free + (shares * asked(batch.leans)).sum(dim=1, keepdim=True)
+        leans = torch.cat([asked(batch.leans), batch.query_leans], dim=1)
+        change = step * free + (shares * leans).sum(dim=1, keepdim=True)
         ladder = nn.functional.pad(nn.functional.softplus(gaps).cumsum(dim=1), (1, 0))
         spread = ladder - ladder[:, QUANTILES.index(0.5), None]
         result: Tensor = asked(batch.anchor[:, None]) + torch.sigmoid(2 * gate) * change + step * spread

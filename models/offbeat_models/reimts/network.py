@@ -77,6 +77,7 @@ class ReIMTS(Model):
     """As served: what the pyramid makes of a query goes to the same features, mixing and head as KAFNet's."""
 
     name = "reimts"
+    relative = True
 
     def __init__(
         self,

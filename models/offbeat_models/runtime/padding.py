@@ -39,6 +39,7 @@ class Padded:
         whole |= {
             "series_window": series,
             "series_variable": series,
+            "series_prior": series,
             "query_window": queries,
             "query_variable": queries,
         }
@@ -47,6 +48,7 @@ class Padded:
             "features": (series, shape.features),
             "leans": (series, shape.leans),
             "query_features": (queries, shape.query_features),
+            "query_leans": (queries, shape.query_leans),
         }
         real |= {"anchor": (series,), "step": (series,), "cell_time": (cells,), "cell_value": (cells,)}
         real |= {"query_time": (queries,)}

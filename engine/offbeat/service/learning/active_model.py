@@ -24,7 +24,8 @@ class ActiveModel:
         self._settings = settings
         self.forecaster = self._given = Forecaster(settings, given)  # replaced whole, so swaps are atomic
         self.unheard = self._unsent = given  # until a release shows that the Learner has heard of it
-        self.term, self.catalogue = -1, Catalogue()
+        self.term, self.catalogue, self._was_given = -1, Catalogue(), given is not None
+        self.catalogue.start_from(settings.model.start)
         self._refused: str | None = None
 
     async def introduce(self, cluster: Log, kafka: KafkaSettings, latest: Release | None) -> None:
@@ -39,7 +40,7 @@ class ActiveModel:
         self.catalogue = catalogue
         if catalogue.has(self._given.name):
             self.unheard = None
-        if not catalogue.pinned and (self.unheard or (frozen and self._given.model)):
+        if not catalogue.pinned and (self.unheard or (frozen and self._was_given)):
             self.forecaster = self._given
             return
         try:
