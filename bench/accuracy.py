@@ -1,6 +1,7 @@
-"""Offbeat on a rolling task, beside its peers and with parts removed. Prints one JSON line per row.
+"""Offbeat on a task, beside its peers and with parts removed. Prints one JSON line per row.
 
 Offbeat's rows run the real `offbeat train` and `offbeat backtest`, with the task's own settings.
+A task with no training data is run with no model. The row chronos-2 needs `pip install chronos-forecasting`.
 Trained models are kept under --work and used again; delete it after changing the code.
 """
 
@@ -14,8 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import polars as pl
+
+import chronos_peer
 import peers
 import task_files
+from offbeat import Settings
 
 
 class Variant(NamedTuple):
@@ -23,14 +28,17 @@ class Variant(NamedTuple):
     settings: dict[str, str]
 
 
-MODELS = {"default": {}, "no-kernels": {"MODEL__KERNELS": "0"}, "reimts": {"MODEL__NAME": "reimts"}}
+SCRATCH, FORGETFUL = {"MODEL__START": "scratch"}, {"FORECAST__MEMORY": "0s"}
+MODELS = {"default": {}, "scratch": SCRATCH, "no-memory": FORGETFUL, "reimts": {"MODEL__NAME": "reimts"}}
 VARIANTS = {
     "offbeat": Variant("default", {}),
     "frozen": Variant("default", {"LEARNING__ENABLED": "false"}),
     "cold-start": Variant(None, {}),
+    "pretrained-frozen": Variant(None, {"LEARNING__ENABLED": "false"}),
+    "no-pretraining": Variant("scratch", SCRATCH),
+    "no-memory": Variant("no-memory", FORGETFUL),
     "no-blend": Variant("default", {"LEARNING__BLEND": "false"}),
-    "no-model": Variant(None, {"LEARNING__FINE_TUNE": "false"}),
-    "no-kernels": Variant("no-kernels", {}),
+    "no-model": Variant(None, SCRATCH | {"LEARNING__FINE_TUNE": "false"}),
     "reimts": Variant("reimts", MODELS["reimts"]),
 }
 PEERS = {
@@ -38,7 +46,10 @@ PEERS = {
     "river": peers.river,
     "lightgbm": partial(peers.lightgbm, monthly=False),
     "lightgbm-monthly": partial(peers.lightgbm, monthly=True),
+    "chronos-2": chronos_peer.answer,
 }
+# Where there is no training data, the other rows are the same as these, or cannot be made.
+FIRST_DAYS = ("offbeat", "frozen", "no-pretraining", "no-memory", "reimts", "persistence")
 
 
 def offbeat(settings: dict[str, str], *arguments: object) -> dict[str, float]:
@@ -62,8 +73,26 @@ def trained(folder: Path, name: str) -> tuple[Path, dict[str, object]]:
     return model, {"train": offbeat(MODELS[name], "train", *arguments, "-o", model)}
 
 
+def has_training_data(folder: Path) -> bool:
+    return len(pl.read_parquet(folder / "train.parquet", n_rows=1)) > 0
+
+
+def first_day_coverage(folder: Path, forecasts: Path) -> dict[str, float]:
+    """The median variable's, over origins in the first 24 hours of each entity. Angles are left out."""
+    stream, tables = pl.read_parquet(folder / "stream.parquet"), Settings.load(folder / "offbeat.toml").variables
+    actual = stream.select("entity", "variable", "time", actual="value", began=pl.col("time").min().over("entity"))
+    rows = pl.read_parquet(forecasts).join(actual, ["entity", "variable", "time"])
+    if "lower" not in rows.columns:
+        return {}
+    angle = pl.col("variable").is_in([name for name, own in tables.items() if own.kind == "angle"])
+    rows = rows.filter(pl.col("origin") < pl.col("began") + pl.duration(hours=24), ~angle)
+    slack = 1e-6 * (1 + pl.col("actual").abs())
+    inside = pl.col("actual").is_between(pl.col("lower") - slack, pl.col("upper") + slack)
+    return {"first_day_coverage": round(rows.group_by("variable").agg(inside.mean())["actual"].median(), 4)}
+
+
 def run_variant(folder: Path, variant: Variant, output: Path) -> dict[str, object]:
-    path, costs = trained(folder, variant.model) if variant.model else (None, {})
+    path, costs = trained(folder, variant.model) if variant.model and has_training_data(folder) else (None, {})
     config, model = ["-c", folder / "offbeat.toml"], ["-m", path] if path else []
     replay = [folder / "stream.parquet", *config, *model, "--queries", folder / "queries.parquet", "-o", output]
     return costs | {"backtest": offbeat(variant.settings, "backtest", *replay)}
@@ -72,11 +101,12 @@ def run_variant(folder: Path, variant: Variant, output: Path) -> dict[str, objec
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", help="such as weather-rolling or icu-rolling-dev")
-    parser.add_argument("--rows", nargs="+", choices=[*VARIANTS, *PEERS], default=[*VARIANTS, *PEERS])
+    parser.add_argument("--rows", nargs="+", choices=[*VARIANTS, *PEERS])
     task_files.add_arguments(parser)
     options = parser.parse_args()
     folder = task_files.make(options, options.task)
-    for row in options.rows:
+    usual = [row for row in (*VARIANTS, *PEERS) if row != "chronos-2"] if has_training_data(folder) else FIRST_DAYS
+    for row in options.rows or usual:
         output, costs = folder / row, {}
         if row in VARIANTS:
             costs = run_variant(folder, VARIANTS[row], output)
@@ -84,6 +114,7 @@ def main() -> None:
             output.mkdir(exist_ok=True)
             PEERS[row](peers.Task(folder)).write_parquet(output / "forecasts.parquet")
         scores = task_files.score(options, options.task, output / "forecasts.parquet")
+        scores |= first_day_coverage(folder, output / "forecasts.parquet")
         print(json.dumps({"task": options.task, "row": row} | costs | scores), flush=True)
 
 

@@ -1,6 +1,6 @@
 """False drift episodes, and the delay in catching doubled noise, on simulated feeds with autocorrelated noise.
 
-Every reading goes through Intake, the Engine and the Learner's monitors, with the baseline forecasting.
+Every reading goes through Intake, the Engine and the Learner's monitors, with the pretrained model forecasting.
 """
 
 import argparse

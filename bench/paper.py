@@ -91,7 +91,7 @@ def _model(options: argparse.Namespace, shape: Shape, periods: list[float]) -> M
     seed, width, backbone = options.seed, options.width or WIDTH, options.model.removeprefix("reimts-")
     torch.manual_seed(seed)
     if options.served and options.model == "kafnet":
-        return build("kafnet", shape, seed, blocks=options.layers, **({"width": width} if options.width else {}))
+        return build("kafnet", shape, seed, blocks=options.layers, width=options.width or 48)
     if options.served:
         sizes = {"layers": options.layers} | ({"backbone_width": width} if options.width else {})
         return build("reimts", shape, seed, backbone=backbone, periods=periods, **sizes)

@@ -11,6 +11,7 @@ import torch
 
 from offbeat_models import Batch, Model, Shape, Worker, build, dense
 from offbeat_models.checks import Window, random_batch, roughen
+from offbeat_models.registry import find
 from offbeat_models.training import pinball_loss
 
 WINDOWS = 1024
@@ -20,20 +21,21 @@ ROUNDS = 3
 Batcher = Callable[[range], Batch]
 
 
-def random_windows() -> tuple[Shape, Batcher]:
-    shape = Shape(variables=41, features=23, leans=7, query_features=9)
+def random_windows(relative: bool) -> tuple[Shape, Batcher]:
+    shape = Shape(41, 75, 18, 27, 8, 39) if relative else Shape(variables=41, features=23, leans=7, query_features=9)
     return shape, lambda chosen: random_batch(
         shape, [Window(seed, 20 + seed % 41, 0.14, queries=112) for seed in chosen]
     )
 
 
-def physionet_windows(folder: Path) -> tuple[Shape, Batcher]:
+def physionet_windows(folder: Path, relative: bool) -> tuple[Shape, Batcher]:
     import numpy as np
     import polars as pl
 
     from offbeat import Settings
     from offbeat.features.series import describe
     from offbeat.forecasting.encoding import Encoder
+    from offbeat.forecasting.pretrained import shipped
     from offbeat.history import History
     from offbeat.training.stats import TrainingStats
     from offbeat_connectors.columns import from_frame
@@ -44,7 +46,8 @@ def physionet_windows(folder: Path) -> tuple[Shape, Batcher]:
         History.of(from_frame(pl.read_parquet(folder / "stream.parquet"), None), settings),
     )
     stats = TrainingStats(history, np.random.default_rng(0), cells=100_000)
-    encoder = Encoder(forecast.lookback, forecast.longest, tuple(map(stats.scaler, stats.commonest())), 1)
+    scalers, priors = tuple(map(stats.scaler, stats.commonest())), shipped().encoder.priors if relative else ()
+    encoder = Encoder(forecast.lookback, forecast.longest, scalers, 1, None, relative, priors)
 
     def batch(chosen: range) -> Batch:
         life = np.array(chosen)
@@ -86,15 +89,21 @@ def training_step(model: Model, forward: Callable[[Any, Any], torch.Tensor]) -> 
 
 def measure(task: Path | None) -> dict[str, Any]:
     torch.set_num_threads(1)
-    shape, batcher = physionet_windows(task) if task else random_windows()
-    sparse = cache(lambda size: [batcher(range(start, start + size)) for start in range(0, WINDOWS, size)])
-    padded = {size: [dense.densify(batch, shape.variables) for batch in sparse(size)] for size in BATCH_SIZES[:-1]}.get
     serving, training, differences = {}, {}, []
 
     def rates(run: Callable[[Any], object], batches: Callable[[int], list], sizes=BATCH_SIZES) -> dict[int, int]:
         return {size: rate(run, batches(size), size) for size in sizes}
 
+    @cache
+    def inputs(relative: bool) -> tuple[Shape, Callable[[int], list], Callable[[int], list]]:
+        shape, batcher = physionet_windows(task, relative) if task else random_windows(relative)
+        sparse = cache(lambda size: [batcher(range(start, start + size)) for start in range(0, WINDOWS, size)])
+        return shape, sparse, cache(lambda size: [dense.densify(batch, shape.variables) for batch in sparse(size)])
+
+    shape, sparse, _ = inputs(False)
+    serving["kafnet of 0.1.0"] = rates(Worker(roughen(build("kafnet", shape, width=48)), "cpu").run, sparse)
     for name in ("kafnet-published", "kafnet", "reimts"):
+        shape, sparse, padded = inputs(find(name).relative)
         model: Any = roughen(build(name, shape))
         serving[name] = rates(on_cpu := Worker(model, "cpu").run, sparse)
         if torch.cuda.is_available():
@@ -119,6 +128,7 @@ def measure(task: Path | None) -> dict[str, Any]:
         "served_kafnet_vs_dense": ratio(serving, "kafnet"),
         "training_vs_dense": ratio(training, "kafnet-published"),
         "served_training_vs_dense": ratio(training, "kafnet"),
+        "kafnet_vs_first_release": round(max(serving["kafnet"].values()) / max(serving["kafnet of 0.1.0"].values()), 2),
         "largest_difference": float(max(differences)),
         "windows": "PhysioNet" if task else "random",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
