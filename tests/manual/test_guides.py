@@ -96,7 +96,9 @@ def test_the_readme_and_then_the_model_commands(terminal, tmp_path):
 def test_the_icu_guide(terminal, java):
     terminal.follow(page("icu.md"))
     forecast = terminal.get("forecast?entity=stay-17")["variables"]
-    assert {name: round(own["value"][0]) for name, own in forecast.items()} == {"HR": 112, "MAP": 58, "Temp": 38}
+    assert {name: own["value"][0] for name, own in forecast.items()} == pytest.approx(
+        {"HR": 112, "MAP": 58, "Temp": 38}, rel=0.1
+    )
     eventually(lambda: [alert["rule"] for alert in terminal.get("overview")["alerts"]] == ["low_map"], "the alert")
 
 

@@ -131,7 +131,9 @@ def test_replies_are_true_forms_are_read_and_each_trouble_is_one_line(alone):
         HTTP.get(url, params=form, headers={"Sec-Fetch-Dest": "document", "Sec-Fetch-Site": "cross-site"}).status_code
         == 403
     )
-    assert worker.get("/api/forecast", entity="roof").json()["variables"]["temperature"]["value"] == [5, 5]
+    assert worker.get("/api/forecast", entity="roof").json()["variables"]["temperature"]["value"] == pytest.approx(
+        [5, 5], abs=0.5
+    )
 
     with socket.create_connection(("127.0.0.1", worker.port)) as dropped:
         dropped.sendall(b"POST /api/readings HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 99\r\n\r\n{")

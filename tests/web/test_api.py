@@ -13,7 +13,7 @@ HOSTILE = 'H"R\\\n<b>'
 
 
 def served(now=6, **tables):
-    settings = make_settings(**tables)
+    settings = make_settings(model={"start": "scratch"}, **tables)  # whose forecasts are the last value
     pipeline, metrics = Pipeline(settings), Metrics(settings)
     records = [record(hour, 80 + hour, HOSTILE, "bed/7 & 8") for hour in range(7)]
     metrics.count_applied(
