@@ -133,6 +133,7 @@ def test_learning_and_input_give_reasons(page, running):
     records = outgoing(Context(running.settings, running.kafka, None, None, 1), [drift])
     with ThreadPoolExecutor() as pool:  # Playwright has this thread's event loop
         pool.submit(running.on_cluster, lambda log: log.send(records)).result()
+    eventually(lambda: running.workers[0].metric("replay_readings"), "evidence, by which the Learner dates events")
     assert offbeat(running, "models", "pin").returncode == 0
     page.get_by_role("link", name="Learning").click()
     for text in ("the service was started with it", "by an operator", f"{HOSTILE} got noisier. Still open."):
