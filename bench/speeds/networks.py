@@ -98,7 +98,8 @@ def measure(task: Path | None) -> dict[str, Any]:
     def inputs(relative: bool) -> tuple[Shape, Callable[[int], list], Callable[[int], list]]:
         shape, batcher = physionet_windows(task, relative) if task else random_windows(relative)
         sparse = cache(lambda size: [batcher(range(start, start + size)) for start in range(0, WINDOWS, size)])
-        return shape, sparse, cache(lambda size: [dense.densify(batch, shape.variables) for batch in sparse(size)])
+        padded = {size: [dense.densify(batch, shape.variables) for batch in sparse(size)] for size in BATCH_SIZES[:-1]}
+        return shape, sparse, padded.__getitem__
 
     shape, sparse, _ = inputs(False)
     serving["kafnet of 0.1.0"] = rates(Worker(roughen(build("kafnet", shape, width=48)), "cpu").run, sparse)
