@@ -32,7 +32,7 @@ from deployment import Deployment, LocalKafka, Worker, as_table, eventually
 from offbeat import Settings, TrainedModel
 from offbeat.base.archive import unpack
 from offbeat.forecasting.forecaster import Forecaster
-from offbeat.history import settle
+from offbeat.history.log import settle
 from offbeat.learning import state
 from offbeat.windows.thinning import thinning_period
 from offbeat_connectors.errors import Outage

@@ -10,7 +10,8 @@ from offbeat import Settings
 from offbeat.base.durations import HOUR
 from offbeat.forecasting.encoding import Encoder
 from offbeat.forecasting.scalers import Prior
-from offbeat.history import LOGGED, History
+from offbeat.history import History
+from offbeat.history.log import LOGGED
 from offbeat.settings import ForecastSettings, VariableSettings
 from offbeat.training.batches import training_batch
 from offbeat.training.stats import TrainingStats
@@ -69,7 +70,8 @@ def priors(feeds: dict[str, Feed]) -> tuple[Prior, ...]:
     """For each of a preset's variables that its feeds have."""
     found: dict[tuple[str, str], Prior] = {}
     for preset, names in PRIOR_FEEDS.items():
-        settings = Settings.from_dict({"preset": preset, "forecast": {"lookback": "24h", "horizons": ["4h"]}})
+        forecast = {"lookback": "24h", "horizons": ["4h"], "memory": "0s"}
+        settings = Settings.from_dict({"preset": preset, "forecast": forecast})
         for feed in (feeds[name] for name in names if name in feeds):
             own = [settings.variable(name) for name in feed.names]
             variables = Variables(settings.variables, 10_000, [*own, *settings.variables])
@@ -77,7 +79,7 @@ def priors(feeds: dict[str, Feed]) -> tuple[Prior, ...]:
             rows["variable"] = variables.find(own)[rows["variable"]]
             low, high = variables.low[rows["variable"]], variables.high[rows["variable"]]
             rows = rows[(low <= rows["value"]) & (rows["value"] <= high)]
-            history = History(rows[: 4 * 10**6], variables, settings.forecast.model_copy(update={"memory": 0}))
+            history = History(rows[: 4 * 10**6], variables, settings)
             stats = TrainingStats(history, np.random.default_rng(0), cells=2_000_000)
             for name in (name for name, count in stats.readings.items() if count > 1000 and name in settings.variables):
                 scaler, table = stats.scaler(name), settings.variables[name]
@@ -141,7 +143,7 @@ class View:
             shift = log["value"].std() * rng.normal(0, 3, len(feed.names))[log["variable"]] * (rng.random() < 0.5)
             log["value"] = np.where(plain, rng.choice([1, 1, -1]) * log["value"] + shift, log["value"])
         declared = {name: VariableSettings(kind=kind) for name, kind in kinds.items()}
-        self.history = History(log, Variables(declared, len(feed.names), feed.names), forecast)
+        self.history = History(log, Variables(declared, len(feed.names), feed.names), Settings(forecast=forecast))
         self.usable = self.history.origins() >= 20
         if not self.usable:
             return

@@ -21,7 +21,7 @@ NAMES = ("entity", "variable")
 
 
 def from_frame(table: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
-    """A DECODED frame from entity, time, variable and value, with `unit`, `retract` and `close` if it has them."""
+    """A DECODED frame from entity, time, variable and value, and any of unit, known_at, retract and close."""
     return from_table(table, Dialect(timezone=timezone))
 
 
@@ -74,6 +74,7 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     if "micros" in raw.columns and raw["micros"].null_count() < len(raw):
         exact = read_times(raw["micros"].cast(TIME), dialect)
         times = pl.DataFrame([a.zip_with(raw["micros"].is_not_null(), b) for a, b in zip(exact, times, strict=True)])
+    raw = _read_known_at(raw, dialect)
     raw = _read_text(raw.with_columns(tidy_names(raw[name].cast(pl.String)) for name in NAMES), dialect)
     entity, variable = (pl.col(name).str.strip_chars() for name in NAMES)
     close, is_set, text = pl.col("action") == CLOSE, pl.col("action") == SET, pl.col("text")
@@ -98,6 +99,17 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         reason=pl.coalesce("reason", reason, "time_reason"),
     )
     return decoded.cast(DECODED)
+
+
+def _read_known_at(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+    """A blank is no fault, and any other that is no time is."""
+    if "known_at" not in raw.columns or not (given := raw["known_at"]).count():
+        return raw.drop("known_at", strict=False)
+    if given.dtype == pl.String:
+        given = given.set(given.str.strip_chars().str.to_lowercase().is_in([*ABSENT_TEXTS, "nat", "nan"]), None)
+    known = read_times(given.fill_nan(None) if given.dtype.is_float() else given, dialect)
+    fault = known["reason"].replace(str(Fault.MISSING_FIELD), None)
+    return raw.with_columns(known_at=known["time"], reason=raw["reason"].fill_null(fault))
 
 
 def _read_text(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:

@@ -31,6 +31,7 @@ class _Plain(msgspec.Struct, gc=False):
     unit: str | None = None
     retract: None = None
     close: None = None
+    known_at: None = None
 
 
 _DECODE = msgspec.json.Decoder(_Plain).decode
@@ -109,7 +110,7 @@ def _decode(
         owners += [place] * len(own)
     found = dict(zip(Row._fields, zip(*rows, strict=True) if rows else [()] * len(Row._fields), strict=True))
     time, value = found["time"], found["value"]
-    texts = {name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority")}
+    texts = {name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority", "known_at")}
     texts |= {"time": _only(str, time), "text": _only(str, value)}
     raw = pl.DataFrame(
         [

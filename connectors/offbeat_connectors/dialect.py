@@ -35,6 +35,7 @@ class Dialect:
     variable: str = "variable"
     value: str = "value"
     unit: str = "unit"
+    known_at: str = "known_at"
     fields: str | None = None
     records: str | None = None
     prefix: str | None = None
@@ -73,7 +74,8 @@ class Dialect:
     @cached_property
     def keys(self) -> frozenset[str | None]:
         """The members of a wide record that are no readings."""
-        return frozenset({*(self.entities or ["entity"]), *(self.time or ["time"]), self.prefix, "retract", "close"})
+        named = *(self.entities or ["entity"]), *(self.time or ["time"]), self.prefix, self.known_at
+        return frozenset({*named, "retract", "close"})
 
     @cached_property
     def arrays(self) -> frozenset[str]:
@@ -85,7 +87,7 @@ class Dialect:
         """Whether it reads Offbeat's own JSON in the usual way."""
         paths = *(self.entities or ["entity"]), *(self.time or ["time"]), self.variable, self.value, self.unit
         unusual = self.fields or self.records or self.prefix or self.time_format or self.ignore or self.cell
-        usual = paths == ("entity", "time", "variable", "value", "unit")
+        usual = (*paths, self.known_at) == ("entity", "time", "variable", "value", "unit", "known_at")
         return self.format == "json" and usual and not unusual and all(type(code) is str for code in self.missing)
 
     def ignores(self, name: str) -> bool:

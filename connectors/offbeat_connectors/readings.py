@@ -17,11 +17,12 @@ TIME = pl.Datetime("us", "UTC")
 READINGS = pl.Schema(
     {"entity": pl.String(), "time": TIME, "variable": pl.String(), "value": pl.Float64(), "action": pl.UInt8()}
 )
-# What a hospital's message or a change stream says of a reading besides its value. Other formats leave these null.
+# What a record may say of a reading besides its value. Most leave these null.
 # - `revision`: twice the time at which this version was issued, in microseconds, plus one if it corrects another.
 # - `channel`: which probe, site or method gave it.
 # - `authority`: who issued its entity's id.
-PROVENANCE = pl.Schema({"revision": pl.Int64(), "channel": pl.String(), "authority": pl.String()})
+# - `known_at`: when it arrived, or was issued.
+PROVENANCE = pl.Schema({"revision": pl.Int64(), "channel": pl.String(), "authority": pl.String(), "known_at": TIME})
 # A decoder gives at least one row for every record. One that cannot be used has a `reason`, and may have nulls.
 # `ambiguous` marks a local time that came twice.
 DECODED = pl.Schema({**READINGS, "unit": pl.String(), **PROVENANCE, "ambiguous": pl.Boolean(), "reason": pl.String()})

@@ -75,6 +75,7 @@ class Metrics(Collector):
         self.evicted = counter("entities_evicted", "Barely seen entities forgotten early, to make room at a limit.")
         self.ambiguous = counter("ambiguous_times", "Readings whose local time came twice, as clocks went back.")
         self.host_clock = gauge("host_clock_suspect", "1 if this host's clock is probably wrong.")
+        self.table_faulty = gauge("entity_table_faulty", "1 if the entity table's file has become unusable.")
         self.mqtt_down = gauge("mqtt_disconnected", "1 if this worker should be connected to MQTT, and is not.")
         self.mqtt_refused = counter("mqtt_refused", "Forecasts and alerts that the MQTT broker would not take.")
         self.leaderless = gauge("partitions_leaderless", "This worker's partitions that wait for a Kafka broker.")

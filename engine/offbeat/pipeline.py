@@ -9,7 +9,8 @@ from offbeat.engine.engine import Applied, Engine
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.forecasts import Forecasts
 from offbeat.forecasting.trained import TrainedModel
-from offbeat.intake.intake import Checked, Intake, count_reasons
+from offbeat.intake.entity_table import EntityTable, entity_file
+from offbeat.intake.intake import Checked, Intake, count_reasons, table_batches
 from offbeat.intake.journal import ENTRIES, JournalBatch
 from offbeat.learning import jobs
 from offbeat.learning.learner import Learner, forecaster_for
@@ -41,9 +42,13 @@ class Pipeline:
         self.rejected: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         self._now: int | None = None
+        self._file = entity_file(settings)
+        self._new_table = EntityTable(self._file.rows) if self._file else None  # until the Engine has been given it
 
     def feed(self, readings: pl.DataFrame | Sequence[bytes], now: int) -> list[Forecasts]:
         """Takes records, or a frame of entity, time, variable and value. Gives the forecasts now due."""
+        if self._file and self._file.refresh():
+            self._new_table = EntityTable(self._file.rows)
         if isinstance(readings, pl.DataFrame):
             decoded = from_table(readings, self.settings.dialect())
         else:
@@ -64,7 +69,8 @@ class Pipeline:
         period, since = tick_period(self.settings), now if self._now is None else self._now
         missed = range(since + period, min(now, since + self.settings.forecast.idle_limit + 3 * period), period)
         ticks = [JournalBatch(arrival, ENTRIES.to_frame()) for arrival in missed]
-        applied = self.engine.apply([*ticks, self.intake.route(checked, now)[0]])
+        tables, self._new_table = [] if self._new_table is None else table_batches(self._new_table, now), None
+        applied = self.engine.apply([*ticks, *tables, self.intake.route(checked, now)[0]])
         self._now = now
         self.accepted += applied.accepted
         self.archived += applied.archived
@@ -78,9 +84,12 @@ class Pipeline:
 
     def learn(self) -> None:
         """Trains if that is due, which takes seconds, and has the Engine serve what has been learned so far."""
-        if job := self.learner.next_job():
+        if job := self.learner.next_job(self.engine.outside.table):
             self.learner.finish(job, jobs.run(job))
         self.engine.forecaster = forecaster_for(self.learner.release(), self.settings, self.engine.forecaster)
+
+    def features(self, entity: str | None = None) -> pl.DataFrame:
+        return self.engine.features(entity)
 
     def forecasts(self, now: int, *, throttle: bool = True) -> list[Forecasts]:
         batches = []

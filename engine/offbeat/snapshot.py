@@ -13,18 +13,22 @@ import numpy as np
 import polars as pl
 
 from offbeat.base.archive import Pieces, pack_in_place, unpack, upgraded
-from offbeat.base.arrays import NEVER, Flags, Ints, Records, owners
+from offbeat.base.arrays import NEVER, Flags, Ints, Records, joined, owners
 from offbeat.base.episodes import Episode
 from offbeat.base.errors import StateError
 from offbeat.engine.engine import Engine
+from offbeat.engine.outside import Copies
 from offbeat.engine.repeats import Repeats
 from offbeat.forecasting.forecaster import Forecaster
+from offbeat.intake.entity_table import EntityTable
+from offbeat.intake.journal import packed, unpacked
 from offbeat.intake.normaliser import Normaliser
 from offbeat.intake.units import same_unit
 from offbeat.settings import Settings
+from offbeat.windows.ahead import AHEAD
 from offbeat.windows.clocks import ROW, Row
 from offbeat.windows.entities import ENTITY
-from offbeat.windows.store import CHANGE
+from offbeat.windows.store import CHANGE, WindowStore
 from offbeat_connectors.readings import SET
 
 log = logging.getLogger(__name__)
@@ -40,7 +44,8 @@ def _terms(settings: Settings) -> dict[str, Any]:
         "limits.entity_readings": settings.limits.entity_readings,
     } | {
         f"variables.{name}": table.model_dump_json(
-            exclude_defaults=True, include={"kind", "range", "missing", "no_signal", "max_rate"}
+            exclude_defaults=True,
+            include={"kind", "range", "missing", "no_signal", "max_rate", "derive", "over", "max_age"},
         )
         for name, table in settings.variables.items()
     }
@@ -52,12 +57,7 @@ def dump(engine: Engine) -> bytes:
 
 def freeze(engine: Engine) -> Callable[[], Pieces]:
     """Copies the state, so that it can be packed on another thread while the Engine goes on."""
-    slots = engine.entities.used()
-    places = np.zeros(len(engine.entities.names), np.int64)
-    places[slots] = np.arange(len(slots))
-    held = [row._replace(slot=places[slot]) for slot, rows in engine.clocks.held.items() for row in rows]
-    older = engine.clocks.older.copy()
-    older["slot"] = places[older["slot"]]
+    slots, (places, arrays) = engine.entities.used(), _freeze_windows(engine)
     header = {
         "offset": engine.offset,
         "began": engine.began,
@@ -70,6 +70,8 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
         "units": {name: own.unit for name, own in engine.settings.variables.items() if own.unit},
         "variables": list(engine.variables.names),
         "entities": list(engine.entities.slots),
+        "copies": list(engine.outside.copies.entities.slots),
+        "derivations": _derivations(engine),
         "alerts": [vars(episode) for episode in engine.alerts.opened()],
         "faults": [
             (int(places[slot]), variable, *fault)
@@ -77,16 +79,47 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
             for variable, fault in faults.items()
         ],
     }
-    arrays = {
-        "entities": engine.entities.table.take(slots),
-        "held": np.array(held, ROW),
-        "older": older,
-    }
-    arrays["cells"], arrays["cell_counts"] = engine.store.dump(slots)
+    arrays |= {f"copied_{name}": array for name, array in _freeze_windows(engine.outside.copies)[1].items()}
+    arrays["inputs"], arrays["input_counts"] = engine.deriver.store.dump(slots)
+    arrays["biases"] = engine.collector.biases.rows.copy()
+    arrays["biases"]["slot"], ahead = places[arrays["biases"]["slot"]], engine.outside.ahead
+    arrays["ahead"] = joined(ahead.issues.values(), AHEAD)
+    arrays["ahead_owners"] = np.array(
+        [(key, len(rows), ahead.idle[key]) for key, rows in ahead.issues.items()], np.int64
+    )
+    arrays["table"] = np.frombuffer(packed(engine.outside.table.rows), np.uint8)
     arrays["memory"], arrays["memory_counts"] = engine.store.memory.dump(slots)
     for name in SHELVES:
         arrays[name], arrays[f"{name}_counts"] = getattr(engine.scorer, name).of(slots)
     return partial(pack_in_place, "snapshot", header, arrays)
+
+
+def _derivations(engine: Engine) -> dict[str, str]:
+    return {own.variable: repr(own) for own in engine.deriver.derivations}
+
+
+def _freeze_windows(holder: Engine | Copies) -> tuple[Ints, dict[str, Records]]:
+    """Each slot's place among those stored, and the arrays."""
+    slots, places = holder.entities.used(), np.zeros(len(holder.entities.names), np.int64)
+    places[slots] = np.arange(len(slots))
+    held = [row._replace(slot=places[slot]) for slot, rows in holder.clocks.held.items() for row in rows]
+    arrays = {
+        "entities": holder.entities.table.take(slots),
+        "held": np.array(held, ROW),
+        "older": holder.clocks.older.copy(),
+    }
+    arrays["older"]["slot"] = places[arrays["older"]["slot"]]
+    arrays["cells"], arrays["cell_counts"] = holder.store.dump(slots)
+    return places, arrays
+
+
+def _restore_clocks(holder: Engine | Copies, names: list[str], arrays: Mapping[str, Records], prefix: str = "") -> None:
+    holder.entities.add(names)
+    holder.entities.table[:] = upgraded(arrays[f"{prefix}entities"], ENTITY, holder.entities.table)
+    holder.entities.table["issued"] = NEVER  # it was another host's clock
+    holder.clocks.older = arrays.get(f"{prefix}older", holder.clocks.older)
+    for row in arrays[f"{prefix}held"].tolist():
+        holder.clocks.hold(Row(*row))
 
 
 def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) -> Engine:
@@ -102,13 +135,8 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine.ticker.last, engine.ticker.behind_since = header["ticker"]
     engine.repeats = Repeats(header["next_record"], header.get("source_idle", {}))
     engine.reconciler.load(header.get("reconciler", {}))
-    engine.entities.add(header["entities"])
-    engine.entities.table[:] = upgraded(arrays["entities"], ENTITY, engine.entities.table)
-    engine.entities.table["issued"] = NEVER  # it was another host's clock
+    _restore_clocks(engine, header["entities"], arrays)
     engine.alerts.adopt_published(Episode(**fields) for fields in header["alerts"])
-    engine.clocks.older = arrays.get("older", engine.clocks.older)
-    for row in arrays["held"].tolist():
-        engine.clocks.hold(Row(*row))
     for place, variable, kind, start, value in header["faults"]:
         engine.collector.sensors.open.setdefault(place, {})[variable] = kind, start, value
 
@@ -123,7 +151,9 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     if "memory" in arrays and settings.forecast.remembered:
         engine.store.memory.load(arrays["memory"], arrays["memory_counts"])
         engine.store.memory.renumber(numbers)
-    readings = _restore_windows(engine, arrays, recheck=bool(changed))
+    readings = _restore_windows(engine, arrays, header.get("derivations", {}), recheck=bool(changed))
+    if "table" in arrays:
+        _restore_outside(engine, header["copies"], arrays, numbers)
     forecasts = _restore_pending(engine, arrays, changed, numbers)
     if engine.alerts.rules:  # the rules and the model may both be new
         engine.recount_alerts(engine.entities.used(), opening=False)
@@ -138,18 +168,53 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     return engine
 
 
-def _restore_windows(engine: Engine, arrays: Mapping[str, Records], *, recheck: bool) -> int:
-    cells, slot = arrays["cells"], owners(arrays["cell_counts"])
+def _fill(store: WindowStore, changes: Records, slots: int) -> None:
+    store.reserve(np.bincount(changes["slot"], minlength=slots))
+    store.write(changes)
+
+
+def _as_changes(cells: Records, counts: Ints) -> Records:
+    """With no clock, so that every cell stays."""
     changes = np.zeros(len(cells), CHANGE)
-    changes["slot"], changes["action"] = slot, SET
-    # With no clock, every cell stays. Under changed settings, those that are too old now must go.
-    changes["clock"] = engine.entities.table["clock"][slot] if recheck else NEVER
-    changes["before"] = changes["clock"] + recheck
+    changes["slot"], changes["action"], changes["clock"], changes["before"] = owners(counts), SET, NEVER, NEVER
     for column in ("time", "variable", "value"):
         changes[column] = cells[column]
-    engine.store.reserve(arrays["cell_counts"])
-    engine.store.write(changes.compress(_still_valid(engine, cells)) if recheck else changes)
+    return changes
+
+
+def _restore_windows(engine: Engine, arrays: Mapping[str, Records], derived: dict[str, str], *, recheck: bool) -> int:
+    """`derived` is what `_derivations` gave then."""
+    cells, slots, now = arrays["cells"], len(engine.entities), _derivations(engine)
+    changes = _as_changes(cells, arrays["cell_counts"])
+    inputs = _as_changes(arrays["inputs"], arrays["input_counts"]) if "inputs" in arrays else changes[:0]
+    if derived != now:
+        old = engine.variables.find(list(derived))
+        changes, inputs = (part.compress(~np.isin(part["variable"], old)) for part in (changes, inputs))
+    if recheck or derived != now:  # those that are too old now must go
+        changes["clock"] = engine.entities.table["clock"][changes["slot"]]
+        changes["before"] = changes["clock"] + 1
+        changes = changes.compress(_still_valid(engine, changes))
+    _fill(engine.deriver.store, inputs, slots)
+    _fill(engine.store, changes if derived == now else engine.deriver.expand(changes), slots)
     return len(cells)
+
+
+def _restore_outside(engine: Engine, copied: list[str], arrays: Mapping[str, Records], numbers: Ints) -> None:
+    outside, settings = engine.outside, engine.settings
+    if settings.entities.table:
+        outside.table = EntityTable(unpacked(arrays["table"].tobytes()))
+    if settings.neighbours:
+        _restore_clocks(outside.copies, copied, arrays, "copied_")
+        _fill(outside.copies.store, _as_changes(arrays["copied_cells"], arrays["copied_cell_counts"]), len(copied))
+    rows, first = arrays["ahead"], 0
+    for key, count, idle in arrays["ahead_owners"].tolist():
+        outside.ahead.issues[key], outside.ahead.idle[key] = rows[first : (first := first + count)].copy(), idle
+    outside.ahead.renumber(np.where(engine.variables.ahead, np.arange(len(numbers)), -1))
+    biases = engine.collector.biases
+    biases.load(arrays["biases"])
+    engine.collector.sensors.changes += biases.drop(
+        numbers[:0], numbers if outside.in_use else np.full_like(numbers, -1)
+    )
 
 
 def _still_valid(engine: Engine, cells: Records) -> Flags:

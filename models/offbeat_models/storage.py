@@ -14,7 +14,7 @@ from offbeat_models.contract import Model, Shape
 from offbeat_models.errors import ModelError
 from offbeat_models.registry import build
 
-FORMAT = 2
+FORMAT = 3
 
 
 def _as_tensor(data: bytes) -> Tensor:

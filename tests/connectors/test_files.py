@@ -15,7 +15,7 @@ from helpers import WARD_TOML, at, checked, make_settings, record
 from offbeat import Pipeline
 from offbeat.backtest.running import run_backtest
 from offbeat.demo import ward
-from offbeat.history import sample
+from offbeat.history.log import sample
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.files import opening, sheets, spool
@@ -313,7 +313,7 @@ def test_a_file_read_and_sorted_in_small_pieces_replays_as_it_does_whole(tmp_pat
     monkeypatch.setattr(spool, "BLOCK_ROWS", 100)
     monkeypatch.setattr(spool, "_MARK_EVERY", 10)
     pieces = spool.Spool(tmp_path, (part.select(*READINGS) for part in read_readings(tmp_path / "r.csv", Dialect())))
-    assert max(map(len, pieces.in_time_order())) < len(readings) / 4
+    assert max(map(len, pieces.in_order_of_arrival())) < len(readings) / 4
     assert pl.concat(run_backtest(Pipeline(settings), pieces, asked)).equals(expected)
 
 

@@ -63,7 +63,7 @@ def test_a_flood_of_junk_variables_passes_and_leaves_real_ones_whole(junk_on):
     assert flooded.engine.variables.names == ["HR", "Temp", "Lactate"]
     assert_same_forecasts(found[0].table().filter(entity="a"), expected[0].table())
     assert list(flooded.scoreboard.tallies()) == list(clean.scoreboard.tallies())
-    learned = [History(p.learner.replay.rows(), p.learner.variables, settings.forecast) for p in (flooded, clean)]
+    learned = [History(p.learner.replay.rows(), p.learner.variables, settings) for p in (flooded, clean)]
     for name in ("HR", "Temp", "Lactate"):
         first, second = (h.quantity[h.cells["variable"] == h.variables.names.index(name)] for h in learned)
         assert first.tolist() == second.tolist()

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.special import expit
 
 from helpers import checked, frame, make_settings, messages, micros
 from offbeat import Pipeline, UsageError
@@ -13,7 +14,6 @@ from offbeat.history import History
 from offbeat.learning import state
 from offbeat.learning.release import dump_release, load_release
 from offbeat.learning.spans import accumulated, solved
-from offbeat.monitoring.chances import logistic
 from offbeat.training import train
 
 VARIABLES = {"t": {"spans": ["min", "max"]}, "rain": {"kind": "amount", "range": [0, 5]}}
@@ -118,7 +118,7 @@ def test_a_calm_year_does_not_talk_down_a_high_chance():
     count, tallies = np.where(RULE_LOG_ODDS < -1, 1000.0, 0), {}
     for _ in range(365):
         tallies = accumulated(
-            tallies, {"rule": [count.tolist(), (count * logistic(RULE_LOG_ODDS)).tolist(), [0] * len(count)]}
+            tallies, {"rule": [count.tolist(), (count * expit(RULE_LOG_ODDS)).tolist(), [0] * len(count)]}
         )
     found = np.array(solved(tallies, 0.9)[1]["rule"])
     assert (found < RULE_LOG_ODDS - 1)[RULE_LOG_ODDS < -1].all()

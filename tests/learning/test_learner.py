@@ -12,7 +12,9 @@ from offbeat.backtest.running import run_backtest
 from offbeat.base.archive import unpack
 from offbeat.base.durations import DAY
 from offbeat.demo import ward
-from offbeat.history import ARCHIVED, LOGGED, History
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.history import History
+from offbeat.history.log import ARCHIVED, LOGGED
 from offbeat.learning import jobs, state
 from offbeat.learning.jobs import Outcome
 from offbeat.learning.learner import CANDIDATE, IN_TRAINING, Learner
@@ -184,9 +186,9 @@ def test_an_equally_good_candidate_is_seldom_promoted(ward_model):
     for seed, day in enumerate(DAYS):
         pipeline.apply(checked(day, SETTINGS), day["time"].dt.epoch("us").max())
         job = pipeline.learner.next_job()
-        history = History(job.log, Variables({}, 10, job.variables), SETTINGS.forecast)
+        history = History(job.log, Variables({}, 10, job.variables), SETTINGS)
         for pair in range(10 * seed, 10 * seed + 10, 2):
-            trial = Comparison(history, SETTINGS, job.cycle, shaken(pair)).trial(shaken(pair + 1))
+            trial = Comparison(history, SETTINGS, job.cycle, Forecaster(SETTINGS, shaken(pair))).trial(shaken(pair + 1))
             promotions += Outcome(trial).promotes
         pipeline.learner.finish(job, Outcome())
     assert promotions <= 3  # of 30
@@ -300,8 +302,8 @@ def test_trials_use_only_readings_that_no_model_has_trained_on(ward_model):
     # Stragglers from the first day arrive with the second.
     pipeline.apply(checked(pl.concat([DAYS[0][1::2], DAYS[1]]), SETTINGS), DAYS[1]["time"].dt.epoch("us").max())
     job = pipeline.learner.next_job()
-    history = History(job.log, Variables({}, 10, job.variables), SETTINGS.forecast)
-    queries = Comparison(history, SETTINGS, job.cycle, ward_model)._examples.queries
+    history = History(job.log, Variables({}, 10, job.variables), SETTINGS)
+    queries = Comparison(history, SETTINGS, job.cycle, Forecaster(SETTINGS, ward_model))._examples.queries
     trained_on = set(job.log[job.log["cycle"] < job.cycle][["time", "variable"]].tolist())
     fresh = set(job.log[job.log["cycle"] == job.cycle][["time", "variable"]].tolist())
     assert trained_on
@@ -312,7 +314,7 @@ def test_a_retraction_reaches_the_training_data():
     pipeline = Pipeline(SETTINGS)
     pipeline.feed([record(hour, hour) for hour in range(40)], micros(40))
     pipeline.feed([record(1, retract=True)], micros(40))  # long since out of the window
-    history = History(pipeline.learner.replay.rows(), pipeline.learner.variables, SETTINGS.forecast)
+    history = History(pipeline.learner.replay.rows(), pipeline.learner.variables, SETTINGS)
     assert history.cells["value"].tolist() == [0, *range(2, 40)]
 
 
@@ -348,7 +350,7 @@ def observed(pieces):
     for piece in pieces:
         learner.observe(piece)
         learner = state.load(state.dump(learner, 0), SETTINGS)
-    history = History(learner.replay.rows(), learner.variables, SETTINGS.forecast)
+    history = History(learner.replay.rows(), learner.variables, SETTINGS)
     return sum(learner.progress.new_origins.values()), len(history.cells)
 
 

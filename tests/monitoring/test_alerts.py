@@ -226,7 +226,7 @@ def test_precision_recall_and_lead_on_a_known_stay():
     assessed = readings.select(
         "entity", origin=pl.col("time").dt.epoch("us"), last="value", open=pl.int_range(8).is_in([1, 2, 3, 5])
     )
-    found = judge_rule(SETTINGS.alerts["low"], assessed, readings.with_row_index("arrived").lazy())
+    found = judge_rule(SETTINGS.alerts["low"], assessed, readings.with_row_index("place").lazy())
     assert (found["forecasts"], found["followed_by_a_crossing"], found["onsets"]) == (7, 3, 1)
     assert found["rule"] == {
         "alerts": 2,

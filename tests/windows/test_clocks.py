@@ -74,7 +74,7 @@ def test_a_misdated_close_bars_no_new_entity_and_a_true_one_bars_its_stragglers(
 
 
 def trained_on(pipeline):
-    history = History(pipeline.learner.replay.rows(), pipeline.learner.variables, pipeline.settings.forecast)
+    history = History(pipeline.learner.replay.rows(), pipeline.learner.variables, pipeline.settings)
     return history.cells["value"].tolist()
 
 

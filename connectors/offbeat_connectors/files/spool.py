@@ -62,32 +62,38 @@ def gathered(frames: Iterable[pl.DataFrame], size: int) -> Iterator[pl.DataFrame
         yield pl.concat(waiting)
 
 
+def with_arrival(readings: pl.DataFrame) -> pl.DataFrame:
+    """When each reading of a file is taken to have come: at its `known_at`, or else at its time."""
+    return readings.with_columns(arrival=pl.coalesce(*{"known_at"} & set(readings.columns), "time"))
+
+
 class Spool(Scratch):
-    """Readings. Each part is sorted by time, so that a range of times is a few row groups of each."""
+    """Readings. Each part is sorted by `arrival`, so that a range of those is a few row groups of each."""
 
     def __init__(self, folder: Path | None, frames: Iterable[pl.DataFrame]) -> None:
         super().__init__(folder)
         self._count, marks = 0, [np.empty(0, np.int64)]
         for frame in gathered(frames, BLOCK_ROWS // 2):
-            part = frame.with_columns(arrived=pl.int_range(pl.len()) + self._count).sort("time", maintain_order=True)
+            part = with_arrival(frame).with_columns(place=pl.int_range(pl.len()) + self._count)
+            part = part.sort("arrival", maintain_order=True)
             self.add(part)
             self._count += len(part)
-            marks.append(part["time"].to_physical().gather_every(_MARK_EVERY).to_numpy(writable=True))
+            marks.append(part["arrival"].to_physical().gather_every(_MARK_EVERY).to_numpy(writable=True))
         self._marks = np.sort(np.concatenate(marks))
 
     def __len__(self) -> int:
         return self._count
 
     def readings(self) -> pl.LazyFrame:
-        """In no useful order. `arrived` is each row's place among those given."""
-        return self.scan(READINGS.to_frame().with_columns(arrived=pl.lit(0, pl.Int64)))
+        """In no useful order. `place` is each row's among those given."""
+        return self.scan(with_arrival(READINGS.to_frame()).with_columns(place=pl.lit(0, pl.Int64)))
 
-    def in_time_order(self, period: int = 1) -> Iterator[pl.DataFrame]:
+    def in_order_of_arrival(self, period: int = 1) -> Iterator[pl.DataFrame]:
         """Blocks of about BLOCK_ROWS. Each ends at a multiple of `period` microseconds, which it includes."""
-        every, time = max(BLOCK_ROWS // _MARK_EVERY, 1), pl.col("time")
+        every, time = max(BLOCK_ROWS // _MARK_EVERY, 1), pl.col("arrival")
         ends = np.unique(-(-self._marks[every::every] // period) * period).tolist()
         for edges in pairwise([EARLIEST - 1, *ends, LATEST + period]):
             after, until = (pl.lit(edge).cast(READINGS["time"]) for edge in edges)
             inside = time.is_between(after, until, closed="right")
-            if len(block := self.readings().filter(inside).collect().sort("time", "arrived")):
-                yield block.drop("arrived")
+            if len(block := self.readings().filter(inside).collect().sort("arrival", "place")):
+                yield block.drop("place")

@@ -17,7 +17,7 @@ from offbeat_connectors.formats.stations import rain_names, unit_fields, units_o
 from offbeat_connectors.readings import OR, Fault, Skip
 from offbeat_connectors.times import could_be_hours
 
-_PANDAS_INDEX = "Unnamed: ", "__index_level_"  # in CSV, and in Parquet
+PANDAS_INDEX = "Unnamed: ", "__index_level_"  # in CSV, and in Parquet
 
 
 def find_place(
@@ -80,7 +80,8 @@ class Table:
             if len(times) == 1
             else pl.concat_str(pl.nth(times).cast(pl.String).str.strip_chars(), separator=" ")
         )
-        head = sheet.cells.select(entity=entity, time=time, row=ROW, reason=REASON)
+        known_at = self._column(sheet, dialect.known_at, None if dialect.known_at == "known_at" else "input.known_at")
+        head = sheet.cells.select(entity=entity, time=time, row=ROW, reason=REASON, known_at=known_at)
         narrow = any(self._place(sheet, name) is not None for name in (dialect.variable, dialect.value))
         table = self._long(sheet, head) if narrow and not dialect.fields else self._wide(sheet, head, times)
         if not (dialect.time_format or dialect.epoch) and could_be_hours(table["time"]):
@@ -136,9 +137,9 @@ class Table:
         names = [name.strip() for name in sheet.names[: len(sheet.names) - sheet.from_folders]]
         stating, rain = unit_fields(tuple(names), tuple(names)), rain_names(names, dialect)
         stating = {name: field for name, field in stating.items() if self._has_words(sheet, field)}
-        taken = {"", *map(folded, (*self._entities, dialect.unit, *stating.values()))}
+        taken = {"", *map(folded, (*self._entities, dialect.unit, dialect.known_at, *stating.values()))}
         for place, (name, column) in enumerate(zip(names, sheet.cells, strict=False)):
-            if place in times or folded(name) in taken or name.startswith(_PANDAS_INDEX) or dialect.ignores(name):
+            if place in times or folded(name) in taken or name.startswith(PANDAS_INDEX) or dialect.ignores(name):
                 continue
             self._place(sheet, name)
             variable, implied = rain.get(name, (name, None))
@@ -148,7 +149,7 @@ class Table:
             parts.append(self._with_values(part, column.filter(own), name))
         if not parts:
             raise self._unclear("it has no other columns")
-        if not dialect.fields and 2 * head.filter(~bad).select("entity", "time").is_duplicated().sum() > len(head):
+        if not dialect.fields and 2 * head.filter(~bad).drop("row").is_duplicated().sum() > len(head):
             raise self._unclear("most of its times are repeated")
         return pl.concat([*parts, head.filter(bad)], how="diagonal").sort("row", maintain_order=True)
 

@@ -68,14 +68,16 @@ def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: Around 
     lead, action = f"{prefix}." if prefix else "", RETRACT if flags[0] else SET
     variable, value = inherited(scopes, dialect.variable), at(item, dialect.value)
     unit = clipped(stated) if type(stated := inherited(scopes, dialect.unit)) is str else None
+    known = None if (known := inherited(scopes, dialect.known_at)) in (ABSENT, None) else clipped(str(known))
     if dialect.fields or (variable is ABSENT and value is ABSENT):
-        return _wide(Row(entity, time, lead, None, unit, action), scopes, dialect, around)
+        rows = _wide(Row(entity, time, lead, None, unit, action), scopes, dialect, around)
+        return [row._replace(known_at=known) for row in rows] if known else rows
     name = as_name(variable)
     if name is None or (value is ABSENT and action == SET):
         raise Unreadable(Fault.MISSING_FIELD)
     if dialect.ignores(name):
         return [Row(reason=Skip.IGNORED)]
-    return [Row(entity, time, lead + name, as_value(None if value is ABSENT else value), unit, action)]
+    return [Row(entity, time, lead + name, as_value(None if value is ABSENT else value), unit, action, known_at=known)]
 
 
 def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: Around | None) -> list[Row]:
@@ -140,13 +142,14 @@ def _time(scopes: Scopes, paths: tuple[str, ...], envelope: Envelope) -> str | i
 
 def encode(readings: pl.DataFrame) -> list[bytes]:
     """One of Offbeat's own records per row of a readings frame."""
-    head, action = [pl.col("entity"), write_times(pl.col("time"))], pl.col("action")
+    action, given = pl.col("action"), [name for name in ("unit", "known_at") if name in readings.columns]
+    head, notes = [pl.col("entity"), write_times(pl.col("time"))], [name for name in given if readings[name].count()]
+    known = [write_times(pl.col("known_at"))] if "known_at" in notes else []
     forms = [
-        (action == SET, pl.struct(*head, "variable", "value")),
-        (action == RETRACT, pl.struct(*head, "variable", retract=True)),
+        (action == SET, pl.struct(*head, "variable", "value", *(["unit"] if "unit" in notes else []), *known)),
+        (action == RETRACT, pl.struct(*head, "variable", *known, retract=True)),
         (action == CLOSE, pl.struct(*head, close=True)),
     ]
-    if "unit" in readings.columns and readings["unit"].null_count() < len(readings):
-        forms.insert(0, ((action == SET) & pl.col("unit").is_not_null(), pl.struct(*head, "variable", "value", "unit")))
     text = pl.coalesce(pl.when(fits).then(form.struct.json_encode()) for fits, form in forms)
+    text = text.str.replace_all(',"(?:unit|known_at)":null', "") if notes else text
     return readings.select(text.cast(pl.Binary)).to_series().to_list()

@@ -41,6 +41,7 @@ class Row(NamedTuple):
     revision: int | None = None
     channel: str | None = None
     authority: str | None = None
+    known_at: str | None = None
 
 
 class Unreadable(Exception):

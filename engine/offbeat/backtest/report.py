@@ -75,7 +75,7 @@ def _drawn(example: Example, readings: pl.LazyFrame) -> dict[str, Any]:
     origin, longest = int(forecasts.origins[0]), forecasts.horizons[-1]
     own = (
         readings.filter(entity=forecasts.entities[0], variable=variables.names[number])
-        .sort("arrived")
+        .sort("place")
         .select("value", "action", time=pl.col("time").dt.epoch("us"))
         .filter(pl.col("time").is_between(origin - SHOWN_HORIZONS * longest, origin + longest))
         .unique("time", keep="last")

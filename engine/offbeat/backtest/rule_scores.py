@@ -15,10 +15,7 @@ def judge_rule(rule: AlertSettings, assessed: pl.DataFrame, readings: pl.LazyFra
     """`assessed` has entity, origin, last and open for each forecast. `readings` are as a Spool has them."""
     sign, time = -1 if rule.below is None else 1, pl.col("time")
     own = (
-        readings.filter(variable=rule.variable)
-        .sort("arrived")
-        .unique(["entity", "time"], keep="last")
-        .filter(action=SET)
+        readings.filter(variable=rule.variable).sort("place").unique(["entity", "time"], keep="last").filter(action=SET)
     )
     seen = own.select("entity", time.dt.epoch("us"), "value").collect().sort("time")
     crossings = seen.filter(sign * pl.col("value") < sign * rule.threshold)

@@ -1,4 +1,4 @@
-"""Runs readings through the engine in time order, with event time standing in for the wall clock."""
+"""Runs readings through the engine in order of arrival, with event time standing in for the wall clock."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -10,8 +10,9 @@ from offbeat.backtest.recorder import BacktestRecorder
 from offbeat.base.arrays import NEVER
 from offbeat.monitoring.scoring import stride
 from offbeat.pipeline import Pipeline
+from offbeat.settings import Settings
 from offbeat.windows.ticks import tick_period
-from offbeat_connectors.files.spool import Spool
+from offbeat_connectors.files.spool import Spool, with_arrival
 from offbeat_connectors.readings import READINGS
 
 OnProgress = Callable[[int, int], None]
@@ -31,16 +32,17 @@ def run_backtest(
 ) -> Iterator[pl.DataFrame]:
     """From checked readings, gives the answers to `queries`, or else one forecast per changed entity and period.
 
-    It goes a period at a time. Within one, entities advance in rounds, each up to its own next origin:
-    entities do not affect each other, so any number of distinct origins costs few micro-batches. What is learned
-    takes effect only between periods, so no forecast has learned from anything after its origin.
+    It goes a period at a time. Within one, entities advance in rounds, each up to its own next origin, so any number
+    of distinct origins costs few micro-batches. With neighbours, they advance together. What is learned takes effect
+    only between periods, so no forecast has learned from anything after its origin.
     """
     forecast, done, now = pipeline.settings.forecast, 0, None
     length = stride(forecast) if queries is None else min(tick_period(pipeline.settings), forecast.longest)
-    blocks = (
-        readings.in_time_order(length) if isinstance(readings, Spool) else [readings.sort("time", maintain_order=True)]
-    )
-    for period, rows, asked in _turns(blocks, queries, length):
+    if isinstance(readings, Spool):
+        blocks: Iterable[pl.DataFrame] = readings.in_order_of_arrival(length)
+    else:
+        blocks = [with_arrival(readings).sort("arrival", maintain_order=True)]
+    for period, rows, asked in _turns(blocks, queries, length, pipeline.settings):
         if period != now:
             pipeline.learn()
         applied = pipeline.apply(rows, now := period)
@@ -60,15 +62,15 @@ def run_backtest(
 
 
 def _turns(
-    blocks: Iterable[pl.DataFrame], queries: pl.DataFrame | None, length: int
+    blocks: Iterable[pl.DataFrame], queries: pl.DataFrame | None, length: int, settings: Settings
 ) -> Iterator[tuple[int, pl.DataFrame, pl.DataFrame | None]]:
     """The end of a period, some of its readings, and the queries to answer after them."""
     left = None if queries is None else queries.with_columns(period=_period("origin", length))
-    for block in chain(blocks, [READINGS.to_frame()]):
-        readings, asked, own = block.with_columns(period=_period("time", length), round=0), {}, None
+    for block in chain(blocks, [with_arrival(READINGS.to_frame())]):
+        readings, asked, own = block.with_columns(period=_period("arrival", length), round=0), {}, None
         if left is not None:
             due = pl.col("period") <= (readings["period"].max() if len(readings) else -NEVER)
-            (readings, own), left = _in_rounds(readings.drop("round"), left.filter(due)), left.filter(~due)
+            (readings, own), left = _in_rounds(readings.drop("round"), left.filter(due), settings), left.filter(~due)
             asked = _steps(own)
         fed = _steps(readings)
         for step in sorted(fed.keys() | asked.keys()):
@@ -79,22 +81,19 @@ def _turns(
             )
 
 
-def _in_rounds(readings: pl.DataFrame, queries: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Round r has each entity's readings up to its origin number r in the period, then that origin's queries."""
-    queries = queries.with_columns(round=pl.col("origin").rank("dense").over("entity", "period").cast(pl.Int64) - 1)
-    origins = queries.select("entity", "period", "origin", round=pl.col("round") + 1).unique().sort("origin")
-    readings = (
-        readings.with_row_index("place")
-        .join_asof(
-            origins,
-            left_on="time",
-            right_on="origin",
-            by=["entity", "period"],
-            allow_exact_matches=False,
-            check_sortedness=False,
-        )
-        .with_columns(pl.col("round").fill_null(0))
+def _in_rounds(readings: pl.DataFrame, queries: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Round r has each entity's readings up to its origin number r in the period, then that origin's queries.
+
+    Readings ahead all go first. They may serve other entities, and an Engine shows none to an origin before its time.
+    """
+    apart = ["period"] if settings.neighbours else ["entity", "period"]
+    queries = queries.with_columns(round=pl.col("origin").rank("dense").over(apart).cast(pl.Int64) - 1)
+    origins = queries.select(*apart, "origin", round=pl.col("round") + 1).unique().sort("origin")
+    readings = readings.with_row_index("place").join_asof(
+        origins, left_on="arrival", right_on="origin", by=apart, allow_exact_matches=False, check_sortedness=False
     )
+    ordinary = ~pl.col("variable").is_in(settings.known_ahead).fill_null(False)
+    readings = readings.with_columns(round=pl.when(ordinary).then("round").fill_null(0))
     return readings.sort("period", "round", "place"), queries.sort("period", "round", maintain_order=True)
 
 

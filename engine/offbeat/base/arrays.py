@@ -1,7 +1,9 @@
 """Array types, and helpers for ragged data held as flat arrays with offsets."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +38,49 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 def joined(parts: Iterable[Records], layout: np.dtype[Any]) -> Records:
     """Contiguous arrays of one layout, end to end. NumPy would work through their fields one at a time."""
     return np.concatenate([np.empty(0, np.uint8), *(part.view(np.uint8) for part in parts)]).view(layout)
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Runs of records. Run r is `rows[start[r] : start[r + 1]]`."""
+
+    start: Ints
+    rows: Records
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        lengths = np.concatenate([np.diff(part.start) for part in parts])
+        return cls(offsets(lengths), joined([part.rows for part in parts], parts[0].rows.dtype))
+
+    def take(self, chosen: Ints) -> Self:
+        lengths = np.diff(self.start)[chosen]
+        return type(self)(offsets(lengths), self.rows.take(ranges(self.start[chosen], lengths)))
+
+    def emptied(self, chosen: Flags) -> Self:
+        """The same runs, with no rows in the chosen ones."""
+        lengths = np.diff(self.start)
+        return type(self)(offsets(lengths * ~chosen), self.rows.compress(~chosen.repeat(lengths)))
+
+    def owners(self) -> Ints:
+        return owners(np.diff(self.start))
+
+
+def key_of(name: str) -> int:
+    """A hash, which stands for a name in arrays and in training data."""
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)
+
+
+def keys_of(names: Sequence[str]) -> Ints:
+    keys = {name: key_of(name) for name in dict.fromkeys(names)}
+    return np.fromiter(map(keys.__getitem__, names), np.int64, len(names))
+
+
+def places_in(ordered: Ints, wanted: Ints) -> Ints:
+    """Where each is among distinct items in ascending order, or -1."""
+    if not len(ordered):
+        return np.full(wanted.shape, -1)
+    place = np.searchsorted(ordered, wanted).clip(max=len(ordered) - 1)
+    return np.where(ordered[place] == wanted, place, -1)
 
 
 def with_room(array: NDArray[Item], size: int) -> NDArray[Item]:

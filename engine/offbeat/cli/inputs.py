@@ -36,6 +36,7 @@ def spooled(
     first: list[dict[str, Any]] = []
 
     def usable(decoded: pl.DataFrame) -> pl.DataFrame:
+        refuse_undated_issues(decoded, settings)
         checked = check(decoded)
         left_out.update(count_reasons(checked.rejected) + checked.skipped)
         reasons = checked.rejected.filter(~pl.col("reason").is_in([row["reason"] for row in first]))
@@ -51,6 +52,21 @@ def spooled(
             for doubt in review(spool.readings().head(REVIEWED_ROWS).collect(), settings):
                 console.print(f"Check: {printable(doubt, 1000)}.")
         yield spool
+
+
+def refuse_undated_issues(decoded: pl.DataFrame, settings: Settings) -> None:
+    if settings.known_ahead:
+        undated = decoded.filter(
+            pl.col("known_at").is_null(), pl.col("reason").is_null(), pl.col("value").is_not_null()
+        )
+        ahead = [name for name in undated["variable"].unique() if settings.variable(name) in settings.known_ahead]
+        if ahead:
+            row = undated.filter(pl.col("variable").is_in(ahead)).row(0, named=True)
+            raise UsageError(
+                f"{row['file']}: row {row['row']} gives {row['variable']}, which is known ahead, with no known_at. A "
+                "forecast could then use it before it was issued. Add a known_at column with each one's time of issue, "
+                "or name yours in input.known_at"
+            )
 
 
 def nearest_folder(output: Path) -> Path:

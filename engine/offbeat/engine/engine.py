@@ -4,22 +4,28 @@ The windows are a pure function of the batches applied, however they are grouped
 wall time. It changes which entities are still owed a forecast, which alerts are open, and which forecasts are scored.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import NEVER, Ints, Records, joined, owners
+from offbeat.base.arrays import NEVER, Flags, Ints, Records, joined, owners
 from offbeat.base.durations import DAY
 from offbeat.engine.agenda import PASS_CELLS, PASS_WINDOWS, Agenda
+from offbeat.engine.deriving import Deriver
 from offbeat.engine.issuing import forecasts_of, issue
+from offbeat.engine.outside import Outside
 from offbeat.engine.repeats import Repeats
+from offbeat.engine.rounds import in_rounds
+from offbeat.features.frame import FEATURE_TABLE, feature_frame
 from offbeat.features.series import Queries
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.forecasts import Forecasts, number_columns, table_schema
-from offbeat.intake.journal import ENTRIES, JournalBatch
+from offbeat.intake.journal import COPY, ENTRIES, JournalBatch
 from offbeat.intake.reconcile import Reconciler
 from offbeat.monitoring.alerts import AlertTracker
 from offbeat.monitoring.evidence import Evidence, EvidenceCollector
@@ -36,7 +42,7 @@ from offbeat.windows.ticks import Ticker, tick_period
 from offbeat.windows.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
 
-POSTPONED_ROWS = 256  # judged at a time, since each retraction at an entity's clock has the rest judged again
+RECONCILED = frozenset({"unit", "revision", "channel", "authority"})
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
 _NONE_REJECTED = REJECTED.to_frame()
 
@@ -62,14 +68,16 @@ class Engine:
         self.settings = settings
         self._forecaster = forecaster or Forecaster(settings)
         self.variables = Variables(settings.variables, settings.limits.variables, variables)
-        self.entities = Entities(settings.limits.entities)
+        self.entities = Entities(settings.limits.entities, keyed=bool(settings.neighbours or settings.known_ahead))
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
         self.store = WindowStore(
             settings.forecast.lookback, self.variables, settings.limits.entity_readings, settings.forecast.remembered
         )
+        self.outside = Outside(settings, self.entities, self.store, self.variables)
+        self.deriver = Deriver(settings, self.variables)
         self.agenda = Agenda(self.entities, self.store, settings.forecast.min_interval)
         self.scorer = Scorer(settings.forecast, self.entities, self.variables)
-        self.collector = EvidenceCollector(settings, self.entities, self.variables)
+        self.collector = EvidenceCollector(settings, self.entities, self.variables, self.outside.lots)
         self.alerts, self.recent = AlertTracker(settings, self.entities, self.variables), RecentForecasts()
         self.offset = -1  # of the last batch applied
         self.began = NEVER  # arrival time of the first batch
@@ -109,6 +117,10 @@ class Engine:
             if self.ticker.ticks(batch.arrival):
                 self._take(batches[first:index], applied)
                 self._tick(batch.arrival, applied)
+                first = index
+            if batch.table:
+                self._take(batches[first:index], applied)
+                self.outside.take_table(batch.table)
                 first = index
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
         self._take(batches[first:], applied)
@@ -161,12 +173,24 @@ class Engine:
         for part in self.agenda.passes(slots):
             inside = (part.start <= window) & (window < part.stop)
             chosen = everything.keep(inside)
-            series = self.forecaster.describe(self.store.cut(slots[part], origins[part]), variables)
+            windows = self.outside.around(self.store.cut(slots[part], origins[part]), slots[part])
+            series = self.forecaster.describe(windows, variables)
             own = Queries(chosen.window - part.start, chosen.variable, chosen.time)
             answers = self.forecaster.answer(series, own, spanned=len(own.time))
             for name, column in number_columns(answers, self.forecaster.spans).items():
-                columns[name][inside] = column
+                columns[name][inside] = np.where(variables.published[own.variable], column, np.nan)
         return queries.with_columns(**columns).fill_nan(None).select(schema.names())
+
+    def features(self, entity: str | None = None) -> pl.DataFrame:
+        """A row for each variable in each entity's window, or in one's."""
+        slots = self.entities.used() if entity is None else number_names([entity], self.entities.slots)
+        slots, frames = slots[slots >= 0], [FEATURE_TABLE.to_frame()]
+        slots = slots[self.entities.table["clock"][slots] != NEVER]
+        for own in (slots[part] for part in self.agenda.passes(slots)):
+            windows, names = self.outside.around(self.windows(own), own), [self.entities.names[slot] for slot in own]
+            series = self.forecaster.describe(windows, self.variables)
+            frames.append(feature_frame(names, windows.origin, series, self.forecaster.timescale))
+        return pl.concat(frames).sort("entity", "variable")
 
     def grid(self, entity: str) -> Grid:
         """The entity's window, densely. Its columns are `variables.names`."""
@@ -189,24 +213,34 @@ class Engine:
         if not fresh.all():
             applied.repeated += int((~fresh).sum())
             frame, rows = frame.filter(fresh), rows[fresh]
-        if noted or self.reconciler:
+        if (noted and not RECONCILED.isdisjoint(frame.columns)) or self.reconciler:
             frame, refused = self.reconciler.reconcile(frame.with_row_index("place"))
-            frame, rows = frame.select(ENTRIES.names()), rows.take(frame["place"].to_numpy())
+            rows = rows.take(frame["place"].to_numpy())
+            refused = refused.filter(pl.col(COPY).ne_missing(True)) if COPY in frame.columns else refused
             if len(refused):
                 applied.rejected = pl.concat([applied.rejected, refused.select(REJECTED.names())])
-        rows["slot"], rows["variable"] = self.entities.admit(frame["entity"]), self.variables.admit(frame["variable"])
+        rows["variable"], rows["value"] = self.variables.admit(frame["variable"]), frame["value"].to_numpy()
         rows["time"], rows["action"] = frame["time"].to_physical().to_numpy(), frame["action"].to_numpy()
-        rows["value"] = frame["value"].to_numpy()
+        if self.outside.in_use or noted:
+            taken = self.outside.take(frame, rows)
+            self._refuse(frame, taken.refused, "too_many_entities", applied)
+            if len(taken.keys):
+                self.collector.see_ahead(taken.keys, taken.issued, rows["arrival"][taken.accepted])
+            applied.accepted, applied.thinned = applied.accepted + len(taken.keys), applied.thinned + taken.thinned
+            if not taken.left.all():
+                frame, rows = frame.filter(taken.left), rows.compress(taken.left)
+        rows["slot"] = self.entities.admit(frame["entity"])
         crowded = (rows["slot"] < 0) | ((rows["variable"] < 0) & (rows["action"] != CLOSE))
         if crowded.any():
-            reason = pl.Series("reason", np.where(rows["slot"][crowded] < 0, "too_many_entities", "too_many_variables"))
-            applied.rejected = pl.concat([applied.rejected, frame.filter(crowded).with_columns(reason)])
+            self._refuse(frame, rows["slot"] < 0, "too_many_entities", applied)
+            self._refuse(frame, crowded & (rows["slot"] >= 0), "too_many_variables", applied)
             rows = rows[~crowded]
-        postponed = self._enact(self.clocks.judge(rows), applied)
-        for start in range(0, len(postponed), POSTPONED_ROWS):
-            rows = postponed[start : start + POSTPONED_ROWS]
-            while len(rows):
-                rows = self._enact(self.clocks.judge(rows), applied)
+        self.clocks.judge_all(rows, partial(self._enact, applied=applied))
+
+    def _refuse(self, frame: pl.DataFrame, chosen: Flags, reason: str, applied: Applied) -> None:
+        if chosen.any():
+            refused = frame.filter(chosen).select(*ENTRIES, reason=pl.lit(reason))
+            applied.rejected = pl.concat([applied.rejected, refused])
 
     def _tick(self, arrival: int, applied: Applied) -> None:
         self._score()
@@ -225,8 +259,10 @@ class Engine:
             self._enact(self.clocks.forget(expired), applied)
             self._score()
             self.store.clear(expired)
+            self.deriver.store.clear(expired)
             self.entities.release(expired)
-        self.reconciler.keep(self.entities.slots)
+        self.outside.age(-(-self.settings.forecast.idle_limit // self.ticker.period))
+        self.reconciler.keep(ChainMap(self.entities.slots, self.outside.copies.entities.slots))
         # A repeat follows its original within a restart. A day outlasts that, however short the look-back.
         limit = max(self.settings.forecast.idle_limit, DAY) + 2 * self.ticker.period
         if (numbers := self.repeats.age(self.ticker.period, limit)) is not None:
@@ -239,22 +275,23 @@ class Engine:
             self.collector.sensors.inspect_quiet(quiet[part], self.windows(quiet[part]), arrival)
 
     def _forget_unused_variables(self) -> None:
-        used = np.union1d(self.store.variables_in_use(), self.clocks.variables_in_use()).astype(np.int64)
+        holders = self.store, self.clocks, self.deriver.store, self.outside.copies.store, self.outside.copies.clocks
+        used = np.unique(np.concatenate([holder.variables_in_use() for holder in holders])).astype(np.int64)
+        used = np.union1d(used, self.collector.biases.rows["variable"][self.collector.biases.rows["start"] != NEVER])
         self.collector.sensors.end_all_but(used)
         numbers = self.variables.keep(used)
-        for part in (self.store, self.clocks, self.scorer, self.collector):
+        for part in (self.store, self.clocks, self.scorer, self.collector, self.deriver.store, self.outside):
             part.renumber(numbers)
         self.recent = RecentForecasts()
         self.variables_read &= {*self.variables.names, *(rule.variable for rule in self.alerts.rules.values())}
 
-    def _enact(self, verdict: Verdict, applied: Applied) -> Records:
-        """Returns the rows that are still to be judged."""
+    def _enact(self, verdict: Verdict, applied: Applied) -> None:
         applied.accepted += verdict.accepted
         applied.resets += verdict.resets
         if verdict.rejected:
             rows, reasons = zip(*verdict.rejected, strict=True)
             self._reject(np.array(list(rows), ROW), reasons, applied)
-        self.collector.see_changes(changes := verdict.changes)
+        self.collector.see_changes(changes := self.deriver.expand(verdict.changes))
         self._write(changes, applied)
         if (past := changes["past"]).any():
             applied.archived += int((past & (changes["action"] == SET)).sum())
@@ -266,7 +303,6 @@ class Engine:
         if self.alerts.rules:
             self.note_read(changes["variable"][changes["action"] == SET])
             self.recount_alerts(self.alerts.see(changes))
-        return verdict.postponed
 
     def _owe_for_statics(self, old: Records) -> None:
         """Of changes dated before the look-back, those that the window has taken are owed a forecast."""
@@ -278,10 +314,13 @@ class Engine:
                 table["waiting"][slot] = self.ticker.last
 
     def _write(self, everything: Records, applied: Applied) -> None:
-        for pausing, changes in _rounds(everything, self.scorer.pauses(everything)):
+        for pausing, changes in in_rounds(everything, self.scorer.pauses(everything)):
             slots = pausing["slot"].astype(np.int64)
             for part in self.agenda.passes(slots):
-                stood = self.store.cut(slots[part], pausing["before"][part]), self.scorer.withdraw(slots[part])
+                windows = self.outside.around(
+                    self.store.cut(slots[part], pausing["before"][part]), slots[part], live=False
+                )
+                stood = windows, self.scorer.withdraw(slots[part])
                 self._unscored.append((pausing[part], *stood))
                 waiting = [windows for _, windows, _ in self._unscored]
                 if (
@@ -291,7 +330,7 @@ class Engine:
                     self._score()
             thinned, refused = self.store.write(changes)
             applied.thinned += thinned
-            if len(refused):
+            if len(refused) and len(refused := refused.compress(~self.variables.derived[refused["variable"]])):
                 applied.accepted -= len(refused)
                 self._reject(refused, ["too_many_readings"] * len(refused), applied)
 
@@ -305,7 +344,8 @@ class Engine:
             keys = self.entities.table["key"][changes["slot"]]
             self.recent.add(keys[settling], scores.rows)
             self.recent.forget(keys[changes["action"] == CLOSE])
-            self.collector.see_strides(changes, series, scores, settling, self.ticker.last)
+            guided = self.forecaster.guidance.departures(series) if self.forecaster.guidance else None
+            self.collector.see_strides(changes, series, scores, settling, self.ticker.last, guided)
 
     def _reject(self, rows: Records, reasons: Sequence[str], applied: Applied) -> None:
         """`rows` are ROW or CHANGE records."""
@@ -320,18 +360,3 @@ class Engine:
             }
         ).with_columns(value=pl.when(pl.col("action") == SET).then("value"))
         applied.rejected = pl.concat([applied.rejected, described.select(REJECTED.names()).cast(REJECTED)])
-
-
-def _rounds(changes: Records, pauses: Records) -> Iterator[tuple[Records, Records]]:
-    """Splits changes so that each entity pauses at most once per round, at its start. Gives (pausing, all)."""
-    if not pauses.any():
-        yield changes[:0], changes
-        return
-    order = np.argsort(changes["slot"], kind="stable")
-    changes, pauses = changes.take(order), pauses[order]
-    passed = pauses.cumsum()
-    opens_entity = np.diff(changes["slot"], prepend=-1) != 0
-    number = passed - np.maximum.accumulate(np.where(opens_entity, passed - pauses, 0))
-    order = np.argsort(number, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(number[order])) + 1):
-        yield changes.take(rows[pauses[rows]]), changes.take(rows)

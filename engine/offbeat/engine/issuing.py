@@ -9,6 +9,7 @@ import numpy as np
 
 from offbeat.base.arrays import Ints, joined, offsets
 from offbeat.engine.agenda import Agenda
+from offbeat.engine.outside import Outside
 from offbeat.features.series import Queries
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.forecasts import Assessment, Forecasts
@@ -19,7 +20,7 @@ from offbeat.monitoring.chances import chances, questions
 from offbeat.monitoring.scoring import Scorer
 from offbeat.settings import Settings
 from offbeat.windows.entities import ENTITY, Entities
-from offbeat.windows.grid import Windows
+from offbeat.windows.grid import CONSTANTS, Windows
 from offbeat.windows.variables import Variables
 
 
@@ -30,6 +31,7 @@ class Issuer(Protocol):
     entities: Entities
     variables: Variables
     agenda: Agenda
+    outside: Outside
     scorer: Scorer
     alerts: AlertTracker
     offset: int
@@ -105,19 +107,24 @@ def forecasts_of(
         stale=stale(series, silence, first.settings.forecast.longest),
         alerts={name: told for name, home in zip(names, homes, strict=False) if (told := home.alerts.episodes(name))},
         assessments=assessments,
+        labels={name: label for engine, slots in chosen for name, label in engine.outside.labels(slots).items()},
     )
 
 
 def _gathered(chosen: Sequence[tuple[Issuer, Ints]]) -> tuple[Windows, Variables]:
     """Each Engine numbers variables in its own way."""
-    parts = [engine.windows(slots) for engine, slots in chosen]
+    parts = [engine.outside.around(engine.windows(slots), slots) for engine, slots in chosen]
     if len(parts) == 1:
         return parts[0], copy(chosen[0][0].variables)
     names = tuple(dict.fromkeys(name for engine, _ in chosen for name in engine.variables.names))
     variables = _numbered(chosen[0][0].variables, names)
     for (engine, _), part in zip(chosen, parts, strict=True):
         if engine.variables.names != variables.names[: len(engine.variables)]:
-            for rows in (part.cells, part.memory):
+            for rows in (
+                part.cells,
+                part.memory,
+                *(runs.rows for name, runs in part.outside.items() if name != CONSTANTS),
+            ):
                 rows["variable"] = variables.find(engine.variables.names).take(rows["variable"])
     return Windows.concat(parts), variables
 

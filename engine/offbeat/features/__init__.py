@@ -1,4 +1,4 @@
 """What models see of a window: its readings by variable, less the wild ones, and numbers that describe each series.
 
-It reads windows, and changes none.
+Also what its neighbours say, and variables derived from others. It reads windows, and changes none.
 """

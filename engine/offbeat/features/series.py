@@ -3,12 +3,12 @@
 These are compiled loops because a Polars query costs 0.9 ms a call and 31 µs a window, which bounds latency and rate.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Record, Records
+from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Ragged, Record, Records
 from offbeat.features.regrouping import DOUBTED, regroup
 from offbeat.windows.grid import Windows
 from offbeat.windows.variables import COUNTER, Variables
@@ -70,6 +70,7 @@ class Series:
     doubted: Records  # DOUBTED: the cells that were left out as wild, by series and time
     memory: Records  # MEMORY
     remembered: Ints  # (S,) its row of that, or -1
+    outside: Mapping[str, Ragged]  # as in Windows
 
     def find(self, window: Ints, variable: Ints) -> Ints:
         """The series of each (window, variable), or -1."""
@@ -118,8 +119,8 @@ def describe(windows: Windows, variables: Variables, timescale: int, fence: Floa
     newest = np.where(newest == NEVER, windows.origin, newest)
     _summarise(start, time, value, newest[window], timescale, features)
     remembered = _rows_of(window, variable, windows.memory_start, windows.memory, len(variables))
-    cells = start, time, value, row
-    return Series(variables, newest, window, variable, *cells, features, doubted, windows.memory, remembered)
+    cells, beyond = (start, time, value, row), (windows.memory, remembered, windows.outside)
+    return Series(variables, newest, window, variable, *cells, features, doubted, *beyond)
 
 
 @compiled

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ import torch
 from offbeat.base.arrays import Flags, Floats, Ints, Records
 from offbeat.features.regrouping import fences
 from offbeat.features.series import TOTAL, VALUE, Queries, Series, describe
-from offbeat.forecasting.inputs import absolute, relative
+from offbeat.forecasting.guidance import Guidance
+from offbeat.forecasting.inputs import absolute, relative, surroundings
 from offbeat.forecasting.inputs.common import Times, cells_of
 from offbeat.forecasting.novelty import EXPERIENCE
 from offbeat.forecasting.scalers import Prior, Priors, Scaler
@@ -44,6 +46,13 @@ class Encoder:
     relative: bool = False  # see `Model.relative`
     priors: tuple[Prior, ...] = ()
     start: str | None = None  # the version of the pretrained weights that it began from
+    neighbours: Literal["placed", "unplaced"] | None = None  # if it learned from any: whether they had coordinates
+    constants: tuple[surroundings.Constant, ...] = ()
+    guidance: Guidance | None = None
+
+    @property
+    def feature_timescale(self) -> int:
+        return self.timescale or self.horizon
 
     @property
     def general(self) -> bool:
@@ -52,7 +61,13 @@ class Encoder:
     @property
     def shape(self) -> Shape:
         shape = relative.SHAPE if self.relative else absolute.SHAPE
-        return replace(shape, variables=len(self.scalers), priors=len(self.priors) + bool(self.priors))
+        return replace(
+            shape,
+            variables=len(self.scalers),
+            priors=len(self.priors) + bool(self.priors),
+            features=shape.features + bool(self.neighbours) * surroundings.NEARBY_FEATURES + len(self.constants),
+            leans=shape.leans + bool(self.neighbours) * surroundings.NEARBY_LEANS,
+        )
 
     @cached_property
     def _priors(self) -> Priors:
@@ -74,7 +89,7 @@ class Encoder:
         return np.array([(*row, self.experience) for row in (*rows, (1, *(-np.inf, np.inf) * 3))], EXPERIENCE)
 
     def describe(self, windows: Windows, variables: Variables) -> Series:
-        return describe(windows, variables, self.timescale or self.horizon, fences(variables, self.fence(variables)))
+        return describe(windows, variables, self.feature_timescale, fences(variables, self.fence(variables)))
 
     def numbers(self, variables: Variables) -> Ints:
         """The model's number for each of `variables`, or -1."""
@@ -108,10 +123,7 @@ class Encoder:
         found = place[series.find(queries.window, queries.variable)]
         known = ((found >= 0) & self.relative) | ((numbers[queries.variable] >= 0) & (queries.span == VALUE))
         asked, found = (queries, found) if known.all() else (queries.keep(known), found[known])
-        asked_number, times = (
-            numbers[asked.variable],
-            Times(self.lookback, self.timescale or self.horizon, self.horizon),
-        )
+        asked_number, times = numbers[asked.variable], Times(self.lookback, self.feature_timescale, self.horizon)
         own = self._table.take(asked_number, axis=0)
 
         prior = self._priors.of(series)[chosen]
@@ -120,6 +132,10 @@ class Encoder:
             made = relative.inputs(series, chosen, None if self.general else scalers, priors, asked, found, times)
         else:
             made = absolute.inputs(series, chosen, scalers, asked, times)
+        if self.neighbours:
+            made = surroundings.with_neighbours(made, series, chosen, placed=self.neighbours == "placed")
+        if self.constants:
+            made = surroundings.with_constants(made, series, chosen, self.constants)
         if self.general:  # a number then only tells a window's series apart
             number = np.arange(len(window)) - np.searchsorted(window, window)
             asked_number = number[found]

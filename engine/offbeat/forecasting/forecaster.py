@@ -74,11 +74,12 @@ class Forecaster:
             model, general = None, True
         if model and (reason := model.misfit(settings)):
             raise UsageError(f"the model does not fit these settings: {reason}. Change that, or train again")
+        self.timescale = model.encoder.feature_timescale if model else self.forecast.timescale  # of its features
         models = [model] if model else []
         if general:
-            timescale = (model.encoder.timescale or model.encoder.horizon) if model else self.forecast.timescale
-            models.append(pretrained(self.forecast, timescale))
+            models.append(pretrained(self.forecast, self.timescale))
         self.model = models[0] if models else None
+        self.guidance = self.model.encoder.guidance if self.model else None
         self.name = self.model.version if self.model else BASELINE
         self._networks = [
             (own.encoder, own.network.sub_windows(), Worker(own.network, settings.model.device)) for own in models
@@ -86,6 +87,11 @@ class Forecaster:
         # Interpolating between quantiles on the normal scale makes each end a fixed mix of the grid.
         edge = NormalDist().inv_cdf(0.5 + settings.forecast.interval / 2)
         self._ends = np.array([np.interp([-edge, edge], NORMAL_SCORES, unit) for unit in np.eye(len(QUANTILES))])
+
+    @classmethod
+    def of(cls, settings: Settings, version: TrainedModel | None) -> Self:
+        """For one of the Learner's versions, among which None is the baseline."""
+        return cls(settings, version, plain=not version)
 
     def calibrated(self, calibration: Calibration) -> Self:
         tuned = copy.copy(self)
@@ -111,18 +117,34 @@ class Forecaster:
         )
         return replace(answers.first(count), spans=spans)
 
-    def _answer(self, series: Series, queries: Queries) -> Answers:
-        variables, variable, span = series.variables, queries.variable, queries.span != VALUE
-        found, lead = series.find(queries.window, variable), queries.time - series.newest[queries.window]
+    def unguided(self, series: Series, queries: Queries) -> Floats:
+        """The quantiles that guidance corrects."""
+        return self._consult(series, queries, series.find(queries.window, queries.variable))[0]
+
+    def _consult(self, series: Series, queries: Queries, found: Ints) -> tuple[Floats, Floats, Flags, Floats, Floats]:
+        """Quantiles, rivals, whether a model answered, what is a mere trace, and the width of its own interval."""
+        variables, lead = series.variables, queries.time - series.newest[queries.window]
         quantiles, rivals = baselines(series, queries, found, lead, self.forecast.timescale)
         plain = quantiles.copy() if self.model else quantiles
         modelled, traces = self._consult_models(series, queries, found, quantiles, plain)
-        # Of the model's own interval: caution about a forecast is no reason to drop it.
-        dead_zone = np.where(modelled & ~span, DEAD_ZONE * (quantiles @ (self._ends[:, 1] - self._ends[:, 0])), 0)
-        encoder = self.model.encoder if self.model else None
+        width, encoder = self._width(quantiles), self.model.encoder if self.model else None
         kinds = variables.is_amount(np.arange(len(variables))), variables.turn
         known = (encoder.known(variables), 2 * encoder.horizon) if encoder else (np.empty(0, EXPERIENCE), 1)
-        widen_for_novelty(quantiles, plain, series.features, found, lead, modelled, variable, *kinds, *known)
+        widen_for_novelty(quantiles, plain, series.features, found, lead, modelled, queries.variable, *kinds, *known)
+        return quantiles, rivals, modelled, traces, width
+
+    def _width(self, quantiles: Floats) -> Floats:
+        return quantiles @ (self._ends[:, 1] - self._ends[:, 0])
+
+    def _answer(self, series: Series, queries: Queries) -> Answers:
+        variables, variable, span = series.variables, queries.variable, queries.span != VALUE
+        found, lead = series.find(queries.window, variable), queries.time - series.newest[queries.window]
+        quantiles, rivals, modelled, traces, width = self._consult(series, queries, found)
+        if self.guidance:
+            self.guidance.correct(series, queries, found, quantiles)
+            width = np.minimum(width, self._width(quantiles))
+        # Of the model's own interval: caution about a forecast is no reason to drop it.
+        dead_zone = np.where(modelled & ~span, DEAD_ZONE * width, 0)
         if (static := variables.kind[variable] == STATIC).any():
             held = static & np.isfinite(rivals[:, 0])
             quantiles[held] = rivals[held] = rivals[held, :1]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -57,7 +58,7 @@ class Assessment:
 
 @dataclass(frozen=True)
 class Forecasts:
-    """For each entity, every variable in its window at every horizon."""
+    """For each entity, every variable in its window at every horizon. Mere inputs are not given out."""
 
     entities: list[str]
     origins: Ints
@@ -73,6 +74,7 @@ class Forecasts:
     stale: Flags  # per series
     alerts: dict[str, list[Episode]]  # those open, by entity
     assessments: list[Assessment]
+    labels: dict[str, str]  # from the entity table
 
     def __len__(self) -> int:
         return len(self.entities)
@@ -101,7 +103,9 @@ class Forecasts:
             places = np.flatnonzero(~np.isnan(numbers[:, 0, 0]))
             for place, rows in zip(places.tolist(), numbers[places].tolist(), strict=True):
                 entries[place][1][span] = dict(zip(NUMBERS, rows, strict=True))
-        edges = np.searchsorted(series.window, np.arange(len(self) + 1)).tolist()
+        published = series.variables.published[series.variable]
+        entries = entries if published.all() else list(compress(entries, published))
+        edges = np.searchsorted(series.window[published], np.arange(len(self) + 1)).tolist()
         issued_at, width = to_datetime(self.issued_at), len(self.horizons) + 1
         times = _datetimes((self.origins[:, None] + (0, *self.horizons)).ravel())
         for index, (entity, offset) in enumerate(zip(self.entities, self.offsets.tolist(), strict=True)):
@@ -114,6 +118,8 @@ class Forecasts:
                 "times": times[index * width + 1 : (index + 1) * width],
                 "variables": dict(entries[edges[index] : edges[index + 1]]),
             }
+            if entity in self.labels:
+                message["label"] = self.labels[entity]
             if entity in self.alerts:
                 message["alerts"] = [{name: getattr(one, name) for name in ALERT_FIELDS} for one in self.alerts[entity]]
             yield message
@@ -129,7 +135,8 @@ class Forecasts:
 
     def _shortened(self, window: int, message: dict[str, Any], max_bytes: int) -> bytes:
         """Keeps the variables with the most readings, and says how many others it left out."""
-        entries, readings = list(message["variables"].items()), np.diff(self.series.start)[self.series.window == window]
+        own = (self.series.window == window) & self.series.variables.published[self.series.variable]
+        entries, readings = list(message["variables"].items()), np.diff(self.series.start)[own]
         entries = [entries[place] for place in np.argsort(-readings, kind="stable")]
         bare = message | {"variables": {}, "omitted": len(entries)}
         sizes = np.cumsum([len(msgspec.json.encode(entry)) for entry in entries])
@@ -146,4 +153,4 @@ class Forecasts:
             "time": (self.origins[series.window, None] + self.horizons).ravel(),
         }
         table = pl.DataFrame(columns | number_columns(self.answers, self.spans), nan_to_null=True)
-        return table.cast(table_schema(self.spans))
+        return table.filter(series.variables.published[series.variable].repeat(count)).cast(table_schema(self.spans))

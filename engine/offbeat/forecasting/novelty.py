@@ -27,7 +27,7 @@ CADENCE_LEAN = 0.6  # short of 1, since the model still knows the time of day
 WIDENING = 0.2
 # Shares that are added to each half of the interval: of the change forecast, and of the distance beyond the familiar.
 CHANGE_DOUBT, LEVEL_DOUBT = 0.25, 0.3
-FEW_ORIGINS = 4000
+SCARCE_ORIGINS = 4000  # of experience. Training disturbs its inputs at full strength up to this, too.
 FICKLE_STEPS = 5  # a variable that crosses its familiar levels in so few steps soon comes back from anywhere
 MARGIN = 0.3  # of its half-width, by which the interval passes a strange level and the window's median
 # What a model has met of one variable: see its Scaler.
@@ -128,7 +128,7 @@ def widen_for_novelty(
                 # Unless the model has met many such, it is no evidence for going further out either, nor that a slow
                 # variable will move at all.
                 outward = (median - own.last) * (2 * own.last - known.low - known.high) > 0
-                lean = max(lean, strange * (1.0 if outward else 1 - fickle) * min(FEW_ORIGINS / known.origins, 1.0))
+                lean = max(lean, strange * (1.0 if outward else 1 - fickle) * min(SCARCE_ORIGINS / known.origins, 1.0))
         if ageing == 1 and not (strange or other_cadence):
             continue
         centre, ageing = median + max(lean, CADENCE_LEAN * other_cadence) * (own.last - median), ageing**AGEING

@@ -9,13 +9,16 @@ import numpy as np
 import polars as pl
 
 from offbeat.base.durations import HOUR
-from offbeat.intake.journal import ENTRIES, NOTES, JournalBatch, partitions_of
+from offbeat.intake.copies import CopyRouter
+from offbeat.intake.entity_table import EntityTable
+from offbeat.intake.journal import COPY, ENTRIES, NOTES, JournalBatch, TablePart, partitions_of
 from offbeat.intake.normaliser import MAX_NAME_BYTES, Normaliser
 from offbeat.settings import Settings
 from offbeat_connectors import readings as faults
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.readings import OR, SET, Skip
 
+TABLE_PART_BYTES = 2**18
 # Each completes "the record ...".
 ADVICE = faults.ADVICE | {
     "name_too_long": f"has an entity or a variable of over {MAX_NAME_BYTES} bytes",
@@ -24,6 +27,7 @@ ADVICE = faults.ADVICE | {
     "superseded": "was issued before a correction of the same reading, which stands",
     "out_of_range": "has a value outside its variable's range; check the unit, or add a code for no value to missing",
     "future": "is dated ahead of this host's clock; check the sender's clock and input.timezone",
+    "derived_variable": 'is of a variable that the settings derive; to send it yourself, give it derive = ""',
     "closed": "is dated at or before its entity's close",
     "clock_jump": "is far ahead of its entity's other readings, and none bore it out; check the sender's clock",
     "too_many_entities": "names a new entity past limits.entities",
@@ -82,11 +86,26 @@ def count_reasons(rows: pl.DataFrame) -> Counter[str]:
     return Counter(dict(rows["reason"].value_counts().iter_rows())) if len(rows) else Counter()
 
 
+def table_batches(table: EntityTable, arrival: int) -> list[JournalBatch]:
+    """For every partition. Each fits in one record."""
+    parts = int(table.rows.estimated_size() + 8 * len(table) * table.rows.width) // TABLE_PART_BYTES + 1
+    pieces = (TablePart(table.part(number, parts), number, parts) for number in range(parts))
+    return [JournalBatch(arrival, ENTRIES.to_frame(), table=piece) for piece in pieces]
+
+
 class Intake:
     def __init__(self, settings: Settings, partitions: int = 1) -> None:
         self.normaliser, self._dialect = Normaliser(settings), settings.dialect()
-        self._partitions = partitions
+        self._settings, self._partitions = settings, partitions
+        self._copies: CopyRouter | None = None
+        self.use_table(EntityTable())
         self._tolerance = min(HOUR, settings.forecast.lookback // 4)
+
+    def use_table(self, table: EntityTable) -> None:
+        """For routing. Engines must be given it too, as `table_batches`."""
+        settings = self._settings
+        shared = settings.neighbours or (settings.known_ahead and len(table.shared(settings.entities.ahead_from)))
+        self._copies = CopyRouter(settings, self._partitions, table) if shared and self._partitions > 1 else None
 
     def decode(self, records: Sequence[bytes | None]) -> pl.DataFrame:
         """At least one row per record, as [input] describes them, with a `reason` where it is unusable."""
@@ -108,11 +127,15 @@ class Intake:
             Skip.NO_SIGNAL: is_set & found.no_signal,
             "bad_unit": is_set & found.bad_unit,
             "out_of_range": found.outside,
-            "future": times > (np.inf if now is None else now + self._tolerance),
+            "derived_variable": found.derived,
+            "future": ~found.ahead & (times > (np.inf if now is None else now + self._tolerance)),
         }
         columns = {column.name: column for column in decoded.get_columns()}
         if found.variable is not None:
             columns["variable"] = found.variable
+        if "known_at" in columns and columns["known_at"].count():  # only what is known ahead precedes its time
+            early = pl.Series(~found.ahead) & (columns["known_at"] <= columns["time"])
+            columns["known_at"] = columns["known_at"].clone().scatter(early.arg_true(), None)
         if found.value is not None:
             columns["value"] = pl.Series("value", found.value, nan_to_null=True)
         reason, failed = columns.pop("reason"), np.array(list(cases.values()))
@@ -138,6 +161,14 @@ class Intake:
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}
         owners = partitions_of(rows["entity"].to_list(), self._partitions)
+        if self._copies:
+            needed = self._copies.needed(rows, arrival)
+            needed[np.arange(len(rows)), owners] = True
+            places = {home: np.flatnonzero(needed[:, home]) for home in np.flatnonzero(needed.any(axis=0)).tolist()}
+            return {
+                home: JournalBatch(arrival, rows[own].hstack([pl.Series(COPY, owners[own] != home)]))
+                for home, own in places.items()
+            }
         return {
             owner: JournalBatch(arrival, rows[np.flatnonzero(owners == owner)]) for owner in np.unique(owners).tolist()
         }

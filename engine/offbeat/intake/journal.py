@@ -5,7 +5,7 @@ import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -14,13 +14,15 @@ from offbeat.base.arrays import Ints
 from offbeat.base.errors import StateError
 from offbeat_connectors.readings import PROVENANCE, READINGS
 
-FORMAT = 2  # which adds NOTES
+FORMAT = 3  # 2 added NOTES; 3 added known_at, COPY and parts of the entity table
 _HEAD = struct.Struct(">4sHq")  # magic, format, arrival
-_MAGIC = b"OBJL"
+_MAGIC, _TABLE_MAGIC = b"OBJL", b"OBJT"
+_PART = struct.Struct(">II")
 # `record` is a row's position in its `source`, such as a Kafka offset. It rises within a source, which lets the
 # Engine drop repeats. Rows with a null source are never taken for repeats.
 ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
 NOTES = pl.Schema({"unit": pl.String(), **PROVENANCE})  # a batch has only those of these that some row of it uses
+COPY = "copy"  # a column, likewise: true for a reading that another partition owns, and an entity here needs
 NAMESAKE = "@@"  # between an id and its authority, for the second of two patients who have the same id
 
 
@@ -31,6 +33,14 @@ def partitions_of(entities: Sequence[str], partitions: int) -> Ints:
     return np.fromiter(map(zlib.crc32, map(str.encode, entities)), np.int64, len(entities)) % partitions
 
 
+class TablePart(NamedTuple):
+    """Rows of the entity table. They replace those whose key leaves `number` when it is divided by `parts`."""
+
+    rows: pl.DataFrame
+    number: int
+    parts: int
+
+
 @dataclass(frozen=True)
 class JournalBatch:
     """With no rows, it only tells the Engine that time has passed."""
@@ -38,12 +48,15 @@ class JournalBatch:
     arrival: int  # microseconds
     rows: pl.DataFrame  # ENTRIES, and any NOTES
     offset: int | None = None  # position in the journal; None means the next one
+    table: TablePart | None = None  # only in a batch with no rows
 
     def encode(self, max_bytes: int) -> list[bytes]:
         """One record, or several if the rows do not fit in one."""
-        buffer = io.BytesIO()
-        self.rows.write_ipc_stream(buffer, compression="lz4")
-        data = _HEAD.pack(_MAGIC, FORMAT, self.arrival) + buffer.getvalue()
+        if self.table:
+            return [
+                _HEAD.pack(_TABLE_MAGIC, FORMAT, self.arrival) + _PART.pack(*self.table[1:]) + packed(self.table.rows)
+            ]
+        data = _HEAD.pack(_MAGIC, FORMAT, self.arrival) + packed(self.rows)
         if len(data) <= max_bytes or len(self.rows) == 1:
             return [data]
         half = len(self.rows) // 2
@@ -53,11 +66,22 @@ class JournalBatch:
 
     @classmethod
     def decode(cls, data: bytes | None, offset: int) -> Self:
-        if not data or len(data) < _HEAD.size or not data.startswith(_MAGIC):
+        if not data or len(data) < _HEAD.size or not data.startswith((_MAGIC, _TABLE_MAGIC)):
             raise StateError(
                 f"journal record {offset} was not written by Offbeat; nothing else may write to that topic"
             )
-        _, version, arrival = _HEAD.unpack_from(data)
+        magic, version, arrival = _HEAD.unpack_from(data)
         if version > FORMAT:
             raise StateError(f"journal record {offset} has format {version}, newer than this Offbeat; upgrade Offbeat")
-        return cls(arrival, pl.read_ipc_stream(io.BytesIO(data[_HEAD.size :])), offset)
+        if magic == _TABLE_MAGIC:
+            part = TablePart(unpacked(data[_HEAD.size + _PART.size :]), *_PART.unpack_from(data, _HEAD.size))
+            return cls(arrival, ENTRIES.to_frame(), offset, part)
+        return cls(arrival, unpacked(data[_HEAD.size :]), offset)
+
+
+def packed(rows: pl.DataFrame) -> bytes:
+    return rows.write_ipc_stream(None, compression="lz4").getvalue()
+
+
+def unpacked(data: bytes) -> pl.DataFrame:
+    return pl.read_ipc_stream(io.BytesIO(data))

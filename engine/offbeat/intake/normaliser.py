@@ -26,6 +26,8 @@ class Term(NamedTuple):
     unit: str | None  # that the reading states, where its variable declares none
     ignored: bool
     too_long: bool
+    ahead: bool
+    derived: bool
     factor: float  # NaN where the unit cannot be converted
     offset: float
     low: float
@@ -42,6 +44,8 @@ class Understood(NamedTuple):
     value: Floats | None
     ignored: Flags
     too_long: Flags
+    ahead: Flags
+    derived: Flags
     missing: Flags
     no_signal: Flags
     bad_unit: Flags
@@ -78,7 +82,8 @@ class Normaliser:
         spelt = [key if stated else (key, None) for key in distinct]
         # A name that is too long is cut, so that the cache stays small.
         terms = [self._term(name and name[: MAX_NAME_BYTES + 1], unit and unit[:99]) for name, unit in spelt]
-        ignored, too_long, factor, offset, low, high = np.array([term[2:-2] for term in terms]).reshape(-1, 6).T
+        columns = np.array([term[2:-2] for term in terms]).reshape(-1, 8).T
+        ignored, too_long, ahead, derived, factor, offset, low, high = columns
         missing = ~np.isfinite(values) | _coded(values, place, [term.missing for term in terms])
         no_signal = _coded(values, place, [term.no_signal for term in terms])
         converted = None
@@ -90,13 +95,14 @@ class Normaliser:
         variables = (
             pl.Series("variable", [term.variable for term in terms], pl.String).gather(place) if renamed else None
         )
-        flags = (ignored > 0)[place], (too_long > 0)[place], missing, no_signal, np.isnan(factor)[place]
+        marks = (ignored > 0)[place], (too_long > 0)[place], (ahead > 0)[place], (derived > 0)[place]
+        flags = *marks, missing, no_signal, np.isnan(factor)[place]
         kept = pl.Series("unit", [term.unit for term in terms], pl.String).gather(place) if stated else None
         return Understood(variables, kept, converted, *flags, (final < low[place]) | (final > high[place]))
 
     def _look_up(self, name: str | None, unit: str | None) -> Term:
         if name is None:
-            return Term(None, None, False, False, 1, 0, -np.inf, np.inf, (), ())
+            return Term(None, None, False, False, False, False, 1, 0, -np.inf, np.inf, (), ())
         variable, stated = self.variable(name), spellings_of(unit)
         own = self._declared.get(variable, _UNDECLARED)
         implied = own.sent_in.get(name if name in self._exact else self._folded.get(folded(name), ""))
@@ -112,9 +118,8 @@ class Normaliser:
         low = max(low, 0 if own.kind in ("amount", "counter") else -MAX_MAGNITUDE)
         ignored, too_long = self._only_declared and own is _UNDECLARED, len(name.encode()) > MAX_NAME_BYTES
         missing = tuple(code for code in own.missing if not isinstance(code, str))
-        return Term(
-            variable, kept, ignored, too_long, factor, offset, low, min(high, MAX_MAGNITUDE), missing, own.no_signal
-        )
+        marks = ignored, too_long, own.ahead, bool(own.derive)
+        return Term(variable, kept, *marks, factor, offset, low, min(high, MAX_MAGNITUDE), missing, own.no_signal)
 
 
 def _conversion(name: str, stated: list[str], implied: str | None, own: VariableSettings) -> tuple[float, float]:

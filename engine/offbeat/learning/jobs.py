@@ -12,6 +12,7 @@ from offbeat.forecasting.calibration import Calibration
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
+from offbeat.intake.entity_table import EntityTable
 from offbeat.learning.spans import Tallies, tally
 from offbeat.learning.trials import Comparison, Trial
 from offbeat.settings import Settings
@@ -43,6 +44,7 @@ class Job:
     predecessor: bytes | None
     record: tuple[float, float] = (0, 0)  # see Outcome
     calibration: Calibration = field(default_factory=Calibration)
+    table: EntityTable = field(default_factory=EntityTable)
 
 
 @dataclass(frozen=True)
@@ -84,34 +86,36 @@ class Outcome:
 def run(job: Job) -> Outcome:
     settings = job.settings
     variables = Variables(settings.variables, len(job.variables), job.variables)
-    history = History(job.log, variables, settings.forecast, fair=True)
+    history = History(job.log, variables, settings, job.table, fair=True)
     serving, candidate, student, predecessor = (
         TrainedModel.from_bytes(data) if data else None
         for data in (job.serving, job.candidate, job.student, job.predecessor)
     )
     judged, fresh = Outcome(earlier=job.record), history.origins(since=job.cycle) > 0
+    forecaster = Forecaster.of(settings, serving)
     if fresh and (candidate or job.on_probation):
-        comparison = Comparison(history, settings, job.cycle, serving)
+        comparison = Comparison(history, settings, job.cycle, forecaster)
         trials = (
             comparison.trial(candidate) if candidate else None,
             comparison.trial(predecessor) if job.on_probation else None,
         )
         judged = Outcome(*trials, earlier=job.record)
     if fresh:
-        forecaster = Forecaster(settings, serving, plain=not serving).calibrated(job.calibration)
-        judged = replace(judged, tallies=tally(history, settings, job.cycle, forecaster))
+        judged = replace(judged, tallies=tally(history, settings, job.cycle, forecaster.calibrated(job.calibration)))
     if judged.rolls_back or not history.origins():  # before any training, whose failure must not stop a rollback
         return judged
 
     serving = None if serving and serving.encoder.general else serving  # `train` starts from that one by itself
     # While the settings ask for another architecture than the one serving, its candidate is given time to catch up.
     losing = judged.candidate_trial and not judged.candidate_trial.gain > -ABANDON_AT
-    if (losing and (not serving or _as_asked(serving, settings))) or not (candidate and student):
+    if (losing and (not serving or (_as_asked(serving, settings) and not _lacks_inputs(serving, history)))) or not (
+        candidate and student
+    ):
         candidate = student = serving
     try:
         if not (candidate and student and _as_asked(student, settings)):
             candidate = student = training.train(history, settings)
-        elif _outgrown(student, history, job.cycle):
+        elif _outgrown(student, history, job.cycle) or _lacks_inputs(student, history):
             candidate = student = training.train(history, settings, like=student.network)
         elif fresh:
             student = fine_tune(student, history, job.cycle, settings)
@@ -129,6 +133,13 @@ def _as_asked(model: TrainedModel, settings: Settings) -> bool:
     named = "name" not in asked.model_fields_set or asked.name == network.name
     options = asked.architecture(settings.forecast.lookback)
     return named and all(network.options.get(key, value) == value for key, value in options.items())
+
+
+def _lacks_inputs(model: TrainedModel, history: History) -> bool:
+    """Whether there are neighbours or constants now, for which it has no place."""
+    neighbours, known = training.neighbours_in(history), {own.name for own in model.encoder.constants}
+    new_constants = any(own.name not in known for own in training.constants_in(history))
+    return new_constants or neighbours not in (None, model.encoder.neighbours)
 
 
 def _outgrown(model: TrainedModel, history: History, cycle: int) -> bool:

@@ -18,7 +18,9 @@ from offbeat.forecasting.calibration import PRETRAINED, Calibration
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.pretrained import shipped
 from offbeat.forecasting.trained import TrainedModel
-from offbeat.history import ARCHIVED, origin_gap
+from offbeat.history import origin_gap
+from offbeat.history.log import ARCHIVED
+from offbeat.intake.entity_table import EntityTable
 from offbeat.learning.calibrator import Calibrator
 from offbeat.learning.influence import MAX_PACES, OriginRates
 from offbeat.learning.jobs import MIN_GAIN, Job, Outcome
@@ -99,7 +101,7 @@ def forecaster_for(release: Release, settings: Settings, current: Forecaster) ->
     if current.name != release.catalogue.serving:
         built_in = shipped() if release.catalogue.serving == PRETRAINED else None
         model = TrainedModel.from_bytes(release.model) if release.model else built_in
-        current = Forecaster(settings, model, plain=not model)
+        current = Forecaster.of(settings, model)
     return current.calibrated(release.calibration)
 
 
@@ -187,7 +189,7 @@ class Learner:
             calibration = replace(self.calibrator.calibration(), stretches=self._spans[0], log_odds=self._spans[1])
         return Release(self.catalogue, self.models.get(self.catalogue.serving), calibration, term)
 
-    def next_job(self) -> Job | None:
+    def next_job(self, table: EntityTable | None = None) -> Job | None:
         """A training run, if one is due. Give its outcome to `finish` before asking for another."""
         progress, catalogue = self.progress, self.catalogue
         learning, forecast = self.settings.learning, self.settings.forecast
@@ -216,6 +218,7 @@ class Learner:
             predecessor=self._stored(catalogue.predecessor) if on_probation else None,
             record=progress.record,
             calibration=self.calibrator.calibration(),
+            table=table or EntityTable(),
         )
         progress.refusals *= not progress.drifted
         progress.cycle, progress.new_origins, progress.new_readings = progress.cycle + 1, {}, 0

@@ -4,7 +4,7 @@ import numpy as np
 
 from offbeat.base.arrays import Ints, Records, joined
 from offbeat.base.fairness import limit_of
-from offbeat.history import LOGGED, SEGMENT_LOOKBACKS, settle
+from offbeat.history.log import LOGGED, SEGMENT_LOOKBACKS, is_ahead, settle
 from offbeat.settings import Settings
 from offbeat.windows.variables import Variables, renumbered
 
@@ -17,7 +17,7 @@ class ReplayStore:
 
     def __init__(self, settings: Settings, variables: Variables) -> None:
         self._limit, self._lookback = settings.learning.replay_readings, settings.forecast.lookback
-        self._variables = variables
+        self._variables, self._together = variables, settings.entities_inform_others
         self._parts: list[Records] = [np.empty(0, LOGGED)]
         self.size = 0
 
@@ -27,7 +27,7 @@ class ReplayStore:
         if len(self._parts) > 1000:
             self._parts[1:] = [joined(self._parts[1:], LOGGED)]
         if self.size > self._limit:
-            self._parts = [self._thinned_out(settle(self.rows(), self._variables, self._lookback))]
+            self._parts = [self._thinned_out(self.rows())]
             self.size = len(self._parts[0])
 
     def rows(self) -> Records:
@@ -42,12 +42,17 @@ class ReplayStore:
 
     def _thinned_out(self, rows: Records) -> Records:
         room = int(KEPT_SHARE * self._limit)
-        rows = _without_floods(rows, room)
+        ahead = is_ahead(rows, self._variables)
+        own, issued = settle(rows.compress(~ahead), self._variables, self._lookback), rows.compress(ahead)
+        issued = issued.take(np.argsort(issued["entity"], kind="stable"))
+        parts = (_without_floods(part, room * len(part) // max(len(own) + len(issued), 1)) for part in (own, issued))
+        rows = joined(parts, LOGGED)
         if len(rows) <= room:
             return rows
         # A segment's luck is a hash of its entity and place in time, so the same older ones survive each time.
+        # Where entities inform each other, they survive together.
         block = rows["time"] // (SEGMENT_LOOKBACKS * self._lookback)
-        luck = (rows["entity"] + block * 0x2545F4914F6CDD1D) * 0x5851F42D4C957F2D
+        luck = (rows["entity"] * (not self._together) + block * 0x2545F4914F6CDD1D) * 0x5851F42D4C957F2D
         by_age = np.lexsort((-rows["time"], luck, -rows["cycle"]))
         newest, older = by_age[: room // 2], by_age[room // 2 :]
         lucky = older[np.lexsort((rows["time"][older], luck[older]))[: room - len(newest)]]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import isotonic_regression
+from scipy.special import expit
 
 from offbeat.base.arrays import Floats, Ints
 from offbeat.base.fairness import fair_weights
@@ -17,7 +18,7 @@ from offbeat.forecasting.calibration import RULE_LOG_ODDS, rule_key, span_key
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.history import History
 from offbeat.learning.calibrator import STRETCHES, stretch_for, stretch_needed
-from offbeat.monitoring.chances import ASKED, log_odds_of, logistic, logit, questions
+from offbeat.monitoring.chances import ASKED, log_odds_of, logit, questions
 from offbeat.monitoring.rules import resolved
 from offbeat.settings import AlertSettings, Settings
 
@@ -78,16 +79,14 @@ def solved(tallies: Tallies, level: float) -> tuple[dict[str, float], dict[str, 
 
 def _log_odds(count: Floats, expected: Floats, crossed: Floats) -> list[float]:
     """Each is moved only by forecasts near it, so that a calm month cannot talk down the chance in a crisis."""
-    seen, said = (logit((own + PRIOR * logistic(RULE_LOG_ODDS)) / (count + PRIOR)) for own in (crossed, expected))
+    seen, said = (logit((own + PRIOR * expit(RULE_LOG_ODDS)) / (count + PRIOR)) for own in (crossed, expected))
     rising = isotonic_regression((1 - LEAST_SLOPE) * RULE_LOG_ODDS + seen - said, weights=count + PRIOR).x
     return list((rising + LEAST_SLOPE * RULE_LOG_ODDS).tolist())
 
 
 def _draw(history: History, rng: np.random.Generator, cycle: int, length: int, forecaster: Forecaster) -> _Sample:
     """As published ones do, each span starts at its window's newest reading."""
-    chances, origins = history.chances((history.row_cycle >= cycle).astype(float)), history.origins(cycle)
-    cells = len(history.draw(rng, 8, chances).windows.cells) / 8
-    count = int(np.clip(CELLS / (cells + 1), 32, min(WINDOWS, 32 + 2 * origins)))
+    (count, chances), origins = history.recent(rng, cycle, WINDOWS, CELLS), history.origins(cycle)
     life, end = history.moments(rng, count, chances)
     series = forecaster.describe(history.windows(life, end - length), history.variables)
     spans, actual = history.spans(life, series.newest, series.newest + length)
@@ -120,7 +119,7 @@ def _tally_rule(
     own = np.isin(spans.variable, asked.variable[:1]) & np.isin(spans.span, asked.span[ASKED - 1 : ASKED])
     extreme, window = np.full(len(series.newest), np.nan), asked.window[::ASKED]
     extreme[spans.window[own]] = sample.actual[own]
-    crossed, chance = rule.side * (extreme[window] - rule.threshold) > 0, logistic(log_odds)
+    crossed, chance = rule.side * (extreme[window] - rule.threshold) > 0, expit(log_odds)
     place = np.rint(np.interp(log_odds, RULE_LOG_ODDS, np.arange(len(RULE_LOG_ODDS)))).astype(np.int64)
     for state in (False, True):
         known = np.isfinite(extreme[window]) & (past == state)

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from offbeat.base.archive import Pieces, pack_in_place, unpack
+from offbeat.base.archive import Pieces, pack_in_place, unpack, upgraded
 from offbeat.base.arrays import Records
 from offbeat.forecasting.calibration import BASELINE
+from offbeat.history.log import LOGGED
 from offbeat.learning.calibrator import from_format_1
 from offbeat.learning.learner import Learner, Progress
 from offbeat.settings import Settings
@@ -42,7 +43,7 @@ def load(data: bytes, settings: Settings) -> Learner:
     if header["format"] == 1:
         _progress_from_format_1(progress)
     learner = Learner(settings, msgspec.convert(progress, Progress, str_keys=True), header["variables"])
-    learner.replay.add(arrays["log"])
+    learner.replay.add(upgraded(arrays["log"], LOGGED))
     if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
         learner.calibrator.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
         if "records" in arrays:

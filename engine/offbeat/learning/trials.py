@@ -32,14 +32,12 @@ class Trial:
 class Comparison:
     """Tries models on the same windows, whose origins and targets all arrived in one cycle."""
 
-    def __init__(self, history: History, settings: Settings, cycle: int, serving: TrainedModel | None) -> None:
+    def __init__(self, history: History, settings: Settings, cycle: int, serving: Forecaster) -> None:
         self._settings, self._variables = settings, history.variables
         rng = np.random.default_rng([settings.seed, cycle, 1])
-        chances = history.chances((history.row_cycle >= cycle).astype(float))
-        cells = len(history.draw(rng, 8, chances).windows.cells) / 8
-        count = int(np.clip(TRIAL_CELLS / (cells + 1), 32, min(TRIAL_WINDOWS, 32 + 2 * history.origins(cycle))))
+        count, chances = history.recent(rng, cycle, TRIAL_WINDOWS, TRIAL_CELLS)
         examples = history.draw(rng, count, chances, since=cycle)
-        series = Forecaster(settings, serving, plain=not serving).describe(examples.windows, self._variables)
+        series = serving.describe(examples.windows, self._variables)
         found = series.find(examples.queries.window, examples.queries.variable)
         queries, actual = examples.queries.keep(found >= 0), examples.actual[found >= 0]
         self._examples = Examples(examples.windows, examples.life, queries, actual)
@@ -56,7 +54,10 @@ class Comparison:
             return None
         if challenger and not all(weights.isfinite().all() for weights in challenger.network.parameters()):
             return Trial(-1.0, 0.0, None, None)
-        (loss, error), (serving_loss, serving_error) = self._losses(challenger), self._serving
+        (loss, error), (serving_loss, serving_error) = (
+            self._losses(Forecaster.of(self._settings, challenger)),
+            self._serving,
+        )
         variable = self._examples.queries.variable
         share = self._shares(size := loss + serving_loss + self._naive)
         # Each variable counts by the square root of its targets, whatever its unit. Persistence's error is in the
@@ -78,13 +79,9 @@ class Comparison:
             shares[own] *= fair_weights(self._entity[own], size[own], LOSS_LEAD) ** 2
         return shares
 
-    def _losses(self, model: TrainedModel | None) -> tuple[Floats, Floats]:
+    def _losses(self, forecaster: Forecaster) -> tuple[Floats, Floats]:
         """Per target: the loss that decides, and the absolute error within it."""
-        forecaster, examples, variable = (
-            Forecaster(self._settings, model, plain=not model),
-            self._examples,
-            self._examples.queries.variable,
-        )
+        examples, variable = self._examples, self._examples.queries.variable
         answers = forecaster.answer(forecaster.describe(examples.windows, self._variables), examples.queries)
         miss = self._variables.change(variable, answers.value, examples.actual)
         below, above = answers.blend_inputs["below"], answers.blend_inputs["above"]

@@ -1,6 +1,7 @@
 """What an alert rule asks of a forecast: the chance that a reading will cross its threshold, at any time in a span."""
 
 import numpy as np
+from scipy import special
 
 from offbeat.base.arrays import Flags, Floats, Ints
 from offbeat.features.series import HIGHEST, LOWEST, VALUE, Queries, Series
@@ -42,15 +43,9 @@ def chances(
     for state in (False, True):
         if found := calibration.log_odds.get(rule_key(rule, state)):
             log_odds += (past == state) * np.interp(log_odds, RULE_LOG_ODDS, found - RULE_LOG_ODDS)
-    return asked.window[::ASKED], logistic(log_odds)
+    return asked.window[::ASKED], special.expit(log_odds)
 
 
 def logit(chance: Floats) -> Floats:
-    chance = chance.clip(1e-9, 1 - 1e-9)
-    log_odds: Floats = np.log(chance / (1 - chance))
+    log_odds: Floats = special.logit(chance.clip(1e-9, 1 - 1e-9))
     return log_odds
-
-
-def logistic(log_odds: Floats) -> Floats:
-    chance: Floats = 1 / (1 + np.exp(-log_odds))
-    return chance

@@ -88,14 +88,14 @@ class Drift:
         """The episodes that opened or ended. A change heard of twice counts once."""
         episodes = []
         for change in changes:
-            identity = json.dumps([change.entity, change.variable])
+            identity = json.dumps([change.entity, change.variable, *([change.against] if change.against else [])])
             watch = self.watches.get(change.variable or "")
             if change.end is not None and self._faults.get(identity) == change.start:
                 del self._faults[identity]
             elif (
                 change.end is None
                 and self._faults.get(identity) != change.start
-                and not (watch and watch.is_habit(change))
+                and not (watch and not change.against and watch.is_habit(change))
             ):
                 self._faults[identity] = change.start
             else:
@@ -176,6 +176,9 @@ def _sensor_episode(change: SensorChange) -> Episode:
         description = f"{change.variable} keeps repeating one value, although it used to vary."
     elif change.kind == "wild":
         description = f"{change.variable} keeps sending one value far from all its others, as a fault code would be."
+    elif change.against:
+        way = "risen" if change.value > 0 else "fallen"
+        description = f"{change.variable} has {way} by {abs(change.value):.2g} against {change.against}, for days."
     elif change.for_good:
         description = "The entity never came back, so it is taken to have ended."
     else:

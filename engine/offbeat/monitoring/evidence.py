@@ -1,6 +1,6 @@
 """What an Engine tells the Learner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -9,14 +9,16 @@ import numpy as np
 from offbeat.base.archive import pack, upgraded
 from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Records, joined
 from offbeat.features.series import Series
-from offbeat.history import ARCHIVED, LOGGED, origin_gap
+from offbeat.history import origin_gap
+from offbeat.history.log import ARCHIVED, LOGGED
+from offbeat.monitoring.bias import BiasWatch
 from offbeat.monitoring.scoring import SCORED, Scores, stride
 from offbeat.monitoring.sensors import SensorChange, Sensors
 from offbeat.settings import Settings
 from offbeat.windows.clocks import FOREVER
 from offbeat.windows.entities import Entities
 from offbeat.windows.variables import STATIC, Variables, renumbered
-from offbeat_connectors.readings import CLOSE, SET
+from offbeat_connectors.readings import CLOSE, RETRACT, SET
 from offbeat_models.runtime.compiled import compiled
 
 # Past this many entities in one partition, evidence comes from a fixed sample of them, so the Learner keeps up.
@@ -85,7 +87,11 @@ class Evidence:
 class EvidenceCollector:
     """Gathers one Engine's evidence."""
 
-    def __init__(self, settings: Settings, entities: Entities, variables: Variables) -> None:
+    def __init__(
+        self, settings: Settings, entities: Entities, variables: Variables, lots: Callable[[Ints], Ints]
+    ) -> None:
+        """`lots` gives, from entities' keys, the numbers by which they are sampled."""
+        self._lots, self.biases = lots, BiasWatch(settings.forecast, entities, variables)
         self._forecast, self._entities, self._variables = settings.forecast, entities, variables
         self._trains = settings.learning.enabled and settings.learning.fine_tune
         self._stride, self._origin_gap = stride(settings.forecast), origin_gap(settings.forecast)
@@ -95,7 +101,9 @@ class EvidenceCollector:
 
     def see_changes(self, changes: Records) -> None:
         # Retractions and closes always go: the entity's readings may have gone before.
-        changes = changes.compress((self._sampled(changes) & self._trains) | (changes["action"] != SET))
+        changes = changes.compress(
+            (self._sampled(self._entities.table["key"][changes["slot"]]) & self._trains) | (changes["action"] != SET)
+        )
         rows = np.zeros(len(changes), LOGGED)
         rows["entity"] = self._entities.table["key"][changes["slot"]]
         rows["time"] = np.where(changes["time"] == FOREVER, changes["before"], changes["time"])
@@ -104,11 +112,26 @@ class EvidenceCollector:
         rows["cycle"] = np.where(changes["past"], ARCHIVED, 0)
         self._tables["readings"].append(rows.compress(rows["time"] != NEVER))
 
-    def see_strides(self, changes: Records, series: Series, scores: Scores, settling: Ints, now: int) -> None:
-        """Takes what `Scorer.observe` was given, and what it gave. `now` is arrival time."""
-        sampled, closing, slots = self._sampled(changes), changes["action"] == CLOSE, changes["slot"].astype(np.int64)
+    def see_ahead(self, keys: Ints, issued: Records, arrival: Ints) -> None:
+        """`issued` are AHEAD. Each was known no earlier than it came, unless it is from an old file being replayed."""
+        rows, waited = np.zeros(len(keys), LOGGED), arrival - issued["known"]
+        for column in ("time", "value", "variable"):
+            rows[column] = issued[column]
+        rows["delay"] = issued["known"] - issued["time"] + np.where(waited < self._forecast.lookback, waited.clip(0), 0)
+        rows["entity"], rows["action"] = keys, np.where(np.isnan(issued["value"]), RETRACT, SET)
+        self._tables["readings"].append(rows.compress(self._sampled(keys) & self._trains))
+
+    def see_strides(
+        self, changes: Records, series: Series, scores: Scores, settling: Ints, now: int, guided: Floats | None
+    ) -> None:
+        """Takes what `Scorer.observe` was given and gave. `now` is arrival time, and `guided` as in BiasWatch."""
+        closing, slots = changes["action"] == CLOSE, changes["slot"].astype(np.int64)
         keys, opens = self._entities.table["key"][slots], (changes["before"] - 1) // self._stride * self._stride
+        sampled = self._sampled(keys)
         self.sensors.inspect(slots, series, opens + 1, closing, now)
+        if series.outside:
+            self.sensors.changes += self.biases.inspect(slots, series, guided)
+            self.sensors.changes += self.biases.drop(slots[closing]) if closing.any() else []
         self._tables["scores"].append(scores.rows.compress(sampled[settling]))
         self._tables["stretches"].append(_stretches(series, keys, opens + 1, sampled))
         # A gap in the readings is no time to learn from.
@@ -120,6 +143,7 @@ class EvidenceCollector:
 
     def renumber(self, numbers: Ints) -> None:
         self.sensors.renumber(numbers)
+        self.biases.drop(numbers[:0], numbers)
         self._tables = {name: [renumbered(rows, numbers) for rows in parts] for name, parts in self._tables.items()}
 
     def collect(self, journal: int, first: int, last: int, arrival: int) -> Evidence | None:
@@ -142,10 +166,10 @@ class EvidenceCollector:
         self._tables, self._origins, self.sensors.changes = {name: [] for name in TABLES}, [], []
         return evidence if evidence.sensors or any(map(len, tables.values())) else None
 
-    def _sampled(self, changes: Records) -> Flags:
+    def _sampled(self, keys: Ints) -> Flags:
         """The sample halves each time the entities double, and a smaller one lies within a larger."""
         bits = (max(len(self._entities) - 1, 0) // SAMPLED_ENTITIES).bit_length()
-        sampled: Flags = self._entities.table["key"][changes["slot"]] % (1 << bits) == 0
+        sampled: Flags = (self._lots(keys) if bits else keys) % (1 << bits) == 0
         return sampled
 
 

@@ -192,7 +192,9 @@ class Scorer:
 
     def _pending(self, series: Series, origins: Ints, chosen: Flags, answers: Answers) -> tuple[Records, Ints]:
         """The rows to score of the `chosen` windows, and each one's window. `answers` are by series, then horizon."""
-        wanted = chosen[series.window] & (series.variables.kind[series.variable] != STATIC)
+        wanted = (
+            chosen[series.window] & ((series.variables.kind != STATIC) & series.variables.published)[series.variable]
+        )
         luck = (origins - 1) // self._stride % 2**32 * GOLDEN % 1
         places = np.flatnonzero(wanted[:, None] & (luck[series.window, None] < self._shares))
         rows, told = np.empty(len(places), PENDING), (answers.value, answers.lower, answers.upper, answers.chance)

@@ -25,11 +25,12 @@ WHOLE_ENTITY = -1
 class SensorChange:
     entity: str
     variable: str | None  # None when the whole entity is silent
-    kind: str  # "stuck", "silent" or "wild"
+    kind: str  # "stuck", "silent", "wild" or "bias"
     start: int
     end: int | None
-    value: float = 0.0  # that a stuck or wild sensor is sending
+    value: float = 0.0  # that a stuck or wild sensor is sending, or by which a biased one has moved
     for_good: bool = False  # it ends because the entity has, without ever coming back
+    against: str | None = None  # what a biased one has moved away from
 
 
 class Sensors:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from offbeat.intake.entity_table import EntityTable
 from offbeat.metrics import Metrics
 from offbeat.settings import KafkaSettings, Settings
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Log, Outgoing, Partition
@@ -38,6 +39,7 @@ class Context:
     metrics: Metrics
     partitions: int  # of the journal
     compute: Compute = field(default_factory=lambda: Compute("engine"))
+    table: EntityTable = field(default_factory=EntityTable)  # as this worker last read it
 
     def dead_letter(
         self, record: bytes | None, reason: str, topic: str, partition: int, offset: int, key: bytes | None = None

@@ -17,10 +17,12 @@ from offbeat.base.errors import StateError
 from offbeat.engine.engine import Engine
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.trained import TrainedModel
+from offbeat.intake.entity_table import entity_file
 from offbeat.intake.intake import Intake
 from offbeat.metrics import Metrics
 from offbeat.service import alerts, lag
 from offbeat.service.context import Context, log
+from offbeat.service.ingest import entity_table
 from offbeat.service.ingest.intake_loop import IntakeLoop
 from offbeat.service.ingest.journal_writer import JournalWriter
 from offbeat.service.ingest.posts import Posts
@@ -38,6 +40,7 @@ from offbeat.web.backend import Backend, Status, Waiting
 from offbeat.web.server import serving
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.errors import Outage
+from offbeat_connectors.files.entities import EntityFile
 from offbeat_connectors.log.group import Member
 from offbeat_models.runtime.devices import choose_device, device_name
 
@@ -52,6 +55,7 @@ UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and i
 async def run(settings: Settings, model: TrainedModel | None) -> None:
     """Serves until SIGTERM or SIGINT. A stop that overruns `kafka.stop_timeout` ends the process, with status 1."""
     active, stop, kafka = ActiveModel(settings, model), asyncio.Event(), settings.topics
+    table = entity_file(settings)
     if settings.mqtt:
         mqtt_access(settings.mqtt).tls_context()  # so that a file that cannot be read stops start-up
     # On a thread, and with no clean-up: whatever is stuck could hold up either.
@@ -76,7 +80,7 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
         gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
         while True:
             try:
-                await _work(backend, kafka, active, Owner.here(settings.http, address), stop)
+                await _work(backend, kafka, active, Owner.here(settings.http, address), table, stop)
                 break
             except Outage as error:  # all state is in Kafka, so starting again is the same as recovering from a crash
                 backend.status = lambda: Status(status=_waiting(settings))
@@ -120,7 +124,14 @@ def _abandon(stopped: threading.Event) -> None:
     os._exit(1)
 
 
-async def _work(backend: Backend, kafka: KafkaSettings, active: ActiveModel, owner: Owner, stop: asyncio.Event) -> None:
+async def _work(
+    backend: Backend,
+    kafka: KafkaSettings,
+    active: ActiveModel,
+    owner: Owner,
+    table: EntityFile | None,
+    stop: asyncio.Event,
+) -> None:
     settings, broker = backend.settings, asyncio.Event()
     async with AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(open_log(settings))
@@ -139,6 +150,8 @@ async def _work(backend: Backend, kafka: KafkaSettings, active: ActiveModel, own
             active.update(release)
         await active.introduce(cluster, kafka, release)
         journal_writer = JournalWriter(context)
+        if table:
+            await entity_table.announce(context, table, journal_writer)
         posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer)
         engines = EngineLoop(context, keeper, active, owner, posts)
         if bridge := settings.mqtt and MqttBridge(context, settings.mqtt, journal_writer, intake.leading):
@@ -169,6 +182,8 @@ async def _work(backend: Backend, kafka: KafkaSettings, active: ActiveModel, own
                     tasks.create_task(releases.follow(active.update)),
                     tasks.create_task(alerts.follow(context, backend.book.add)),
                 ]
+                if table:
+                    helpers.append(tasks.create_task(entity_table.follow(context, table, journal_writer)))
                 if bridge:
                     helpers.append(tasks.create_task(bridge.run()))
                 loops = (reader.run(intake, stop), keeper.run(engines, stop), student.run(learner, stop))

@@ -5,6 +5,7 @@ Each table has a class in a file of its own concern, and `presets` has the usual
 
 import difflib
 import tomllib
+from graphlib import CycleError, TopologicalSorter
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
@@ -19,12 +20,15 @@ from offbeat.settings.base import Table
 from offbeat.settings.engine import (
     AlertSettings,
     BatchSettings,
+    EntitySettings,
     ForecastSettings,
     LearningSettings,
     LimitSettings,
     ModelSettings,
+    NeighbourSettings,
     TrainingSettings,
 )
+from offbeat.settings.expressions import Derivation, parse
 from offbeat.settings.feeds import InputSettings, SourceSettings, Spelling, VariableSettings, under_preset
 from offbeat.settings.links import OWN_TOPICS, HttpSettings, KafkaSettings, MqttSettings
 from offbeat_connectors.dialect import Dialect, folded
@@ -41,6 +45,7 @@ __all__ = [
     "VariableSettings",
 ]
 PRESETS = ("icu", "weather")
+MISSPELT = 0.8  # likeness: SysPB and SysBP have it, and NIMAP and MAP do not
 
 
 class Settings(Table):
@@ -55,6 +60,8 @@ class Settings(Table):
     input: InputSettings = InputSettings()
     sources: dict[str, SourceSettings] = {}
     variables: dict[str, VariableSettings] = {}
+    entities: EntitySettings = EntitySettings()
+    neighbours: NeighbourSettings | None = None
     alerts: dict[str, AlertSettings] = Field(default={}, max_length=100)
     limits: LimitSettings = LimitSettings()
     batch: BatchSettings = BatchSettings()
@@ -77,9 +84,52 @@ class Settings(Table):
                 raise ValueError(
                     f"alerts.{name}.within is past the longest horizon, {format_duration(self.forecast.longest)}"
                 )
-            if self.variables.get(self.variable(rule.variable), VariableSettings()).kind == "angle":
+            watched = self.variables.get(self.variable(rule.variable), VariableSettings())
+            if watched.kind == "angle":
                 raise ValueError(f"alerts.{name}: an angle has no above or below")
+            if not watched.published:
+                raise ValueError(f"alerts.{name}: {rule.variable} is not forecast, and a rule needs its forecast")
+        if self.entities.ahead_from and not self.known_ahead:
+            raise ValueError("entities.ahead_from needs a variable with ahead = true")
+        self.derivations()
         return self
+
+    @property
+    def known_ahead(self) -> list[str]:
+        return [name for name, own in self.variables.items() if own.ahead]
+
+    @property
+    def entities_inform_others(self) -> bool:
+        """Whether they may, so that training must keep all of them for the same stretches of time."""
+        return bool(self.neighbours or (self.known_ahead and (self.entities.table or self.entities.ahead_from)))
+
+    def derivations(self) -> list[Derivation]:
+        """Each after those that it reads."""
+        found = {}
+        for name, own in ((name, own) for name, own in self.variables.items() if own.derive):
+            try:
+                inputs, sql = parse(own.derive, self._input, aggregating=bool(own.over))
+            except ValueError as error:
+                raise ValueError(f"variables.{name}.derive: {error}") from None
+            max_age = self.forecast.horizons[0] if own.max_age is None else own.max_age
+            found[name] = Derivation(name, inputs, sql, own.over, max_age)
+        try:
+            order = TopologicalSorter({name: own.inputs for name, own in found.items()}).static_order()
+            return [found[name] for name in order if name in found]
+        except CycleError as error:
+            raise ValueError(f"variables.{error.args[1][0]}.derive: it depends on itself") from None
+
+    def _input(self, spelling: str) -> str:
+        """The variable that an expression names."""
+        if (name := self.variable(spelling)) in self.known_ahead:
+            raise ValueError(f"{name} is known ahead, and so is no part of the window")
+        if name not in self.variables:
+            read = {folded(other): other for other, own in self.variables.items() if not own.derive}
+            alike = difflib.get_close_matches(folded(name), read, 1, 0 if self.input.only_declared else MISSPELT)
+            if alike or self.input.only_declared:
+                nearest = f", and the nearest name is {read[alike[0]]}" if alike else ""
+                raise ValueError(f"{name} is not declared{nearest}; if it is meant, add [variables.{name}]")
+        return name
 
     @property
     def topics(self) -> KafkaSettings:
@@ -152,9 +202,12 @@ class Settings(Table):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """From a TOML file and the environment."""
+        """From a TOML file and the environment. The file's `entities.table` is relative to its own folder."""
         try:
-            return cls.with_environment(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+            tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            if isinstance(entities := tables.get("entities"), dict) and isinstance(entities.get("table"), str):
+                entities["table"] = Path(path).parent / entities["table"]
+            return cls.with_environment(tables)
         except OSError as error:
             raise UsageError(f"cannot read the settings file {path}: {error.strerror}") from None
         except UnicodeDecodeError:

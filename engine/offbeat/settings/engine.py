@@ -1,5 +1,6 @@
 """What to forecast, with which model, and within what limits."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -92,6 +93,15 @@ class LearningSettings(Table):
     every: PositiveDuration | None = None
     replay_readings: int = Field(default=1_000_000, ge=1000)
     keep_versions: int = Field(default=10, ge=2, le=100)
+
+
+class EntitySettings(Table):
+    table: Path | None = None
+    ahead_from: str | None = Field(default=None, min_length=1)
+
+
+class NeighbourSettings(Table):
+    count: int = Field(default=24, ge=1, le=64)
 
 
 class LimitSettings(Table):

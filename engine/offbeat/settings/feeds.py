@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from offbeat.settings.base import MqttFilter, Table, TopicName
+from offbeat.settings.base import Duration, MqttFilter, PositiveDuration, Table, TopicName
 from offbeat_connectors.dialect import HL7_FIELD, OUTSIDE, SHEET, STAMP, Epoch, Format, folded
 
 Place = Annotated[str, Field(min_length=1)]
@@ -50,6 +50,7 @@ class Spelling(Table):
     variable: Place = "variable"
     value: Place = "value"
     unit: str = "unit"
+    known_at: Place = "known_at"
     fields: Place | None = None
     records: Place | None = None
     prefix: Place | None = None
@@ -146,9 +147,20 @@ class VariableSettings(Table):
     unit_aliases: tuple[Place, ...] = ()
     molar_mass: float | None = Field(default=None, gt=0)
     spans: tuple[Literal["min", "max", "total"], ...] | None = None
+    forecast: bool = True
+    ahead: bool = False
+    derive: str = Field(default="", max_length=1000)
+    over: PositiveDuration | None = None
+    max_age: Duration | None = None
+
+    @property
+    def published(self) -> bool:
+        return self.forecast and not self.ahead
 
     @property
     def published_spans(self) -> tuple[str, ...]:
+        if not self.published:
+            return ()
         return self.spans if self.spans is not None else ("total",) if self.kind in ("amount", "counter") else ()
 
     @model_validator(mode="after")
@@ -165,6 +177,20 @@ class VariableSettings(Table):
             raise ValueError(f'a variable with kind = "{self.kind}" has no spans')
         if "total" in self.published_spans and self.kind == "level":
             raise ValueError('only an amount or a counter has a total; give kind = "amount"')
+        return self
+
+    @model_validator(mode="after")
+    def _one_role(self) -> Self:
+        if self.ahead and (self.derive or self.kind in ("counter", "static")):
+            raise ValueError("a variable that is known ahead cannot be derived, a counter or static")
+        if self.ahead and self.forecast and "forecast" in self.model_fields_set:
+            raise ValueError("a variable that is known ahead is not forecast")
+        if self.spans and not self.published:
+            raise ValueError("a variable that is not forecast has no spans")
+        if (self.over or self.max_age is not None) and "derive" not in self.model_fields_set:
+            raise ValueError("over and max_age need an expression in derive")
+        if self.over and self.max_age is not None:
+            raise ValueError("give over, for a trailing span, or max_age, for the newest values, but not both")
         return self
 
 
@@ -185,7 +211,7 @@ def under_preset(preset: dict[str, dict[str, Any]], own: dict[str, Any]) -> dict
         if mine.get("unit", table.get("unit")) != table.get("unit"):
             # The preset's limits and spellings are for its own unit.
             table = {key: value for key, value in table.items() if key not in ("range", "max_rate", "unit_aliases")}
-        merged[name] = table | mine
+        merged[name] = {key: value for key, value in table.items() if key != "max_age" or "over" not in mine} | mine
         aliases = [alias for alias in table.get("aliases", ()) if folded(alias) not in claims]
         sent_in = {
             alias: unit for alias, unit in table.get("sent_in", {}).items() if claims.get(folded(alias), name) == name

@@ -5,20 +5,23 @@ It takes a History and gives a TrainedModel. It does no I/O, and knows nothing o
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from offbeat.base.errors import UsageError
 from offbeat.forecasting.encoding import Encoder
 from offbeat.forecasting.inputs import absolute, relative
+from offbeat.forecasting.inputs.surroundings import Constant
 from offbeat.forecasting.pretrained import shipped, shipped_version
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
 from offbeat.settings import Settings
 from offbeat.training.batches import BATCH, training_batches, weight_decay_for
+from offbeat.training.guidance import guided
 from offbeat.training.stats import NEW_VARIABLE_READINGS, TrainingStats
 from offbeat_models import Model, ModelError, build
+from offbeat_models.kafnet.network import KAFNet
 from offbeat_models.registry import find, widened
 from offbeat_models.runtime.devices import choose_device
 from offbeat_models.training import Schedule, TrainingBatch, fit
@@ -71,6 +74,7 @@ def train(
     scalers = tuple(map(stats.scaler, sorted(chosen)))
     name = like.name if like else settings.model.name
     encoder = Encoder(forecast.lookback, forecast.longest, scalers, origins, forecast.timescale, find(name).relative)
+    encoder = replace(encoder, neighbours=neighbours_in(history), constants=constants_in(history))
     options = like.options if like else _options(settings, stats, encoder)
     # Horizons past the timescale are more to learn.
     epochs = settings.training.epochs * (forecast.longest / forecast.timescale) ** 0.25
@@ -84,13 +88,40 @@ def train(
 
     rate, start = RATE * min(SHORT_RUN / steps, 1) ** 0.5, None
     if settings.model.start == "pretrained" and _is_shipped(name, options):
-        network = start = widened(shipped().network, len(scalers))
+        network = start = shipped_for(encoder)
         encoder = replace(encoder, priors=shipped().encoder.priors, start=shipped_version())
-        rate = min(rate, ONWARD_RATE * min(origins / ONWARD_ORIGINS, 1) ** 0.5)
+        rate = min(rate, ONWARD_RATE * onward_share(origins))
     else:
         network = build(name, encoder.shape, settings.seed, **options)
     schedule = Schedule(steps, rate, weight_decay_for(rate, MEMORY_EPOCHS * origins), settings.seed, start, bool(start))
-    return TrainedModel(fit(network, batches(), schedule, settings.model.device), encoder)
+    return guided(TrainedModel(fit(network, batches(), schedule, settings.model.device), encoder), stats, settings, rng)
+
+
+def onward_share(origins: float) -> float:
+    """Of the usual rate, for a model that began from the pretrained weights."""
+    return float(min(origins / ONWARD_ORIGINS, 1) ** 0.5)
+
+
+def shipped_for(encoder: Encoder) -> Model:
+    """The pretrained network, with room for an encoder's variables and inputs."""
+    network = cast(KAFNet, shipped().network).with_inputs(encoder.shape.features, encoder.shape.leans)
+    return widened(network, len(encoder.scalers))
+
+
+def neighbours_in(history: History) -> Literal["placed", "unplaced"] | None:
+    if not history.surroundings.settings.neighbours:
+        return None
+    return "placed" if history.surroundings.table.placed else "unplaced"
+
+
+def constants_in(history: History) -> tuple[Constant, ...]:
+    """The columns of the entity table that tell its entities apart."""
+    table, found = history.surroundings.table, []
+    for name in sorted(table.numbers):
+        values = table.column(name, history.keys).drop_nulls().to_numpy()
+        if len(values) and (spread := float(abs(values - (centre := float(np.median(values)))).mean())):
+            found.append(Constant(name, centre, spread))
+    return tuple(found)
 
 
 def _is_shipped(name: str, options: dict[str, Any]) -> bool:

@@ -10,10 +10,11 @@ import torch
 from offbeat.base.arrays import Floats, Ints
 from offbeat.features.series import TOTAL, VALUE, Queries
 from offbeat.forecasting.encoding import Encoder
+from offbeat.forecasting.novelty import SCARCE_ORIGINS
 from offbeat.history import Examples, History
 from offbeat.settings import ForecastSettings
 from offbeat.training.stats import TrainingStats
-from offbeat.windows.grid import Windows
+from offbeat.windows.grid import CONSTANTS, Windows
 from offbeat.windows.subwindows import Cuts
 from offbeat_models import Model
 from offbeat_models.training import TrainingBatch
@@ -23,10 +24,10 @@ WEIGHT_DECAYS = (0.05, 2.0)
 HIDDEN_SHARE = 0.1  # of series, hidden from the network in each batch
 UNSEEN_WEIGHT = 0.1  # of targets whose variable has no reading in the window; the service never asks for these
 AMPLE_ORIGINS = 40_000  # beyond this, those two shrink: the data then has missing variables enough of its own
-SCARCE_ORIGINS = 4000  # at or below this, inputs are disturbed at full strength
 FEATURE_NOISE, ONWARD_NOISE = 0.4, 0.25  # from nothing, and from pretrained weights
 YOUNG_SHARE = 0.03  # of windows, cut short as if their entity had only just begun
 FORGETFUL_SHARE = 0.1  # of windows, shown with no long memory
+UNLISTED_SHARE = 0.2  # of windows, shown as if the entity table lacked their entity
 SPAN_SHARE, SPAN_WEIGHT = 0.5, 0.7  # of a window's spans that are asked about, and the weight of each
 LOUDEST = 6.0  # the most that a target counts for, where its series' scale is that many of its variable's steps
 FAR_FADING = 1.5  # the power of its lead by which a target past the timescale counts less
@@ -50,7 +51,9 @@ def training_batches(
     cuts = network.sub_windows()
 
     def make() -> TrainingBatch:
-        return training_batch(history.draw(rng, BATCH, chances), stats, encoder, encoder, cuts, emphasis, rng)
+        return training_batch(
+            history.draw(rng, BATCH, chances, disturbed=True), stats, encoder, encoder, cuts, emphasis, rng
+        )
 
     with ThreadPoolExecutor(1, "batches") as maker:
         coming = maker.submit(make)
@@ -64,10 +67,13 @@ def _young(windows: Windows, lookback: int, rng: np.random.Generator) -> Windows
     reach = np.where(rng.random(len(windows)) < YOUNG_SHARE, lookback / 2 * rng.random(len(windows)) ** 3, np.inf)
     time, window = windows.cells["time"], windows.cell_window()
     forgetful = np.isfinite(reach) | (rng.random(len(windows)) < FORGETFUL_SHARE)
+    if given := windows.outside.get(CONSTANTS):
+        unlisted = given.emptied(rng.random(len(windows)) < UNLISTED_SHARE)
+        windows = replace(windows, outside={**windows.outside, CONSTANTS: unlisted})
     return windows.keep(time[windows.start[1:][window] - 1] - time <= reach[window]).without_memory(forgetful)
 
 
-def _with_spans(examples: Examples, history: History, rng: np.random.Generator) -> Examples:
+def with_spans(examples: Examples, history: History, rng: np.random.Generator, share: float = SPAN_SHARE) -> Examples:
     """Each window's end at one random lead. Half are at a horizon from its newest reading, as published ones are."""
     windows, forecast = examples.windows, history.forecast
     newest = np.where(np.diff(windows.start) > 0, np.append(windows.cells["time"], 0)[windows.start[1:] - 1], 0)
@@ -75,7 +81,7 @@ def _with_spans(examples: Examples, history: History, rng: np.random.Generator) 
     at_horizon = newest + rng.choice(forecast.horizons, len(windows))
     until = np.where((rng.random(len(windows)) < 0.5) & (at_horizon > windows.origin), at_horizon, anywhere)
     spans, actual = history.spans(examples.life, windows.origin, until)
-    kept = (rng.random(len(actual)) < SPAN_SHARE) | (spans.span == TOTAL)
+    kept = (rng.random(len(actual)) < share) | (spans.span == TOTAL)
     queries = Queries.concat([examples.queries, spans.keep(kept)])
     return replace(examples, queries=queries, actual=np.append(examples.actual, actual[kept]))
 
@@ -91,7 +97,7 @@ def training_batch(
 ) -> TrainingBatch:
     """The scalers of `measure` say which targets are wild, and what an error counts for."""
     history, variables = stats.history, stats.history.variables
-    examples = _with_spans(examples, history, rng) if encoder.relative else examples
+    examples = with_spans(examples, history, rng) if encoder.relative else examples
     series = encoder.describe(_young(examples.windows, encoder.lookback, rng), variables)
     need = min(AMPLE_ORIGINS / encoder.experience, 1) ** 0.5
     shown = rng.random(len(series.window)) >= HIDDEN_SHARE * need

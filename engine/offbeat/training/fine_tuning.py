@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from offbeat.forecasting.pretrained import shipped, shipped_version
+from offbeat.forecasting.pretrained import shipped_version
 from offbeat.forecasting.scalers import NO_FENCE, Scaler
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
 from offbeat.settings import Settings
-from offbeat.training import ONWARD_ORIGINS
+from offbeat.training import onward_share, shipped_for
 from offbeat.training.batches import (
     BATCH,
     training_batches,
     weight_decay_for,
 )
+from offbeat.training.guidance import guided
 from offbeat.training.stats import NEW_VARIABLE_READINGS, TrainingStats
 from offbeat_models.registry import shared_weights, widened
 from offbeat_models.training import Schedule, fit
@@ -58,12 +59,11 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
     decay = weight_decay_for(TUNING_RATE, TUNING_MEMORY_EPOCHS * experience) * share**2
     network, home, rate = widened(model.network, len(scalers), settings.seed), None, TUNING_RATE * share
     if encoder.start:  # a later release may ship other weights, which are no home for these
-        home = widened(shipped().network, len(scalers)) if encoder.start == shipped_version() else network
-        rate *= min(experience / ONWARD_ORIGINS, 1) ** 0.5
+        home = shipped_for(encoder) if encoder.start == shipped_version() else network
+        rate *= onward_share(experience)
     schedule = Schedule(steps, rate, decay, settings.seed + cycle, home, bool(home))
-    return TrainedModel(
-        fit(network, training_batches(stats, encoder, network, chances, rng), schedule, settings.model.device), encoder
-    )
+    network = fit(network, training_batches(stats, encoder, network, chances, rng), schedule, settings.model.device)
+    return guided(TrainedModel(network, encoder), stats, settings, rng, share)
 
 
 def averaged(average: TrainedModel, student: TrainedModel) -> TrainedModel:

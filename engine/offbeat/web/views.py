@@ -72,7 +72,10 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
     cells, series, pending = engine.windows(slots).cells, found.series, engine.scorer.pending.of(slots)[0]
     earlier = [engine.recent.of(int(engine.entities.table["key"][slots[0]])), pending]
     shown, doubted = [], {place: value for place, _, value in series.newest_doubted().tolist()}
-    for place in np.sort(np.argsort(-series.features["count"], kind="stable")[:MAX_VARIABLES]).tolist():
+    published = np.flatnonzero(variables.published[series.variable])
+    for place in np.sort(
+        published[np.argsort(-series.features["count"][published], kind="stable")[:MAX_VARIABLES]]
+    ).tolist():
         number, span = int(series.variable[place]), slice(place * len(leads), (place + 1) * len(leads))
         time, value = (cells[column][cells["variable"] == number] for column in ("time", "value"))
         if variables.kind[number] == COUNTER:
@@ -114,7 +117,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
         "at": leads.index(horizon),
         "interval": forecast.interval,
         "variables": sorted(shown, key=lambda one: (not one["thresholds"], one["name"].casefold())),
-        "omitted": len(series.variable) - len(shown),
+        "omitted": len(published) - len(shown),
         "alerts": list(map(alert, engine.alerts.episodes(name))),
     }
 

@@ -8,6 +8,7 @@ Ordinary readings and history take a compiled loop. From an entity's first unusu
 in Python, by the same `clock_rules`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from offbeat.windows.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, RETRACT
 
 MAX_HELD = 100_000  # readings, over all entities
+POSTPONED_ROWS = 256  # judged at a time, since each retraction at an entity's clock has the rest judged again
 FOREVER = -NEVER
 
 
@@ -64,6 +66,16 @@ class Clocks:
         self.older: Records = np.empty(0, ROW)
         self._verdict = Verdict()
         self._changes: list[Records] = []
+
+    def judge_all(self, rows: Records, enact: Callable[[Verdict], None]) -> None:
+        """`enact` must write each verdict's changes, and `rewind` its shaken entities."""
+        enact(verdict := self.judge(rows))
+        postponed = verdict.postponed
+        for start in range(0, len(postponed), POSTPONED_ROWS):
+            rows = postponed[start : start + POSTPONED_ROWS]
+            while len(rows):
+                enact(verdict := self.judge(rows))
+                rows = verdict.postponed
 
     def judge(self, rows: Records) -> Verdict:
         table, kind = self._entities.table, self._variables.kind

@@ -1,12 +1,12 @@
 """Gives each entity a slot, and keeps its few numbers in one table."""
 
-import hashlib
 from collections.abc import Iterable
+from itertools import repeat
 
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import NEVER, Ints, Records, with_room
+from offbeat.base.arrays import NEVER, Ints, Records, key_of, with_room
 from offbeat.windows.variables import number_names
 
 ENTITY = np.dtype(
@@ -33,13 +33,10 @@ _NEW = np.zeros((), ENTITY)
 _NEW[["clock", "closed", "arrived", "arrived_before", "standing", "doubted", "waiting", "issued"]] = NEVER
 
 
-def key_of(name: str) -> int:
-    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)
-
-
 class Entities:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, *, keyed: bool = False) -> None:
+        """If `keyed`, they can be found by key too."""
+        self._limit, self._keyed, self._by_key = limit, keyed, dict[int, int]()
         self._free: list[int] = []
         self.slots: dict[str, int] = {}
         self.names: list[str] = []  # by slot; "" where free
@@ -73,7 +70,13 @@ class Entities:
                 self._table = with_room(self._table, len(self.names))
             slot = self.slots[name] = self._free.pop()
             self.names[slot], self._table[slot] = name, _NEW
-            self._table["key"][slot] = key_of(name)
+            self._table["key"][slot] = key = key_of(name)
+            if self._keyed:
+                self._by_key[key] = slot
+
+    def find(self, keys: Ints) -> Ints:
+        """Their slots, or -1."""
+        return np.fromiter(map(self._by_key.get, keys.tolist(), repeat(-1)), np.int64, len(keys))
 
     def has_window(self, name: str) -> bool:
         return name in self.slots and bool(self._table["clock"][self.slots[name]] != NEVER)
@@ -85,6 +88,8 @@ class Entities:
         return np.fromiter(self.slots.values(), np.int64, len(self.slots))
 
     def release(self, slots: Ints) -> None:
+        for key in self._table["key"][slots].tolist():
+            self._by_key.pop(key, None)
         self._table[slots] = _NEW
         for slot in slots.tolist():
             del self.slots[self.names[slot]]

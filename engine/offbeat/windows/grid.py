@@ -4,17 +4,19 @@ A window's rows are its distinct times, and its mask is true exactly at its cell
 (origin - lookback, origin], and also holds each static variable's newest earlier reading.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
-from offbeat.base.arrays import Flags, Floats, Ints, Records, joined, offsets, owners, ranges
+from offbeat.base.arrays import Flags, Floats, Ints, Ragged, Records, joined, offsets, owners, ranges
 from offbeat.windows.memory import MEMORY
 from offbeat_models.runtime.compiled import compiled
 
 CELL = np.dtype([("time", np.int64), ("value", np.float64), ("variable", np.int32)])
+# What may be known of a window from outside it: readings ahead, its neighbours, and its entity's constants.
+GUIDANCE, NEARBY, CONSTANTS = "guidance", "nearby", "constants"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Windows:
     cells: Records  # CELL, by window, time and variable
     memory: Records = field(default_factory=lambda: np.empty(0, MEMORY))  # of what came before, by window
     memory_start: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # (W + 1,)
+    outside: Mapping[str, Ragged] = field(default_factory=dict)  # a run per window, of those that the settings use
 
     def __post_init__(self) -> None:
         if not len(self.memory_start):
@@ -49,13 +52,15 @@ class Windows:
         start = offsets(np.concatenate([np.diff(part.start) for part in parts]))
         memory_start = offsets(np.concatenate([np.diff(part.memory_start) for part in parts]))
         cells, memory = joined([part.cells for part in parts], CELL), joined([part.memory for part in parts], MEMORY)
-        return cls(origin, start, cells, memory, memory_start)
+        outside = {name: Ragged.concat([part.outside[name] for part in parts]) for name in parts[0].outside}
+        return cls(origin, start, cells, memory, memory_start, outside)
 
     def take(self, chosen: Ints) -> Self:
         lengths, rows = np.diff(self.start)[chosen], np.diff(self.memory_start)[chosen]
         cells = self.cells.take(ranges(self.start[chosen], lengths))
         memory = self.memory.take(ranges(self.memory_start[chosen], rows))
-        return type(self)(self.origin[chosen], offsets(lengths), cells, memory, offsets(rows))
+        outside = {name: runs.take(chosen) for name, runs in self.outside.items()}
+        return type(self)(self.origin[chosen], offsets(lengths), cells, memory, offsets(rows), outside)
 
     def keep(self, kept: Flags) -> Self:
         """The same windows with only the flagged cells."""

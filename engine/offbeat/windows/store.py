@@ -38,9 +38,9 @@ _STRETCH = np.dtype([("start", np.int64), ("stop", np.int64), ("limit", np.int64
 
 
 class WindowStore:
-    def __init__(self, lookback: int, variables: Variables, most: int, remembered: int) -> None:
-        """No window grows past `most` cells."""
-        self._lookback, self._most = lookback, most
+    def __init__(self, lookback: int, variables: Variables, most: int, remembered: int, beyond: int = 0) -> None:
+        """No window grows past `most` cells. They are kept for `beyond` longer than the look-back."""
+        self._lookback, self._period, self._most = lookback + beyond, thinning_period(lookback), most
         self._variables = variables
         self._arena: Records = np.empty(0, CELL)
         self._stretches: Records = np.zeros(0, _STRETCH)
@@ -60,7 +60,7 @@ class WindowStore:
         """Applies CHANGE records in order. Returns how many readings were thinned, and those that found no room."""
         if len(changes):
             self._stretches = with_room(self._stretches, changes["slot"].max() + 1)
-        rules = self._variables.kind, self._lookback, thinning_period(self._lookback), self._most
+        rules = self._variables.kind, self._lookback, self._period, self._most
         refused, done, thinned = np.zeros(len(changes), bool), 0, 0
         while True:
             more, self._used, dropped, left = _write(
@@ -117,6 +117,12 @@ class WindowStore:
         rules = self._variables.kind, self._variables.turn, self.memory.fading
         memory_start, memory = recall(start, cells, since, *stored, *waiting, BLANK, *rules)
         return Windows(origins, start, cells[: start[-1]], memory, memory_start)
+
+    def stretches(self, slots: Ints) -> tuple[Records, Ints, Ints]:
+        """The arena itself, to be read at once, and where each slot's cells begin and end in it. Slot -1 has none."""
+        sizes = self.sizes(slots.clip(0)) * (slots >= 0)
+        begin = self._stretches["start"][slots.clip(0)]
+        return self._arena, begin, begin + sizes
 
     def dump(self, slots: Ints) -> tuple[Records, Ints]:
         """All of these slots' cells in turn, and how many each has."""

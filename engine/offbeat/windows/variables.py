@@ -13,6 +13,7 @@ from offbeat_models.runtime.compiled import compiled
 
 LEVEL, ANGLE, AMOUNT, COUNTER, STATIC = range(5)
 KINDS = {"level": LEVEL, "angle": ANGLE, "amount": AMOUNT, "counter": COUNTER, "static": STATIC}
+_COLUMNS = ("kind", "low", "high", "turn", "max_rate", "published", "ahead", "derived")
 
 
 def shortest_arc(difference: Floats, turn: Floats) -> Floats:
@@ -43,6 +44,9 @@ class Variables:
         self.high: Floats = np.empty(0)
         self.turn: Floats = np.empty(0)  # an angle's full circle; 0 for other kinds
         self.max_rate: Floats = np.empty(0)  # a counter's fastest possible rise, per hour
+        self.published: Flags = np.empty(0, bool)  # the others only inform these
+        self.ahead: Flags = np.empty(0, bool)
+        self.derived: Flags = np.empty(0, bool)
         self._add(dict.fromkeys([*names, *declared]))
 
     def __len__(self) -> int:
@@ -67,8 +71,7 @@ class Variables:
         numbers[kept] = np.arange(len(kept))
         self.names = [self.names[number] for number in kept]
         self._numbers = {name: number for number, name in enumerate(self.names)}
-        self.kind, self.low, self.high = self.kind[kept], self.low[kept], self.high[kept]
-        self.turn, self.max_rate = self.turn[kept], self.max_rate[kept]
+        vars(self).update({name: getattr(self, name)[kept] for name in _COLUMNS})
         return numbers
 
     def renamed(self, names: Sequence[str]) -> "Variables":
@@ -107,11 +110,13 @@ class Variables:
             low, high = declared.range or ((0, 360) if kind == ANGLE else (-np.inf, np.inf))
             if kind in (AMOUNT, COUNTER):
                 low = 0 if kind == COUNTER else max(low, 0)  # a counter's forecasts are of its rises
-            described.append((kind, low, high, high - low if kind == ANGLE else 0, declared.max_rate or np.inf))
-        if described:
-            old = (self.kind, self.low, self.high, self.turn, self.max_rate)
-            columns = (np.append(*pair) for pair in zip(old, zip(*described, strict=True), strict=True))
-            self.kind, self.low, self.high, self.turn, self.max_rate = columns
+            turn, roles = (
+                high - low if kind == ANGLE else 0,
+                (declared.published, declared.ahead, bool(declared.derive)),
+            )
+            described.append((kind, low, high, turn, declared.max_rate or np.inf, *roles))
+        for name, column in zip(_COLUMNS, zip(*described, strict=True), strict=False):
+            setattr(self, name, np.append(getattr(self, name), column))
 
 
 def renumbered(rows: Records, numbers: Ints) -> Records:

@@ -1,5 +1,7 @@
 """KAFNet (arXiv 2508.01971), as published and as served."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -71,6 +73,23 @@ class KAFNet(Model):
         self.blocks = nn.ModuleList(FrequencyBlock(width, heads, 2 * width) for _ in range(blocks))
         self.mix = Mixing(shape.variables, width)
         self.head = AnchoredHead(shape, width, TIME_WIDTH)
+
+    def with_inputs(self, features: int, leans: int) -> "KAFNet":
+        """A copy that takes so many of each, the new ones last. They start with no effect."""
+        with torch.random.fork_rng(devices=[]):
+            wider = KAFNet(replace(self.shape, features=features, leans=leans), **self.options)
+        weights, shares_end = self.state_dict(), sum(self.head.sizes[:3]) + self.shape.leans
+        for name, axis, at in (
+            ("embed.weight", 1, -1),
+            ("head.out.weight", 0, shares_end),
+            ("head.out.bias", 0, shares_end),
+        ):
+            old, size = weights[name], list(wider.state_dict()[name].shape)
+            size[axis] -= old.shape[axis]
+            before, after = old.tensor_split([at], axis)
+            weights[name] = torch.cat([before, old.new_zeros(size), after], axis)
+        wider.load_state_dict(weights)
+        return wider.eval()
 
     def forward(self, batch: Batch) -> Tensor:
         described = torch.cat([self.aggregate(batch), batch.features], dim=1)

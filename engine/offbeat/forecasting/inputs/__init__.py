@@ -1,4 +1,4 @@
 """A network's inputs, in two forms: `absolute`, standardised per variable, and `relative`, to each series' window.
 
-`common` has what both give, and both need.
+`common` has what both give, and both need. `surroundings` adds neighbours and constants to either.
 """

@@ -1,6 +1,6 @@
 """What both forms of input share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +28,11 @@ class Inputs:
     scale: Floats
     fields: dict[str, vector.Floats]  # of a Batch
     unaided: Flags  # nothing but its own window says what its scale is
+
+    def extended(self, **columns: vector.Floats) -> "Inputs":
+        return replace(
+            self, fields=self.fields | {name: np.hstack([self.fields[name], own]) for name, own in columns.items()}
+        )
 
 
 @fused

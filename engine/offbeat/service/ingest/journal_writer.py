@@ -11,7 +11,8 @@ import polars as pl
 
 from offbeat.base.arrays import owners
 from offbeat.base.terminal import printable
-from offbeat.intake.intake import Checked, Intake, advice_for, count_reasons
+from offbeat.intake.entity_table import EntityTable
+from offbeat.intake.intake import Checked, Intake, advice_for, count_reasons, table_batches
 from offbeat.intake.journal import ENTRIES, JournalBatch
 from offbeat.intake.review import FeedReview
 from offbeat.service.context import Context, log, wall_clock
@@ -68,6 +69,13 @@ class JournalWriter:
     async def mark_time(self, now: int) -> None:
         (record,), context = JournalBatch(now, ENTRIES.to_frame()).encode(MAX_RECORD_BYTES), self._context
         await self._append([Outgoing(context.kafka.own("journal"), record, None, n) for n in range(context.partitions)])
+
+    async def use_table(self, table: EntityTable, now: int) -> None:
+        context, topic = self._context, self._context.kafka.own("journal")
+        await asyncio.to_thread(self._intake.use_table, table)
+        for batch in await asyncio.to_thread(table_batches, table, now):
+            (record,) = batch.encode(MAX_RECORD_BYTES)
+            await self._append([Outgoing(topic, record, None, number) for number in range(context.partitions)])
 
     async def backlogged(self) -> bool:
         """Back-pressure: a backlog waits at its source, so the journal stays small."""

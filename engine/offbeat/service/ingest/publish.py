@@ -22,13 +22,13 @@ BATCH = 20_000
 async def publish(
     readings: Spool, settings: Settings, speed: float | None, on_progress: Callable[[int, int], None]
 ) -> None:
-    """In time order, at `speed` times real time or else flat out. Keyed by entity, so each one's order is kept."""
+    """In order of arrival, at `speed` times real time or else flat out. Keys keep each entity's order."""
     kafka, headers = settings.topics, [OWN_JSON]
     async with open_log(settings) as cluster:
         await cluster.ensure([Topic(kafka.input, kafka.partitions, WEEK)])
         started, first, total = time.monotonic(), None, 0
-        for block in readings.in_time_order():
-            times, sent = block["time"].dt.epoch("us").to_numpy(), 0
+        for block in readings.in_order_of_arrival():
+            times, sent = block["arrival"].dt.epoch("us").to_numpy(), 0
             first = times[0] if first is None else first
             due = (times - first) / SECOND / (speed or np.inf)
             while sent < len(block):

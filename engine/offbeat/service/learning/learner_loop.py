@@ -92,7 +92,7 @@ class LearnerLoop:
             self._running, self._finished_at, self._settled = None, time.monotonic(), False
         await self._report(learner)
         rested = not self._running and time.monotonic() - self._finished_at >= REST_SECONDS
-        if rested and (job := await self._compute(learner.next_job)):
+        if rested and (job := await self._compute(learner.next_job, self._context.table)):
             self._running = job, self._trainer.submit(job)
         self._context.metrics.show_learner(learner)
 

@@ -1,76 +1,36 @@
-"""Past readings laid out so that a training window can be cut at any origin, with the targets that followed it."""
+"""Past readings laid out so that a training window can be cut at any origin, with the targets that followed it.
 
-from dataclasses import dataclass
+`log` has them as plain records, and `surroundings` what else was known. It may use `features` and the folders above.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import Floats, Ints, Records, offsets, owners, ranges
+from offbeat.base.arrays import NEVER, Floats, Ints, Records, offsets, owners, ranges
 from offbeat.base.fairness import fair_weights
 from offbeat.features.counters import rises
 from offbeat.features.series import HIGHEST, LOWEST, TOTAL, Queries
+from offbeat.history.log import ARCHIVED, is_ahead, lives, logged, settle
+from offbeat.history.surroundings import Lives, Surroundings
+from offbeat.intake.entity_table import EntityTable, entity_file
 from offbeat.settings import ForecastSettings, Settings
 from offbeat.windows.grid import CELL, Windows
 from offbeat.windows.memory import BLANK, recall, remember
-from offbeat.windows.thinning import thinned
-from offbeat.windows.variables import AMOUNT, COUNTER, LEVEL, STATIC, Variables
-from offbeat_connectors.files.spool import Spool
-from offbeat_connectors.readings import CLOSE, READINGS, RETRACT
+from offbeat.windows.variables import COUNTER, LEVEL, STATIC, Variables
+from offbeat_connectors.readings import CLOSE
 from offbeat_models.runtime.compiled import compiled
 
-SEGMENT_LOOKBACKS = 8  # readings are kept or dropped in runs this long, so that most windows stay whole
 MAX_TARGETS = 256  # per window, so that a fast feed costs no more than a slow one
 CHECKPOINT_READINGS = 64  # per variable, between copies of the long memory
-ARCHIVED = -1  # the cycle of a reading that was already older than the look-back when it came: it is never recent
-# `entity` is any number that tells entities apart. `cycle` counts the training runs that came before the row did.
-LOGGED = np.dtype(
-    [
-        ("entity", np.int64),
-        ("time", np.int64),
-        ("value", np.float64),
-        ("cycle", np.int32),
-        ("variable", np.int16),
-        ("action", np.uint8),
-    ]
-)
 
 
 def origin_gap(forecast: ForecastSettings) -> int:
     """The time in which one entity gives one more origin's worth to learn from."""
     return max(forecast.timescale // 4, 1)
-
-
-def settle(log: Records, variables: Variables, lookback: int) -> Records:
-    """What stands of LOGGED rows, given in order of arrival, after replacement, retraction and thinning.
-
-    Sorted by entity, time and variable, with each close after the readings that it ends.
-    """
-    keys, variable = (
-        ["entity", "time", "variable"],
-        np.where(log["action"] == CLOSE, len(variables), log["variable"].astype(np.int64)),
-    )
-    rows = pl.DataFrame({name: log[name] for name in ("entity", "time", "action")} | {"variable": variable})
-    is_last = pl.any_horizontal(pl.col(key).ne_missing(pl.col(key).shift(-1)) for key in keys)
-    standing = rows.with_row_index().sort(*keys, "index").filter(is_last & (pl.col("action") != RETRACT))
-    log = log.take(standing["index"].to_numpy())
-    log["variable"] = standing["variable"].to_numpy()
-    log = thinned(log, standing["entity"].to_numpy(writable=True), np.append(variables.kind == AMOUNT, False), lookback)
-    log["variable"][log["action"] == CLOSE] = 0
-    return log
-
-
-def sample(readings: Spool, settings: Settings) -> pl.DataFrame:
-    """In order of arrival: all of them, or as many as `training.max_readings` in runs that keep most windows whole."""
-    rows, most = readings.readings().select(*READINGS, "arrived"), settings.training.max_readings
-    if len(readings) > most:
-        run = pl.col("time").dt.epoch("us") // (SEGMENT_LOOKBACKS * settings.forecast.lookback)
-        runs = rows.group_by("entity", run=run).len().collect(engine="streaming").sort("entity", "run")
-        runs = runs[np.random.default_rng(settings.seed).permutation(len(runs))]
-        chosen = runs.filter(pl.col("len").cast(pl.Int64).cum_sum() - pl.col("len") < most)
-        rows = rows.with_columns(run=run).join(chosen.lazy(), on=["entity", "run"], how="semi").head(2 * most)
-    return rows.collect(engine="streaming").sort("arrived")
 
 
 @dataclass(frozen=True)
@@ -84,19 +44,36 @@ class Examples:
 class History:
     """A close ends one life of an entity: no window or target reaches across it."""
 
-    def __init__(self, log: Records, variables: Variables, forecast: ForecastSettings, *, fair: bool = False) -> None:
+    def __init__(
+        self,
+        log: Records,
+        variables: Variables,
+        settings: Settings,
+        table: EntityTable | None = None,
+        *,
+        fair: bool = False,
+    ) -> None:
         """If `fair`, as for what a stream has sent, no entity counts for more by sending more than all the others."""
-        self.variables, self.forecast, self._fair = variables, forecast, fair
-        log = settle(log, variables, forecast.lookback)
+        self.variables, self.forecast, self._fair = variables, (forecast := settings.forecast), fair
+        ahead = is_ahead(log, variables)
+        issued, log = (
+            log.compress(ahead),
+            settle(log.compress(~ahead) if ahead.any() else log, variables, forecast.lookback),
+        )
         closes = log["action"] == CLOSE
-        life = np.cumsum(closes | (log["entity"] != np.roll(log["entity"], 1)))[~closes]
-        life, log = np.cumsum(np.diff(life, prepend=life[:1]) != 0), log.compress(~closes)
+        closed = np.where(
+            np.roll(closes, 1) & (np.roll(log["entity"], 1) == log["entity"]), np.roll(log["time"], 1), NEVER
+        )
+        closed[:1] = NEVER
+        life, log, closed = lives(log), log.compress(~closes), closed[~closes]
         self.start = offsets(np.bincount(life))
         self.entity: Ints = np.unique(log["entity"][self.start[:-1]], return_inverse=True)[1]  # per life, from 0
         self.cells: Records = np.empty(len(log), CELL)
         for column in ("time", "value", "variable"):
             self.cells[column] = log[column]
-        self._cycle = log["cycle"]
+        self._cycle, self._delay = log["cycle"], log["delay"].copy() if log["delay"].any() else None
+        own = Lives(log["entity"][self.start[:-1]], self.start, self.cells, closed[self.start[:-1]], self._delay)
+        self.keys, self.surroundings = own.keys, Surroundings(settings, table or EntityTable(), variables, own, issued)
         self._statics = np.flatnonzero(variables.kind[log["variable"]] == STATIC)
         self.quantity = self._quantities(life)
 
@@ -109,13 +86,10 @@ class History:
 
     @classmethod
     def of(cls, readings: pl.DataFrame, settings: Settings) -> Self:
-        """From a checked readings frame, in order of arrival."""
+        """From a checked readings frame, in order of arrival. It reads any entity table that the settings name."""
         variables = Variables(settings.variables, settings.limits.variables)
-        log = np.zeros(len(readings), LOGGED)
-        log["entity"], log["time"] = readings["entity"].rank("dense"), readings["time"].dt.epoch("us")
-        log["variable"], log["action"] = variables.admit(readings["variable"]), readings["action"]
-        log["value"] = readings["value"].to_numpy()
-        return cls(log.compress((log["variable"] >= 0) | (log["action"] == CLOSE)), variables, settings.forecast)
+        table = EntityTable(file.rows) if (file := entity_file(settings)) else None
+        return cls(logged(readings, variables, settings), variables, settings, table)
 
     def origins(self, since: int = ARCHIVED) -> float:
         """How much there is to learn from, from a cycle on: one origin per entity and `origin_gap`."""
@@ -126,15 +100,31 @@ class History:
         totals: Floats = np.cumsum(self._spread(weights))
         return totals / float(totals[-1])
 
+    def recent(self, rng: np.random.Generator, cycle: int, windows: int, cells: int) -> tuple[int, Floats]:
+        """For a sample of origins from a cycle on: its size, within so many windows and cells, and its `chances`."""
+        chances = self.chances((self.row_cycle >= cycle).astype(float))
+        each = len(self.draw(rng, 8, chances).windows.cells) / 8
+        return int(np.clip(cells / (each + 1), 32, min(windows, 32 + 2 * self.origins(cycle)))), chances
+
     def moments(self, rng: np.random.Generator, count: int, chances: Floats) -> tuple[Ints, Ints]:
         """Lives, and an origin in each."""
         rows = np.searchsorted(chances, rng.random(count), side="right")
         return self._row_life[rows], self._row_time[rows] + self._earliest[rows] + rng.integers(self._duration[rows])
 
     def draw(
-        self, rng: np.random.Generator, count: int, chances: Floats, since: int = ARCHIVED, most: int = MAX_TARGETS
+        self,
+        rng: np.random.Generator,
+        count: int,
+        chances: Floats,
+        since: int = ARCHIVED,
+        most: int = MAX_TARGETS,
+        *,
+        disturbed: bool = False,
     ) -> Examples:
-        """Targets are only readings from the cycle `since` on, and at `most` so many in a window."""
+        """Targets are only readings from the cycle `since` on, and at `most` so many in a window.
+
+        If `disturbed`, as to train a network, some neighbours are late or missing.
+        """
         life, origin = self.moments(rng, count, chances)
         reach = np.stack([origin, origin + self.forecast.longest], axis=1)
         middle, end = _search(self.cells, self.start[life], self.start[life + 1], reach).T
@@ -144,16 +134,25 @@ class History:
         cell = middle[window] + np.where(available[window] > most, rng.integers(available[window]), place)
         variable = self.cells["variable"][cell].astype(np.int64)
         usable = np.isfinite(self.quantity[cell]) & (self._cycle[cell] >= since)
-        usable &= self.variables.kind[variable] != STATIC
+        usable &= (self.variables.kind[variable] != STATIC) & self.variables.published[variable]
         queries = Queries(window, variable, self.cells["time"][cell]).keep(usable)
-        return Examples(self.windows(life, origin), life, queries, self.quantity[cell[usable]])
+        return Examples(
+            self.windows(life, origin, rng if disturbed else None), life, queries, self.quantity[cell[usable]]
+        )
 
-    def windows(self, life: Ints, origin: Ints) -> Windows:
+    def windows(self, life: Ints, origin: Ints, disturbing: np.random.Generator | None = None) -> Windows:
+        windows = self._own_windows(life, origin)
+        return replace(windows, outside=self.surroundings.of(windows, life, disturbing))
+
+    def _own_windows(self, life: Ints, origin: Ints) -> Windows:
         born = self.start[life]
         first, end = _search(
             self.cells, born, self.start[life + 1], np.stack([origin - self.forecast.lookback, origin], axis=1)
         ).T
         shown, start = _with_statics(self.cells, self._statics, born, first, end, len(self.variables))
+        if self._delay is not None:
+            known = self.cells["time"][shown] + self._delay[shown] <= origin[owners(np.diff(start))]
+            shown, start = shown[known], offsets(known.astype(np.int64))[start]
         cells, fading, width = self.cells.take(shown), self.forecast.remembered // 2, len(self.variables)
         if not fading:
             return Windows(origin, start, cells)
@@ -181,7 +180,11 @@ class History:
             way.at(row, key, values)
         amount, actual = self.variables.is_amount(np.arange(width)), table.reshape(3, len(life), width)
         ordered = amount | (self.variables.kind[:width] == LEVEL)
-        usable = np.isfinite(actual) & complete[:, None] & np.stack([ordered, ordered, amount])[:, None]
+        usable = (
+            np.isfinite(actual)
+            & complete[:, None]
+            & (np.stack([ordered, ordered, amount]) & self.variables.published[:width])[:, None]
+        )
         span, window, variable = np.nonzero(usable)
         return Queries(window, variable, until[window], np.array([LOWEST, HIGHEST, TOTAL])[span]), actual[usable]
 

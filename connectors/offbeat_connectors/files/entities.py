@@ -1,0 +1,126 @@
+"""The entity table: one row for each entity, with its place, its label and other constants."""
+
+import logging
+import time
+from pathlib import Path
+
+import polars as pl
+
+from offbeat_connectors.cells import looks_numeric, read_cells
+from offbeat_connectors.columns import as_names, tidy_names
+from offbeat_connectors.dialect import Dialect, folded
+from offbeat_connectors.errors import ConnectorError
+from offbeat_connectors.files.numbers import Numbers
+from offbeat_connectors.files.opening import explained
+from offbeat_connectors.files.sheets import REASON, ROW, Sheet, read_sheets
+from offbeat_connectors.files.tables import PANDAS_INDEX
+from offbeat_connectors.readings import ADVICE
+
+log = logging.getLogger("offbeat")
+MAX_COLUMNS, MAX_TEXT_BYTES = 64, 256
+TEXTS, COORDINATES = ("entity", "label", "ahead_from"), {"latitude": (-90, 90), "longitude": (-180, 360)}
+_SPELLINGS = {folded(name): name for name in (*TEXTS, *COORDINATES, "elevation")}
+_SPELLINGS |= {"lat": "latitude", "lon": "longitude", "long": "longitude", "lng": "longitude", "name": "label"}
+SETTLED_SECONDS = 1.0  # since its last change, before which a file may be half written
+
+
+def read_entities(path: Path, dialect: Dialect, most: int) -> pl.DataFrame:
+    """`entity`, then columns of text or of numbers. A fault refuses it whole, since a row left out would go unseen."""
+    dialect, parts = Dialect(encoding=dialect.encoding, decimal=dialect.decimal), list[pl.DataFrame]()
+    numbers = Numbers(path, dialect)
+    with explained(path, dialect):
+        for sheet in read_sheets(path, dialect, ("entity",)):
+            parts.append(_named(path, sheet))
+            if sum(map(len, parts)) > most:
+                raise ConnectorError(f"{path} has more rows than limits.entities, which is {most:,}")
+        table = pl.concat(parts, how="diagonal") if parts else pl.DataFrame(schema={"entity": pl.String, ROW: pl.Int64})
+        rows, columns = table[ROW], table.drop(ROW)
+        table = pl.DataFrame([_typed(path, column, rows, numbers, dialect) for column in columns])
+    _refuse_where(path, rows, table["entity"].is_null(), "has no entity")
+    _refuse_where(
+        path,
+        rows,
+        table.select(pl.struct(pl.all()).is_first_distinct() & ~pl.col("entity").is_first_distinct()).to_series(),
+        "lists an entity again, with other values",
+    )
+    if len(COORDINATES.keys() & table.columns) == 1:
+        raise ConnectorError(f"{path} needs both latitude and longitude, or neither")
+    if "latitude" in table.columns:
+        halved = table["latitude"].is_null() != table["longitude"].is_null()
+        _refuse_where(path, rows, halved, "has only one of latitude and longitude")
+        for name, (low, high) in COORDINATES.items():
+            _refuse_where(
+                path, rows, ~table[name].is_between(low, high), f"has a {name} outside {low} to {high} degrees"
+            )
+    return table.unique("entity", keep="first", maintain_order=True)
+
+
+class EntityFile:
+    """Reads the table again when it changes. One that has become faulty is named in the log, and the last stands."""
+
+    def __init__(self, path: Path, dialect: Dialect, most: int) -> None:
+        self._arguments, self._read_as = (path, dialect, most), _stamp(path)
+        self.rows, self.faulty = read_entities(path, dialect, most), False
+
+    def refresh(self) -> bool:
+        """Whether `rows` changed."""
+        stamp, before = _stamp(self._arguments[0]), self.rows
+        if stamp == self._read_as or (stamp and abs(time.time() - stamp[0]) < SETTLED_SECONDS):
+            return False
+        self._read_as = stamp
+        try:
+            self.rows, self.faulty = read_entities(*self._arguments), False
+        except ConnectorError as error:
+            self.faulty = True
+            log.error("%s. The entity table stays as it was.", error)
+        return not self.rows.equals(before)
+
+
+def _stamp(path: Path) -> tuple[float, int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_mtime, found.st_size, found.st_ino
+
+
+def _named(path: Path, sheet: Sheet) -> pl.DataFrame:
+    cells, columns = sheet.cells, dict[str, pl.Series]()
+    if len(bad := cells.drop_nulls(REASON)):
+        raise ConnectorError(f"{path}: row {bad[ROW][0]} {ADVICE[bad[REASON][0]].partition(';')[0]}")
+    given = set(map(folded, sheet.names))
+    for name, column in zip(map(str.strip, sheet.names), cells, strict=False):
+        usual = _SPELLINGS.get(folded(name), name)
+        name = name if folded(usual) != folded(name) and folded(usual) in given else usual
+        if name in columns or column.dtype.is_nested():
+            raise ConnectorError(f"{path} has two columns named {name}, or one that holds lists")
+        if name and name != ROW and not name.startswith(PANDAS_INDEX):
+            columns[name] = as_names(column)
+    if "entity" not in columns:
+        raise ConnectorError(f"{path} has no column named entity, which an entity table needs")
+    if len(columns) > MAX_COLUMNS:
+        raise ConnectorError(f"{path} has more than {MAX_COLUMNS} columns")
+    return pl.DataFrame({"entity": columns["entity"]} | columns | {ROW: cells[ROW]})
+
+
+def _typed(path: Path, column: pl.Series, rows: pl.Series, numbers: Numbers, dialect: Dialect) -> pl.Series:
+    name, text = column.name, tidy_names(column).str.strip_chars().replace("", None)
+    _refuse_where(path, rows, text.str.len_bytes() > MAX_TEXT_BYTES, f"has a {name} of over {MAX_TEXT_BYTES} bytes")
+    if name in TEXTS:
+        return text
+    cells = read_cells(text, pl.repeat(name, len(text), eager=True), dialect)["text"]
+    if name not in _SPELLINGS.values() and 2 * looks_numeric(cells).sum() <= cells.count():
+        return text
+    # A degree has no thousands, so "52,465" can only be a decimal comma.
+    plain = cells.str.replace(",", ".") if name in COORDINATES else numbers.plain(cells, rows, name)
+    value = plain.cast(pl.Float64, strict=False).alias(name)
+    wrong = (value.is_null() & cells.is_not_null()) | (value.abs() > 1e30) & value.is_not_nan()
+    if name in COORDINATES:  # which "4.5 W" would give the wrong sign
+        wrong |= value.is_not_null() & text.str.contains(r"[NSEW]")
+    _refuse_where(path, rows, wrong, f"has a {name} that is not a plain number")
+    return value.fill_nan(None)
+
+
+def _refuse_where(path: Path, rows: pl.Series, wrong: pl.Series, fault: str) -> None:
+    if wrong.any():
+        raise ConnectorError(f"{path}: row {rows.filter(wrong)[0]} {fault}")

@@ -1,0 +1,207 @@
+"""What one Engine knows from outside its entities' windows: the entity table, readings ahead, and neighbours.
+
+All of it comes through the journal. A neighbour that another partition owns is kept here as a copy, which has a clock
+and a window and nothing more.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from offbeat.base.arrays import NEVER, Flags, Ints, Ragged, Records, keys_of
+from offbeat.features.neighbours import nearby, summarise, without_self
+from offbeat.intake.entity_table import NOBODY, EntityTable, Neighbourhood, panel_size
+from offbeat.intake.journal import COPY, TablePart
+from offbeat.settings import Settings
+from offbeat.windows.ahead import AHEAD, AheadStore, as_known
+from offbeat.windows.clocks import Clocks, Verdict
+from offbeat.windows.entities import Entities
+from offbeat.windows.grid import CONSTANTS, GUIDANCE, NEARBY, Windows
+from offbeat.windows.store import WindowStore
+from offbeat.windows.variables import Variables
+from offbeat_connectors.readings import CLOSE, SET
+
+
+class Copies:
+    def __init__(self, settings: Settings, variables: Variables) -> None:
+        lookback, limits = settings.forecast.lookback, settings.limits
+        self.entities = Entities(panel_size(settings) * limits.entities, keyed=True)
+        self.clocks = Clocks(lookback, self.entities, variables)
+        self.store = WindowStore(lookback, variables, limits.entity_readings, 0)
+
+    def take(self, names: pl.Series, rows: Records) -> None:
+        """Their owners count them, and say why any is rejected."""
+        rows["slot"] = self.entities.admit(names)
+        rows = rows.compress((rows["slot"] >= 0) & ((rows["variable"] >= 0) | (rows["action"] == CLOSE)))
+        self.clocks.judge_all(rows, self._enact)
+
+    def age(self, patience: int) -> None:
+        used, table = self.entities.used(), self.entities.table
+        table["idle"][used] += 1
+        if len(expired := used[table["idle"][used] > patience]):
+            self._enact(self.clocks.forget(expired))
+            self.store.clear(expired)
+            self.entities.release(expired)
+
+    def _enact(self, verdict: Verdict) -> None:
+        self.store.write(verdict.changes)
+        for slot in verdict.shaken:
+            self.clocks.rewind(slot, self.store.newest(slot))
+
+
+class Taken(NamedTuple):
+    """Of a batch's rows."""
+
+    left: Flags  # for the Engine's own windows
+    refused: Flags  # readings ahead of this partition's own, for which there was no room
+    accepted: Flags  # and the rest of those
+    keys: Ints  # of those accepted
+    issued: Records  # the same, as AHEAD
+    thinned: int
+
+
+class Outside:
+    def __init__(self, settings: Settings, entities: Entities, store: WindowStore, variables: Variables) -> None:
+        self._settings, self._entities, self._store, self._variables = settings, entities, store, variables
+        self._source, self._guided = settings.entities.ahead_from, bool(settings.known_ahead)
+        self.in_use = bool(self._guided or settings.neighbours or settings.entities.table)
+        self.table, self.copies = EntityTable(), Copies(settings, variables)
+        self.ahead = AheadStore(settings.limits.entities, settings.limits.entity_readings)
+        self._panel: Ints | None = None  # until the entities may have changed
+
+    def take_table(self, part: TablePart) -> None:
+        if self._settings.entities.table and not self.table.part(part.number, part.parts).equals(part.rows):
+            self.table = self.table.with_part(*part)
+
+    def take(self, frame: pl.DataFrame, rows: Records) -> Taken:
+        """Takes the copies and the readings ahead. `rows` are the frame's as ROW, with no slots yet."""
+        self._panel = None
+        copy = frame[COPY].fill_null(False).to_numpy() if COPY in frame.columns else np.zeros(len(rows), bool)
+        ahead = np.append(self._variables.ahead, False)[rows["variable"]] & (rows["action"] != CLOSE)
+        if self._settings.neighbours and (chosen := copy & ~ahead).any():
+            self.copies.take(frame["entity"].filter(chosen), rows.compress(chosen))
+        keys, issued, refused, thinned = np.empty(0, np.int64), np.empty(0, AHEAD), np.zeros(len(rows), bool), 0
+        if ahead.any():
+            keys, issued = (
+                keys_of(frame["entity"].filter(ahead).to_list()),
+                _issued(frame.filter(ahead), rows.compress(ahead)),
+            )
+            refused[ahead], thinned = self.ahead.add(keys, issued)
+            self._owe(keys, issued, int(rows["arrival"][ahead][0]))
+        accepted = ahead & ~copy & ~refused
+        return Taken(
+            ~copy & ~ahead, refused & ~copy, accepted, keys[accepted[ahead]], issued.compress(accepted[ahead]), thinned
+        )
+
+    def age(self, patience: int) -> None:
+        """At each tick. What has been unheard of for more than so many is forgotten."""
+        self.copies.age(patience)
+        self._panel, clocks = None, dict[int, int]()
+        if self.ahead.issues:
+            table = self._entities.table.compress(self._entities.table["clock"] != NEVER)
+            table = table.take(np.argsort(-table["clock"]))
+            keys = np.stack([table["key"], self.table.sources(table["key"], self._source)], axis=1)
+            clocks = dict(zip(keys.ravel().tolist(), table["clock"].repeat(2).tolist(), strict=True))
+        self.ahead.age(clocks, self._settings.forecast.lookback, patience)
+
+    def around(self, windows: Windows, slots: Ints, *, live: bool = True) -> Windows:
+        """With what else is known. Unless `live`, that has no reading ahead which came after its window's origin."""
+        if not self.in_use:
+            return windows
+        settings, found, table = self._settings, {}, self._entities.table
+        known = slots < len(table)
+        keys, closed = np.full(len(slots), NOBODY), np.full(len(slots), NEVER)
+        keys[known], closed[known] = table["key"][slots[known]], table["closed"][slots[known]]
+        if self._guided:
+            sources = self.table.sources(keys, self._source)
+            found[GUIDANCE] = as_known(
+                self.ahead.issues, keys, sources, windows.origin, closed, settings.forecast, live=live
+            )
+        if settings.entities.table:
+            found[CONSTANTS] = self.table.constants(keys)
+        if settings.neighbours:
+            near = self._neighbourhood(keys, settings.neighbours.count)
+            until = np.repeat(windows.origin[:, None], near.keys.shape[1], axis=1)
+            found[NEARBY] = nearby(windows, near, until, self._summaries, self._variables, settings.forecast)
+        return replace(windows, outside=found)
+
+    def labels(self, slots: Ints) -> dict[str, str]:
+        if "label" not in self.table.rows.columns:
+            return {}
+        labels = zip(slots.tolist(), self.table.column("label", self._entities.table["key"][slots]), strict=True)
+        return {self._entities.names[slot]: label for slot, label in labels if label}
+
+    def lots(self, keys: Ints) -> Ints:
+        """Numbers by which to sample entities for training, so that each one's informants are sampled with it."""
+        if not self._settings.entities_inform_others:
+            return keys
+        needed, lots = self.table.shared(self._source), keys
+        if self._settings.neighbours and self.table.placed:
+            lots = self.table.districts(keys)
+        elif self._settings.neighbours:
+            needed = np.append(needed, self._lowest_keys())
+        return np.where(np.isin(keys, needed), 0, lots)
+
+    def renumber(self, numbers: Ints) -> None:
+        for part in (self.ahead, self.copies.store, self.copies.clocks):
+            part.renumber(numbers)
+
+    def _owe(self, keys: Ints, issued: Records, arrival: int) -> None:
+        """A new issue is worth a new forecast, to each entity that can see it already."""
+        table, earliest = self._entities.table, dict[int, int]()
+        order = np.argsort(-(since := np.where(issued["live"], NEVER, issued["known"])))
+        earliest.update(zip(keys[order].tolist(), since[order].tolist(), strict=True))
+        heard = np.fromiter(earliest, np.int64)
+        slots, visible = self._entities.find(heard), np.fromiter(earliest.values(), np.int64)
+        if np.isin(heard, self.table.shared(self._source)).any():
+            sources = self.table.sources(table["key"], self._source)
+            users = np.flatnonzero(np.isin(sources, heard))
+            slots, visible = (
+                np.append(slots, users),
+                np.append(visible, [earliest[key] for key in sources[users].tolist()]),
+            )
+        slots, visible = slots[slots >= 0], visible[slots >= 0]
+        owed = (
+            (table["clock"][slots] != NEVER) & (table["clock"][slots] >= visible) & (table["waiting"][slots] == NEVER)
+        )
+        table["waiting"][slots[owed]] = arrival
+
+    def _neighbourhood(self, keys: Ints, count: int) -> Neighbourhood:
+        if self.table.placed:
+            return self.table.nearest(keys, count)
+        return without_self(np.tile(self._lowest_keys(), (len(keys), 1)), keys)
+
+    def _lowest_keys(self) -> Ints:
+        if self._panel is None:
+            tables, size = (self._entities.table, self.copies.entities.table), panel_size(self._settings) + 1
+            keys = np.concatenate([table["key"][table["clock"] != NEVER] for table in tables])
+            lowest = np.sort(np.partition(keys, size)[:size] if len(keys) > size else keys)
+            self._panel = np.pad(lowest, (0, size - len(lowest)), constant_values=NOBODY)
+        return self._panel
+
+    def _summaries(self, keys: Ints, until: Ints) -> Ragged:
+        slots = self._entities.find(keys)
+        own, others = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+        places = (self._store, slots[own], own), (self.copies.store, self.copies.entities.find(keys[others]), others)
+        parts = [
+            summarise(*store.stretches(found), until[chosen], self._variables, self._settings.forecast)
+            for store, found, chosen in places
+        ]
+        return Ragged.concat(parts).take(np.argsort(np.append(own, others))) if len(others) else parts[0]
+
+
+def _issued(frame: pl.DataFrame, rows: Records) -> Records:
+    issued = np.empty(len(rows), AHEAD)
+    issued["time"], issued["variable"], issued["known"], issued["live"] = (
+        rows["time"],
+        rows["variable"],
+        rows["arrival"],
+        True,
+    )
+    issued["value"] = np.where(rows["action"] == SET, rows["value"], np.nan)
+    if "known_at" in frame.columns:
+        issued["live"] = frame["known_at"].is_null().to_numpy()
+        issued["known"][~issued["live"]] = frame["known_at"].drop_nulls().to_physical().to_numpy()
+    return issued

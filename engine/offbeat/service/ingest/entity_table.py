@@ -1,0 +1,24 @@
+"""Puts the entity table in the journal, at the start and whenever its file changes."""
+
+import asyncio
+
+from offbeat.intake.entity_table import EntityTable
+from offbeat.service.context import Context, log, wall_clock
+from offbeat.service.ingest.journal_writer import JournalWriter
+from offbeat_connectors.files.entities import EntityFile
+
+POLL_SECONDS = 1.0
+
+
+async def announce(context: Context, file: EntityFile, writer: JournalWriter) -> None:
+    context.table = await asyncio.to_thread(EntityTable, file.rows)
+    await writer.use_table(context.table, wall_clock())
+    log.info("the entity table lists %d entities", len(context.table))
+
+
+async def follow(context: Context, file: EntityFile, writer: JournalWriter) -> None:
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        if await asyncio.to_thread(file.refresh):
+            await announce(context, file, writer)
+        context.metrics.table_faulty.set(file.faulty)
