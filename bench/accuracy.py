@@ -8,6 +8,7 @@ Trained models are kept under --work and used again; delete it after changing th
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -26,10 +27,12 @@ from offbeat import Settings
 class Variant(NamedTuple):
     model: str | None
     settings: dict[str, str]
+    without: str = ""  # the start of what is cut from the task's settings, up to their end
 
 
 SCRATCH, FORGETFUL = {"MODEL__START": "scratch"}, {"FORECAST__MEMORY": "0s"}
 MODELS = {"default": {}, "scratch": SCRATCH, "no-memory": FORGETFUL, "reimts": {"MODEL__NAME": "reimts"}}
+MODELS |= {"no-neighbours": {}, "no-coordinates": {"NEIGHBOURS": "{}"}, "no-guidance": {}}
 VARIANTS = {
     "offbeat": Variant("default", {}),
     "frozen": Variant("default", {"LEARNING__ENABLED": "false"}),
@@ -40,6 +43,9 @@ VARIANTS = {
     "no-blend": Variant("default", {"LEARNING__BLEND": "false"}),
     "no-model": Variant(None, SCRATCH | {"LEARNING__FINE_TUNE": "false"}),
     "reimts": Variant("reimts", MODELS["reimts"]),
+    "no-neighbours": Variant("no-neighbours", {}, "[neighbours]"),
+    "no-coordinates": Variant("no-coordinates", MODELS["no-coordinates"], "[entities]"),
+    "no-guidance": Variant("no-guidance", MODELS["no-guidance"], "[variables.forecast_"),
 }
 PEERS = {
     "persistence": peers.persistence,
@@ -80,6 +86,7 @@ def has_training_data(folder: Path) -> bool:
 def first_day_coverage(folder: Path, forecasts: Path) -> dict[str, float]:
     """The median variable's, over origins in the first 24 hours of each entity. Angles are left out."""
     stream, tables = pl.read_parquet(folder / "stream.parquet"), Settings.load(folder / "offbeat.toml").variables
+    stream = stream.filter(~pl.col("variable").is_in([name for name, own in tables.items() if own.ahead]))
     actual = stream.select("entity", "variable", "time", actual="value", began=pl.col("time").min().over("entity"))
     rows = pl.read_parquet(forecasts).join(actual, ["entity", "variable", "time"])
     if "lower" not in rows.columns:
@@ -91,7 +98,21 @@ def first_day_coverage(folder: Path, forecasts: Path) -> dict[str, float]:
     return {"first_day_coverage": round(rows.group_by("variable").agg(inside.mean())["actual"].median(), 4)}
 
 
+def cut_down(folder: Path, without: str) -> Path:
+    """A copy of a task whose settings end before `without`, and which has no readings that were known ahead."""
+    own = folder / f"without-{without.strip('[]._')}"
+    own.mkdir(exist_ok=True)
+    (own / "offbeat.toml").write_text((folder / "offbeat.toml").read_text().partition(without)[0])
+    for path in (*folder.glob("*.csv"), folder / "queries.parquet"):
+        shutil.copy(path, own)
+    for name in ("train.parquet", "stream.parquet"):
+        rows = pl.read_parquet(folder / name)
+        (rows.filter(pl.col("known_at").is_null()) if "known_at" in rows.columns else rows).write_parquet(own / name)
+    return own
+
+
 def run_variant(folder: Path, variant: Variant, output: Path) -> dict[str, object]:
+    folder = cut_down(folder, variant.without) if variant.without else folder
     path, costs = trained(folder, variant.model) if variant.model and has_training_data(folder) else (None, {})
     config, model = ["-c", folder / "offbeat.toml"], ["-m", path] if path else []
     replay = [folder / "stream.parquet", *config, *model, "--queries", folder / "queries.parquet", "-o", output]
@@ -106,7 +127,8 @@ def main() -> None:
     options = parser.parse_args()
     folder = task_files.make(options, options.task)
     usual = [row for row in (*VARIANTS, *PEERS) if row != "chronos-2"] if has_training_data(folder) else FIRST_DAYS
-    for row in options.rows or usual:
+    config = (folder / "offbeat.toml").read_text()
+    for row in options.rows or [row for row in usual if row not in VARIANTS or VARIANTS[row].without in config]:
         output, costs = folder / row, {}
         if row in VARIANTS:
             costs = run_variant(folder, VARIANTS[row], output)

@@ -55,6 +55,7 @@ class Dialect:
     columns: tuple[str, ...] = ()
     sheet: str | None = None
     pad_rows: bool = False
+    wordy: bool = False  # rows may have no numbers, so that none can be taken for the header's units
     max_bytes: int = 2**18
     # The declared variable for each folded name and alias, in order of preference.
     known: Mapping[str, str] = field(default_factory=dict)

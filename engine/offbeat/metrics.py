@@ -19,7 +19,7 @@ from offbeat.forecasting.forecasts import Forecasts
 from offbeat.intake.intake import REASONS, SKIPS, Checked, count_reasons
 from offbeat.learning.learner import Learner
 from offbeat.learning.versions import Action, Event
-from offbeat.monitoring.rules import unable_to_fire
+from offbeat.monitoring.rules import unable_to_fire, unread_inputs
 from offbeat.monitoring.scoreboard import Scoreboard
 from offbeat.settings import Settings
 
@@ -117,6 +117,7 @@ class Metrics(Collector):
             self.alerts.labels(rule)
         self._unable: set[str] = set()  # rules of which the log has said so
         self._reading_since: int | None = None
+        self._inputs_judged = False
         self._show_rules(set(), 0)
         self.show_learner(None)
         self._serving: str | None = None
@@ -196,6 +197,10 @@ class Metrics(Collector):
 
     def _show_rules(self, read: set[str], now: int) -> None:
         self._reading_since = (self._reading_since or now) if read else None
+        if not self._inputs_judged and now - (self._reading_since or now) >= RULE_PATIENCE:
+            self._inputs_judged = True
+            for doubt in unread_inputs(self._settings, read):
+                log.warning("%s", printable(doubt, 1000))
         unable = unable_to_fire(self._settings, read or None) if self._rules else {}
         for rule in self._rules:
             self.unable.labels(rule).set(rule in unable)

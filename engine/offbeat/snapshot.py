@@ -155,9 +155,9 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     if "table" in arrays:
         _restore_outside(engine, header["copies"], arrays, numbers)
     forecasts = _restore_pending(engine, arrays, changed, numbers)
+    engine.note_read(engine.store.variables_in_use())
     if engine.alerts.rules:  # the rules and the model may both be new
         engine.recount_alerts(engine.entities.used(), opening=False)
-        engine.note_read(arrays["cells"]["variable"])
         engine.judge_again()
     if changed:
         log.info(

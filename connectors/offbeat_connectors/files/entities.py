@@ -26,7 +26,10 @@ SETTLED_SECONDS = 1.0  # since its last change, before which a file may be half 
 
 def read_entities(path: Path, dialect: Dialect, most: int) -> pl.DataFrame:
     """`entity`, then columns of text or of numbers. A fault refuses it whole, since a row left out would go unseen."""
-    dialect, parts = Dialect(encoding=dialect.encoding, decimal=dialect.decimal), list[pl.DataFrame]()
+    dialect, parts = (
+        Dialect(encoding=dialect.encoding, decimal=dialect.decimal, header_lines=1, wordy=True),
+        list[pl.DataFrame](),
+    )
     numbers = Numbers(path, dialect)
     with explained(path, dialect):
         for sheet in read_sheets(path, dialect, ("entity",)):
@@ -117,7 +120,7 @@ def _typed(path: Path, column: pl.Series, rows: pl.Series, numbers: Numbers, dia
     wrong = (value.is_null() & cells.is_not_null()) | (value.abs() > 1e30) & value.is_not_nan()
     if name in COORDINATES:  # which "4.5 W" would give the wrong sign
         wrong |= value.is_not_null() & text.str.contains(r"[NSEW]")
-    _refuse_where(path, rows, wrong, f"has a {name} that is not a plain number")
+    _refuse_where(path, rows, wrong, f"has something other than a plain number under {name}")
     return value.fill_nan(None)
 
 

@@ -42,7 +42,7 @@ def find_header(rows: Sequence[Cells], wanted: Sequence[str], dialect: Dialect) 
     own, below = rows[first] if first < len(rows) else [], rows[first + 1 : first + 1 + MAX_NOTE_ROWS]
     first, last = _span(rows, first, dialect) if own else (first, first)
     names = list(dialect.columns) or _joined(rows[first : last + 1])
-    below = rows[last + 1 : last + 1 + MAX_NOTE_ROWS]
+    below = [] if dialect.wordy else rows[last + 1 : last + 1 + MAX_NOTE_ROWS]
     notes = list(takewhile(lambda row: len(row) > 1 and not _is_data(row) and "".join(row), below))
     units = [unit.strip("[]()#") for unit in notes[0]] if notes else []
     return Header(names, units, [*rows[first : last + 1], *notes], last + 1 + len(notes), fit(own))

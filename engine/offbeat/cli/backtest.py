@@ -17,6 +17,7 @@ from offbeat.base.terminal import console, printable, progress
 from offbeat.cli.inputs import listed, nearest_folder, spooled
 from offbeat.forecasting.forecasts import table_schema
 from offbeat.forecasting.trained import TrainedModel
+from offbeat.monitoring.rules import unread_inputs
 from offbeat.pipeline import Pipeline
 from offbeat.settings import Settings
 from offbeat_connectors.files.reading import read_queries
@@ -52,11 +53,13 @@ def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Pa
             summary_draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     console.print(f"Accepted {pipeline.accepted:,} readings; rejected {listed(pipeline.rejected)}.")
     if unanswered:
-        console.print(f"{unanswered:,} queries have no answer: no reading in the window, and unknown to the model.")
+        console.print(f"{unanswered:,} queries have no answer: not forecast, or in neither window nor model.")
     if summary["relative_mae"]:
         console.print(f"Mean absolute error is {summary['relative_mae']:.3f} of persistence's.")
     for name, reason in summary["rules_unable_to_fire"].items():
         console.print(f"Alert {name} cannot fire: {printable(reason)}.")
+    for doubt in unread_inputs(settings, pipeline.engine.variables_read):
+        console.print(f"Check: {printable(doubt, 1000)}.")
     for name, found in rules.items():
         shares = [found[side][key] for side in ("rule", "threshold") for key in ("precision", "recall")]
         texts = ["none" if share is None else f"{share:.0%}" for share in shares]

@@ -86,7 +86,7 @@ class Engine:
         self.doubted = self._doubted_told = 0  # readings, since this Engine was made
         self.repeats = Repeats()
         self.reconciler = Reconciler(settings.limits.entities, settings.limits.variables)
-        self.variables_read: set[str] = set()  # of which a reading has come; kept only for the sake of alert rules
+        self.variables_read: set[str] = set()  # of which a reading has come; kept only for rules and expressions
         self._untold: int | None = None  # the first offset whose evidence is still to be given
         self._unscored: list[tuple[Records, Windows, list[bytes]]] = []  # paused changes, and what stood then
         self._scores: list[Scores] = []
@@ -300,8 +300,9 @@ class Engine:
         for slot in verdict.shaken:
             if self.clocks.rewind(slot, self.store.newest(slot)):
                 self.scorer.withdraw(np.array([slot]))
-        if self.alerts.rules:
+        if self.alerts.rules or self.deriver.derivations:
             self.note_read(changes["variable"][changes["action"] == SET])
+        if self.alerts.rules:
             self.recount_alerts(self.alerts.see(changes))
 
     def _owe_for_statics(self, old: Records) -> None:

@@ -26,7 +26,9 @@ def feature_frame(entities: Sequence[str], origins: Ints, series: Series, timesc
     context = context_of(series, np.arange(len(own)), timescale).rows
     remembered, above = np.where(context["remembered"] > 0, 0, np.nan), np.full(len(own) + 1, np.nan)
     if nearby := series.outside.get(NEARBY):
-        above[series.find(nearby.owners(), nearby.rows["variable"].astype(np.int64))] = nearby.rows["bias"]
+        above[series.find(nearby.owners(), nearby.rows["variable"].astype(np.int64))] = np.median(
+            nearby.rows["bias"], axis=1
+        )
     changes = {name: own[name] for name in _LEVELS[1:-1]} | {"last": 0, "long_mean": context["long_mean"] + remembered}
     levels = {name: own["last"] + change for name, change in changes.items()}
     angle = variables.turn[variable] > 0

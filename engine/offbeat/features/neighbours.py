@@ -19,10 +19,10 @@ from offbeat_models.runtime.compiled import compiled
 # `swing` is the standard deviation over that time. An amount counts only as 1 if it is above zero, or else as 0.
 SUMMARY = np.dtype([("variable", np.int32), ("time", np.int64), ("values", np.float64, 4), ("swing", np.float64)])
 GROUPS, MEASURES = 5, 4
-COMPARED = 3  # the nearest, against whose median an entity's drift is measured
+COMPARED = 3  # the nearest, against which an entity's drift is measured
 # `means` are as a SUMMARY's values, but the first is less the entity's own last. `present` is the share of a group that
-# was heard from, and `age` how long before the entity they were, in timescales. `bias` is the entity's last less the
-# median of those `compared`, or NaN.
+# was heard from, and `age` how long before the entity they were, in timescales. `bias` is the entity's last less that
+# of each of those `compared`, or with no coordinates, less the median of all. It is NaN if too few were heard from.
 NEARBY_ROW = np.dtype(
     [
         ("variable", np.int32),
@@ -30,12 +30,14 @@ NEARBY_ROW = np.dtype(
         ("means", np.float32, (GROUPS, MEASURES)),
         ("present", np.float32, GROUPS),
         ("age", np.float32),
-        ("bias", np.float64),
+        ("bias", np.float64, COMPARED),
         ("swing", np.float64),
-        ("compared", np.int64),
+        ("compared", np.int64, COMPARED),
     ]
 )
-OUTLYING = 12.0  # usual swings, past which a neighbour's number is a fault, or in another unit, and fades out
+# A neighbour's number is a fault, or in another unit, and fades out: past so many usual swings, or where it alone is
+# past this multiple of the next largest and one swing.
+OUTLYING, ALONE = 12.0, 1.5
 Summariser = Callable[[Ints, Ints], Ragged]  # from keys and times, to a run of SUMMARY for each
 
 
@@ -183,7 +185,7 @@ def _average(
         widest = max(widest, own_start[w + 1] - own_start[w])
     column, found, items = np.full(len(turn), -1), np.empty((widest, count), np.int64), np.empty(count + 1)
     scales, values, unlike = np.empty(widest), np.empty((widest, count, MEASURES)), np.empty((2, count))
-    sums, room = np.empty((2, GROUPS, MEASURES)), np.empty(GROUPS)
+    sums, room, limits = np.empty((2, GROUPS, MEASURES)), np.empty(GROUPS), np.empty(MEASURES)
     for w in range(len(whose)):
         first, width = own_start[w], own_start[w + 1] - own_start[w]
         found.fill(-1)
@@ -225,24 +227,31 @@ def _average(
             mine, row, heard, ages = own[first + j], out[first + j], 0, 0.0
             row.variable, row.swing = mine.variable, scales[j]
             sums.fill(0)
+            for m in range(MEASURES):
+                largest = second = others = 0.0
+                for k in range(count):
+                    size = abs(values[j, k, m]) if found[j, k] >= 0 else 0.0
+                    largest, second = max(largest, size), max(second, min(largest, size))
+                    others += found[j, k] >= 0
+                limits[m] = min(OUTLYING * scales[j], ALONE * (second + scales[j]) if others >= COMPARED else np.inf)
             for k in range(count):
                 if found[j, k] < 0:
                     continue
                 age = max(mine.time - seen[found[j, k]].time, 0) / timescale
                 fresh, ages = 1 - age, ages + age * weights[w, k, 0]
                 for m in range(MEASURES):
-                    far = min(abs(values[j, k, m]) / (OUTLYING * scales[j]), 1e6) ** 2
+                    far = min(abs(values[j, k, m]) / limits[m], 1e6) ** 2
                     trust = fresh / (1 + far * far * far * far)
                     for g in range(GROUPS):
                         sums[0, g, m] += weights[w, k, g] * trust * values[j, k, m]
                         sums[1, g, m] += weights[w, k, g] * trust
                 if age < 1 / 12 and (heard < COMPARED or not row.placed):
+                    row.compared[heard % COMPARED] = keys[w, k] * row.placed
                     items[heard], heard = -values[j, k, 0], heard + 1
-                    row.compared ^= keys[w, k] * row.placed
             for g in range(GROUPS):
                 row.present[g] = sums[1, g, 2] / room[g]
                 for m in range(MEASURES):  # with few left to trust, it fades to nothing
                     row.means[g, m] = sums[0, g, m] / (sums[1, g, m] + 0.02 * room[g])
             row.age = ages / room[0]
-            if heard >= COMPARED:
-                row.bias = _ranked(items, heard, heard // 2)
+            for k in range(COMPARED if heard >= COMPARED else 0):
+                row.bias[k] = items[k] if row.placed else _ranked(items, heard, heard // 2)

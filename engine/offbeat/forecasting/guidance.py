@@ -19,7 +19,7 @@ from offbeat_models import QUANTILES
 from offbeat_models.runtime.compiled import compiled
 
 MEDIAN, _LOW, _HIGH = (QUANTILES.index(level) for level in (0.5, 0.05, 0.95))
-OWN_TERMS, SPREAD_TERMS = 28, 6  # and two more terms for each guide
+OWN_TERMS, SPREAD_TERMS = 26, 6  # and two more terms for each guide
 BELIEVED = 3.0  # times a Correction's `furthest`, past which its guide is not believed, and fades out
 
 
@@ -76,6 +76,7 @@ class Guidance:
     guides: tuple[Guide, ...]
     timescale: int
     corrections: tuple[Correction, ...] = ()
+    first: tuple[Correction, ...] = ()  # as `train` made them, from data that the replay store may lack
 
     def read(self, series: Series) -> Guides | None:
         given = series.outside.get(GUIDANCE)
@@ -214,7 +215,12 @@ def _terms(
             row[OWN_TERMS + 2 * g + 1] = share * now_share * later * min(max((here - now) / scales[g], -4.0), 4.0)
         at_end = read_at(time, value, known, first, stop, when, timescale)[0]
         guide = read_span(time, value, first, stop, newest[w], when, span, at_end) if span else at_end
-        around = read_span(time, value, first, stop, when - timescale - 1, when + timescale, VALUE, at_end)
+        around = at_end
+        for k in range(-3, 4):
+            around += (
+                _arc(read_at(time, value, known, first, stop, when + k * timescale // 3, timescale)[0] - at_end, turn)
+                / 7
+            )
         for k in range(0 if span or pair < 0 else 4):
             shifted = when + (k - 2 + k // 2) * timescale // 6
             row[k] = read_at(time, value, known, first, stop, shifted, timescale)[0]
@@ -232,18 +238,20 @@ def _terms(
             continue
         base[q] = offset + factor * guide if pair >= 0 else median
         for k in range(0 if span or pair < 0 else 4):
-            row[k] = factor * (row[k] - at_end)
+            row[k] = factor * _arc(row[k] - at_end, turn)
         row[4], row[5] = factor * (around - at_end), _arc(errors[3] - base[q], turn) * errors[4]
         yesterday = when - DAY * max(-((own_time[start[s + 1] - 1] - when) // DAY), 1)
         mine, seen, _ = read_at(own_time, own_value, own_time, start[s], start[s + 1], yesterday, timescale)
         theirs, share, _ = read_at(time, value, known, first, stop, yesterday, timescale)
         row[6] = seen * share * _arc(mine - offset - factor * theirs, turn)
-        fading = errors[0], errors[1], errors[2], _arc(last - base[q], turn), _arc(median - base[q], turn)
-        for k in range(5):
+        fading = errors[0], errors[1], errors[2], _arc(last - base[q], turn)
+        for k in range(4):
             row[7 + 3 * k], row[8 + 3 * k], row[9 + 3 * k] = fading[k], fading[k] * soon, fading[k] * later
+        # Further out, the network's answers on data that it has learned from would flatter it.
+        row[19], apart[q] = soon * _arc(median - base[q], turn), abs(_arc(median - base[q], turn))
         hour = when % DAY * (2 * np.pi / DAY)
-        row[22], row[23], row[24], row[25] = 1, later, np.sin(hour), np.cos(hour)
-        row[26], row[27], apart[q] = np.sin(2 * hour), np.cos(2 * hour), abs(fading[4])
+        row[20], row[21], row[22], row[23] = 1, later, np.sin(hour), np.cos(hour)
+        row[24], row[25] = np.sin(2 * hour), np.cos(2 * hour)
         wide = 1.0, soon, later, network[q, _HIGH] - network[q, _LOW], max(lead[q], 0) / timescale, apart[q]
         for k in range(SPREAD_TERMS):
             spread[q, k] = wide[k]

@@ -1,14 +1,15 @@
 """Finds a sensor that creeps away from its neighbours, or from its outside forecast.
 
 The other detectors follow a slow change as if it were the season. A difference from a reference has no season to
-speak of, so each series' is averaged by the day, and River's Page-Hinkley test looks for a lasting change in that. As
+speak of, so each series' daily median is taken, and River's Page-Hinkley test looks for a lasting change in that. As
 in `shifts`, its alarm stands only if the change is large in practice too.
 """
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Records, with_room
+from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Record, Records, with_room
 from offbeat.base.durations import DAY
+from offbeat.features.neighbours import COMPARED
 from offbeat.features.series import Series
 from offbeat.monitoring.sensors import SensorChange
 from offbeat.settings import ForecastSettings
@@ -18,18 +19,22 @@ from offbeat.windows.variables import LEVEL, Variables
 from offbeat_models.runtime.compiled import compiled
 
 # In days. The recent ones are held against all but the last SUSPECT, or while there are few, against the first.
-KEPT, SUSPECT, RECENT, FIRST = 80, 20, 10, 7
-DEVIATIONS = 2.0  # of a day's mean difference
-LEAST_SWINGS = 0.6  # of the series' standard deviation within a day
+KEPT, SUSPECT, RECENT, FIRST, YEAR = 80, 20, 10, 7, 365
+DEVIATIONS = 2.0  # of a day's difference
+HOURS = 24
+LEAST_SWINGS = 0.5  # of the series' standard deviation within a day, as a mean over up to a YEAR
 AGAINST = ("its neighbours", "its outside forecast")
 BIAS = np.dtype(
     [
-        *((name, np.int32) for name in ("slot", "variable", "against", "filled", "count", "open_for")),
-        ("day", np.int64),  # the number of the one being summed
-        ("compared", np.int64, 2),  # as in NEARBY_ROW: on that day, and on the one before
+        *((name, np.int32) for name in ("slot", "variable", "against", "filled", "count", "open_for", "watched")),
+        ("day", np.int64),  # today's number
+        ("compared", np.int64, (2, COMPARED)),  # as in NEARBY_ROW: on that day, and on the one before
         ("start", np.int64),  # of its open episode
-        *((name, np.float64) for name in ("total", "swing", "shift", "usual", "size")),
-        ("days", np.float32, KEPT),  # mean differences, less `shift`
+        *((name, np.float64) for name in ("swing", "usual", "size")),
+        ("hours", np.float32, (COMPARED, HOURS)),  # today's differences, of which the first `count` are filled
+        ("hour", np.int64),  # the number of the last of those
+        ("offset", np.float64, COMPARED),  # each one's usual difference, less what they have in common
+        ("days", np.float32, KEPT),  # that which they have in common
     ]
 )
 
@@ -49,26 +54,19 @@ class BiasWatch:
 
     def inspect(self, slots: Ints, series: Series, guided: Floats | None) -> list[SensorChange]:
         """Takes windows at the end of a stride, and each series' difference from its outside forecast."""
-        count = len(series.window) + 1
-        difference, swing, compared = (
-            np.full(count, np.nan),
-            np.append(series.features["spread"], 0),
-            np.zeros(count, np.int64),
-        )
+        difference = np.full((len(series.window), COMPARED), np.nan if guided is None else guided[:, None])
+        swing = series.features["spread"] / 2  # a whole window's is about twice a day's
+        compared, against = np.zeros(difference.shape, np.int64), np.ones(len(swing), bool)
         if nearby := series.outside.get(NEARBY):
             found = series.find(nearby.owners(), nearby.rows["variable"].astype(np.int64))
-            difference[found], swing[found], compared[found] = (
-                nearby.rows[name] for name in ("bias", "swing", "compared")
-            )
-        against = np.isnan(difference[:-1])
-        difference = np.where(against, np.nan if guided is None else guided, difference[:-1])
-        swing[:-1][against] = series.features["spread"][against] / 2  # a whole window's is about twice a day's
-        chosen = np.flatnonzero(~np.isnan(difference) & (series.variables.kind[series.variable] == LEVEL))
+            heard = (found >= 0) & ~np.isnan(nearby.rows["bias"][:, 0])
+            found, rows = found[heard], nearby.rows.compress(heard)
+            difference[found], swing[found], compared[found] = rows["bias"], rows["swing"], rows["compared"]
+            against[found] = False
+        chosen = np.flatnonzero(~np.isnan(difference[:, 0]) & (series.variables.kind[series.variable] == LEVEL))
         places = self._admit(slots[series.window[chosen]], series.variable[chosen], against[chosen])
-        day = series.time[series.start[chosen + 1] - 1] // self._day
-        completed = _add(
-            self._table, places, day, difference[chosen], swing[chosen], compared[chosen] * ~against[chosen]
-        )
+        hour = series.time[series.start[chosen + 1] - 1] // max(self._day // HOURS, 1)
+        completed = _add(self._table, places, hour, difference[chosen], swing[chosen], compared[chosen])
         return [change for place in np.unique(places[completed]).tolist() for change in self._judge(self._table[place])]
 
     def drop(self, slots: Ints, numbers: Ints | None = None) -> list[SensorChange]:
@@ -152,32 +150,50 @@ def _measure(days: Floats) -> tuple[float, float, float]:
 
 
 @compiled
-def _add(table: Records, places: Ints, day: Ints, difference: Floats, swing: Floats, compared: Ints) -> Flags:
+def _add(table: Records, places: Ints, hour: Ints, difference: Floats, swing: Floats, compared: Ints) -> Flags:
     """Which of these ended a day."""
     completed = np.zeros(len(places), np.bool_)
     for i in range(len(places)):
         row = table[places[i]]
-        if row.count and day[i] != row.day:
-            mean = row.total / row.count
-            if not row.filled:
-                row.shift = mean
-            elif row.compared[0] != row.compared[1]:
-                # Other neighbours have another usual difference. A step that comes with them is theirs.
-                step = mean - row.shift - row.days[row.filled - 1]
-                row.shift += step if abs(step) > LEAST_SWINGS * row.swing else 0.0
-            if row.filled == KEPT:
-                for k in range(KEPT - 1):
-                    row.days[k] = row.days[k + 1]
-            row.filled = min(row.filled + 1, KEPT)
-            row.days[row.filled - 1], row.compared[1], row.open_for = (
-                mean - row.shift,
-                row.compared[0],
-                row.open_for + 1,
-            )
-            row.total, row.count, completed[i] = 0.0, 0, True
+        if row.count and hour[i] // HOURS != row.day:
+            _end_day(row)
+            completed[i] = True
+        same = True
+        for k in range(COMPARED):
+            row.compared[0, k] = row.compared[0, k] if row.count else compared[i, k]
+            same &= row.compared[0, k] == compared[i, k]
         if not row.count:
-            row.day, row.compared[0] = day[i], compared[i]
-            row.swing += (swing[i] - row.swing) / min(row.filled + 1, KEPT // 2)
-        if compared[i] == row.compared[0]:
-            row.total, row.count = row.total + difference[i], row.count + 1
+            row.day, row.swing = hour[i] // HOURS, row.swing + (swing[i] - row.swing) / min(row.watched + 1, YEAR)
+        if same and (not row.count or hour[i] > row.hour):
+            for k in range(COMPARED):
+                row.hours[k, row.count] = difference[i, k]
+            row.hour, row.count = hour[i], row.count + 1
     return completed
+
+
+@compiled
+def _end_day(row: Record) -> None:
+    """The day's number is the median of the differences, each less its usual. So one neighbour's drift is not in it."""
+    offsets, changes, known = np.full(COMPARED, np.nan), np.empty(COMPARED), 0
+    today = np.empty(COMPARED)
+    for k in range(COMPARED):
+        ranked = np.sort(row["hours"][k, : row["count"]].astype(np.float64))
+        today[k] = (ranked[len(ranked) // 2] + ranked[(len(ranked) - 1) // 2]) / 2
+        for before in range(COMPARED if row["filled"] else 0):
+            if row["compared"][1, before] == row["compared"][0, k]:
+                offsets[k] = row["offset"][before]
+        if not np.isnan(offsets[k]):
+            changes[known], known = today[k] - offsets[k], known + 1
+    common = row["days"][row["filled"] - 1] if row["filled"] else 0.0
+    if known >= 2:  # of two, the one that changed less
+        ranked = np.sort(changes[:known])
+        common = ranked[1] if known > 2 else min(max(common, ranked[0]), ranked[1])
+    for k in range(COMPARED):
+        own = today[k] - common
+        row["offset"][k] = own if np.isnan(offsets[k]) else offsets[k] + (own - offsets[k]) / RECENT
+        row["compared"][1, k] = row["compared"][0, k]
+    for k in range(KEPT - 1 if row["filled"] == KEPT else 0):
+        row["days"][k] = row["days"][k + 1]
+    row["filled"], row["count"], row["open_for"] = min(row["filled"] + 1, KEPT), 0, row["open_for"] + 1
+    row["watched"] += 1
+    row["days"][row["filled"] - 1] = common

@@ -1,4 +1,4 @@
-"""What an alert rule asks of a forecast, and whether it could ever fire."""
+"""What an alert rule asks of a forecast, and whether it, or a derived variable, could ever have a value."""
 
 import difflib
 from collections.abc import Collection
@@ -36,6 +36,23 @@ def unable_to_fire(settings: Settings, read: Collection[str] | None) -> dict[str
             nearest = _nearest(rule.variable, {*read, *settings.variables} - {rule.variable})
             reasons[name] = f"no reading of {rule.variable} has arrived{nearest}"
     return reasons
+
+
+def with_derived(settings: Settings, read: Collection[str]) -> set[str]:
+    found = set(read)
+    for own in settings.derivations():
+        found |= {own.variable} if found.intersection(own.inputs) else set()
+    return found
+
+
+def unread_inputs(settings: Settings, read: Collection[str]) -> list[str]:
+    """A sentence for each undeclared name in an expression, of which no reading has arrived."""
+    return [
+        f"{own.variable} is derived from {name}, of which no reading has arrived{_nearest(name, read)}"
+        for own in settings.derivations()
+        for name in own.inputs
+        if name not in settings.variables and name not in read
+    ]
 
 
 def _nearest(name: str, others: Collection[str]) -> str:

@@ -94,7 +94,13 @@ def train(
     else:
         network = build(name, encoder.shape, settings.seed, **options)
     schedule = Schedule(steps, rate, weight_decay_for(rate, MEMORY_EPOCHS * origins), settings.seed, start, bool(start))
-    return guided(TrainedModel(fit(network, batches(), schedule, settings.model.device), encoder), stats, settings, rng)
+    return guided(
+        TrainedModel(fit(network, batches(), schedule, settings.model.device), encoder),
+        stats,
+        settings,
+        rng,
+        history.chances(),
+    )
 
 
 def onward_share(origins: float) -> float:

@@ -63,7 +63,7 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
         rate *= onward_share(experience)
     schedule = Schedule(steps, rate, decay, settings.seed + cycle, home, bool(home))
     network = fit(network, training_batches(stats, encoder, network, chances, rng), schedule, settings.model.device)
-    return guided(TrainedModel(network, encoder), stats, settings, rng, share)
+    return guided(TrainedModel(network, encoder), stats, settings, rng, chances, share)
 
 
 def averaged(average: TrainedModel, student: TrainedModel) -> TrainedModel:

@@ -8,7 +8,7 @@ from offbeat.base.arrays import Flags, Floats
 from offbeat.features.guides import Guides
 from offbeat.features.series import VALUE, Queries, Series
 from offbeat.forecasting.forecaster import Forecaster
-from offbeat.forecasting.guidance import MEDIAN, Correction, Guidance, Guide, Pairing, Terms, values_at
+from offbeat.forecasting.guidance import MEDIAN, OWN_TERMS, Correction, Guidance, Guide, Pairing, Terms, values_at
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
 from offbeat.settings import Settings
@@ -21,22 +21,28 @@ MAX_GUIDES = 16
 LEAST_ROWS = 100
 PAIRED_AT = 0.3  # the correlation from which a guide is taken to forecast a variable itself
 PRIOR_ORIGINS = 20.0  # worth of belief that the guide needs no correcting, or that without one, the network needs none
+OTHERS_DOUBT = 4  # times that belief, for the terms of other guides than the variable's own
 LEAST_GAIN = 0.01  # over the network, on data held back from the fit
 ROUNDS = 8  # of reweighted least squares
-AFRESH_AT = 0.5  # share of a model's experience that the history must hold, to start again from it alone
+AFRESH_AT = 0.9  # share of a model's experience that the history must hold, to start again from it alone
 
 
 def guided(
-    model: TrainedModel, stats: TrainingStats, settings: Settings, rng: np.random.Generator, share: float = 1.0
+    model: TrainedModel,
+    stats: TrainingStats,
+    settings: Settings,
+    rng: np.random.Generator,
+    chances: Floats,
+    share: float = 1.0,
 ) -> TrainedModel:
-    """With its guidance moved that `share` of the way to what the history shows."""
+    """With its guidance that `share` of the way from the first to what the history shows, drawn by `chances`."""
     history, old = stats.history, model.encoder.guidance
     if not (guides := _guides(history)):
         return model
     if old is None or share >= AFRESH_AT or not {own.name for own in guides} <= {own.name for own in old.guides}:
         old = Guidance(guides, model.encoder.feature_timescale)
     count = int(np.clip(CELLS / stats.window_cells, 64, min(WINDOWS, 64 + 2 * history.origins())))
-    examples = with_spans(history.draw(rng, count, history.chances(), most=TARGETS), history, rng, share=1.0)
+    examples = with_spans(history.draw(rng, count, chances, most=TARGETS), history, rng, share=1.0)
     forecaster, variables = Forecaster(settings, model), history.variables
     series, queries = forecaster.describe(examples.windows, variables), examples.queries
     if (read := old.read(series)) is None:
@@ -50,7 +56,7 @@ def guided(
     half = (examples.windows.origin[queries.window] // (4 * history.forecast.longest) % 2).astype(bool)
     network, corrections = (
         forecaster.unguided(series, queries),
-        {(own.variable, own.span): own for own in old.corrections},
+        {(own.variable, own.span): own for own in old.first},
     )
     for number in np.unique(queries.variable).tolist():
         name, own = variables.names[number], queries.variable == number
@@ -77,7 +83,7 @@ def guided(
             before = corrections.get((name, span))
             if new and (not before or before.pairing == pairing):
                 corrections[name, span] = _between(before, new, share) if before else new
-    guidance = replace(old, corrections=tuple(corrections.values()))
+    guidance = replace(old, corrections=tuple(corrections.values()), first=old.first or tuple(corrections.values()))
     return TrainedModel(model.network, replace(model.encoder, guidance=guidance))
 
 
@@ -138,8 +144,9 @@ def _fit(
     if min(half.sum(), (~half).sum()) < LEAST_ROWS // 2:
         return None
     belief, held_back = PRIOR_ORIGINS / origins, np.empty(len(miss))
+    beliefs = belief * np.where(np.arange(terms.median.shape[1]) < OWN_TERMS, 1, OTHERS_DOUBT)
     for own in (half, ~half):
-        held_back[own] = terms.median[own] @ _regression(terms.median[~own], miss[~own], 0.5, 2 * belief)
+        held_back[own] = terms.median[own] @ _regression(terms.median[~own], miss[~own], 0.5, 2 * beliefs)
     # The spread is that of what a fit missed on data that it had not seen.
     spread = np.array(
         [_regression(terms.spread, miss - held_back, level, belief / 100) * (level != 0.5) for level in QUANTILES]
@@ -148,7 +155,7 @@ def _fit(
         return None
     return replace(
         blank,
-        median=tuple(_regression(terms.median, miss, 0.5, belief).tolist()),
+        median=tuple(_regression(terms.median, miss, 0.5, beliefs).tolist()),
         spread=tuple(map(tuple, spread.tolist())),
         furthest=float(np.quantile(terms.apart, 0.995)) or 1.0,
         reach=max(int(np.quantile(terms.lead, 0.995)), 1),
@@ -160,7 +167,7 @@ def _loss(quantiles: Floats, actual: Floats) -> float:
     return float(np.maximum(levels * miss, (levels - 1) * miss).sum())
 
 
-def _regression(terms: Floats, target: Floats, level: float, belief: float) -> Floats:
+def _regression(terms: Floats, target: Floats, level: float, belief: Floats | float) -> Floats:
     """Of that quantile. `belief` holds each weight towards zero, as a share of the data's own say."""
     size, least = np.sqrt((terms**2).mean(axis=0)) + 1e-300, 0.05 * abs(target).mean() + 1e-300
     scaled, weights, fitted = terms / size, np.full(len(target), 10 * least), np.zeros(terms.shape[1])

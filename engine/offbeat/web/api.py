@@ -72,6 +72,7 @@ class ForecastReply(BaseModel):
     offset: int
     times: list[datetime]
     variables: dict[str, VariableForecast]
+    label: str | None = Field(default=None, description="From the entity table.")
     alerts: list[OpenAlert] | None = None
     stale: bool = Field(description="No new reading has arrived for longer than the longest horizon.")
 

@@ -14,11 +14,13 @@ from rich.table import Table
 
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import printable
+from offbeat.cli.inputs import refuse_undated_issues
 from offbeat.cli.onboarding.trial import sample_file
+from offbeat.intake.entity_table import entity_file
 from offbeat.intake.intake import ADVICE, Intake, advice_for
 from offbeat.intake.reconcile import Reconciler
 from offbeat.intake.review import review
-from offbeat.monitoring.rules import unable_to_fire
+from offbeat.monitoring.rules import unable_to_fire, unread_inputs, with_derived
 from offbeat.service.ingest.sources import Sources, mqtt_access
 from offbeat.service.storage import open_log
 from offbeat.settings import Settings
@@ -37,8 +39,10 @@ async def check(settings: Settings, file: Path | None, seconds: float) -> bool:
     """Whether anything was understood."""
     screen, intake, understood = Console(markup=False, highlight=False, emoji=False), Intake(settings), []
     intake.normaliser.check_units()
+    table = entity_file(settings)
     if file:
         rows = sample_file(file, settings.dialect()).with_columns(example=pl.format("{} row {}", "file", "row"))
+        refuse_undated_issues(rows, settings)
         understood.append(_show(screen, intake, str(file), rows, settings, None))
     elif not (settings.kafka or settings.mqtt or (settings.state_dir / FILE_NAME).exists()):
         raise UsageError("these settings have no live source: add [kafka] or [mqtt], or give a file to check")
@@ -49,8 +53,12 @@ async def check(settings: Settings, file: Path | None, seconds: float) -> bool:
             else:
                 understood.append(_show(screen, intake, name, found, settings, time.time_ns() // 1000))
     read = {name for readings in understood for name in readings.filter(action=SET)["variable"].unique()}
-    for name, reason in unable_to_fire(settings, read or None).items():
+    for name, reason in unable_to_fire(settings, with_derived(settings, read) or None).items():
         screen.print(f"Alert {name} cannot fire on this sample: {printable(reason)}.", soft_wrap=True)
+    for doubt in unread_inputs(settings, read) if read else ():
+        screen.print(f"Check: {printable(doubt, 1000)}.", soft_wrap=True)
+    if table:
+        _show_table(screen, table.rows, {name for own in understood for name in own["entity"].unique()})
     return any(map(len, understood))
 
 
@@ -106,6 +114,13 @@ def _decoded(runs: Sequence[tuple[Dialect, Sequence[Any]]]) -> pl.DataFrame | No
         ]
         frames.append(decoded.with_columns(example=pl.Series(places, dtype=pl.String).gather(decoded["place"])))
     return pl.concat(frames) if sum(map(len, frames)) else None
+
+
+def _show_table(screen: Console, table: pl.DataFrame, read: set[str]) -> None:
+    columns = ", ".join(table.columns[1:]) or "no other column"
+    screen.print(printable(f"The entity table lists {len(table):,} entities, with {columns}.", 2000), soft_wrap=True)
+    if unlisted := sorted(read - {*table["entity"], *table.get_column("ahead_from", default=[])}):
+        screen.print(printable(f"It lacks {len(unlisted):,} of this sample's, such as {unlisted[0]}.", 1000))
 
 
 def _show(

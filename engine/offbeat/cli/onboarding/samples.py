@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from offbeat_connectors.dialect import Dialect
+from offbeat_connectors.dialect import Dialect, folded
 from offbeat_connectors.files.opening import RECORDS, explained, files_in, kind_of
 from offbeat_connectors.files.reading import holds_records, read_records
 from offbeat_connectors.files.sheets import REASON, read_sheets
@@ -47,7 +47,7 @@ def take_sample(path: Path, given: Dialect) -> Sample:
             return Sample(file)
         sound = sheet.cells.filter(pl.col(REASON).is_null())
         cells = zip(map(str.strip, sheet.names), sound if len(sound) else sheet.cells, strict=False)
-        columns = {name: own for name, own in cells if name}
+        columns = {name: own for name, own in cells if name and folded(name) != folded(given.known_at)}
         titles = {sheet.title, *(other.title for other in (sheets if sheet.title else ()))}
         return Sample(file, {}, columns, set(columns), sheets=len(titles))
 
@@ -82,6 +82,7 @@ def _of_documents(file: Path, documents: list[dict[str, Any]], given: Dialect) -
     columns = {
         name: pl.Series([None if row.get(name) is None else str(row[name]) for row in rows], dtype=pl.String)
         for name in dict.fromkeys(name for row in rows for name, value in row.items() if type(value) is not list)
+        if name != given.known_at
     }
     unread = [name for name in arrays if not (records and f"{name}.".startswith(f"{records}."))]
     return Sample(file, {"records": records} if records else {}, columns, own, unread)

@@ -1,0 +1,158 @@
+"""Derived variables: their values, their corrections, and what an expression may not do."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from helpers import at, checked, frame, make_settings, messages, micros, record, window
+from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
+from offbeat.base.episodes import Episode
+from offbeat.history import History
+
+SHOCK = {"shock": {"derive": "HR / SysBP", "max_age": "30m"}}
+MANY = SHOCK | {
+    "either": {"derive": 'coalesce("SysBP", HR)'},
+    "total": {"derive": "sum(HR) + count(SysBP)", "over": "20h"},
+    "rise": {"derive": "last(shock) - min(shock)", "over": "3h"},
+}
+
+
+def fed(variables, *batches, **tables):
+    pipeline = Pipeline(make_settings(variables=variables, learning={"enabled": False}, **tables))
+    published = [messages(pipeline.feed(batch, micros(1000))) for batch in batches]
+    return pipeline, published
+
+
+def values(pipeline, name):
+    return {hour: value for (variable, hour), value in window(pipeline.engine).items() if variable == name}
+
+
+def test_it_takes_the_newest_values_that_are_young_enough_and_is_published():
+    batch = [record(0, 100, "SysBP"), record(0.25, 80), record(0.5, 90), record(0.75, 95), record(1, 50, "SysBP")]
+    pipeline, [[forecast]] = fed(SHOCK, batch)
+    assert values(pipeline, "shock") == {0.25: 0.8, 0.5: 0.9, 1: 1.9}
+    assert forecast["variables"].keys() == {"HR", "SysBP", "shock"}
+    assert pipeline.accepted == 5
+
+
+def test_it_follows_corrections_retractions_and_late_readings():
+    first = [record(0, 100, "SysBP"), record(0.25, 80), record(0.5, 90)]
+    assert values(fed(SHOCK, first, [record(0, 200, "SysBP")])[0], "shock") == {0.25: 0.4, 0.5: 0.45}
+    assert values(fed(SHOCK, first, [record(0, variable="SysBP", retract=True)])[0], "shock") == {}
+    assert values(fed(SHOCK, first, [record(0.4, 50, "SysBP")])[0], "shock") == {0.25: 0.8, 0.4: 1.6, 0.5: 1.8}
+    pipeline, [_, [forecast]] = fed(SHOCK, first, [record(0.5, retract=True)])
+    assert (values(pipeline, "shock"), forecast["origin"]) == ({0.25: 0.8}, at(0.25))
+
+
+def test_what_is_not_a_number_in_range_has_no_value_and_the_name_cannot_be_sent():
+    variables = {"shock": SHOCK["shock"] | {"range": [0, 10]}}
+    batch = [record(0, 0, "SysBP"), record(0, 80), record(1, 1, "SysBP"), record(1, 80), record(1, 1, "shock")]
+    pipeline, _ = fed(variables, batch)
+    assert (values(pipeline, "shock"), pipeline.rejected) == ({}, {"derived_variable": 1})
+
+
+def test_a_span_sums_a_counters_rises_and_a_static_input_never_ages():
+    variables = {"gauge": {"kind": "counter"}, "Weight": {"kind": "static"}}
+    variables |= {"rain": {"derive": "sum(gauge)", "over": "2h"}, "dose": {"derive": "HR / Weight"}}
+    totals = [[record(hour, total, "gauge")] for hour, total in enumerate([5, 6, 0, 6.5, 1])]
+    assert values(fed(variables, *totals)[0], "rain") == {1: 1, 2: 1, 3: 0.5, 4: 1.5}
+    days = [[record(hour, 100)] for hour in range(1, 80, 3)]
+    assert values(fed(variables, [record(0, 50, "Weight")], *days)[0], "dose")[79] == 2
+
+
+def test_the_icu_presets_map_falls_back_from_line_to_cuff_and_alerts():
+    rule = {"low": {"variable": "any_map", "below": 65, "within": "1h"}}
+    line = [record(0, 80, "MAP"), record(0, 60, "NIMAP"), record(0, 120, "HR"), record(0, 100, "SysBP")]
+    pipeline, _ = fed({}, line, [record(0.25, 58, "NIMAP"), record(0.3, 81, "MAP")], preset="icu", alerts=rule)
+    assert values(pipeline, "any_map") == {0: 80, 0.25: 58, 0.3: 81}
+    assert values(pipeline, "shock_index") == {0: 1.2}
+    opened = [one for one in pipeline.news if isinstance(one, Episode) and one.cause == "reading"]
+    assert [(one.start, one.value) for one in opened] == [(micros(0.25), 58)]
+
+
+def shuffled_feed(seed):
+    """Two entities, with late readings, corrections, retractions and a close."""
+    rng, records = np.random.default_rng(seed), []
+    for step in range(500):
+        hour = step / 8 - (rng.random() < 0.2) * rng.integers(1, 100) / 8 * (step > 100)
+        extra = {"retract": True} if rng.random() < 0.1 and hour < step / 8 else {}
+        records.append(record(hour, int(rng.integers(50, 150)), rng.choice(["HR", "SysBP"]), "ab"[step % 2], **extra))
+    return [*records[:420], record(419 / 8, entity="b", close=True), *records[420:]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_batching_and_restarts_change_nothing_and_training_sees_the_same(seed):
+    settings, records = make_settings(variables=MANY), shuffled_feed(seed)
+    intake, found = Intake(settings), []
+    readings = intake.check(intake.decode(records)).readings
+    for size in (len(records), 7):
+        engine = Engine(settings)
+        for first in range(0, len(records), size):
+            engine.apply([intake.route(readings[first : first + size], 0)[0]])
+            engine = snapshot.load(snapshot.dump(engine), settings) if first % 91 == 0 else engine
+        found.append([window(engine, entity) for entity in "ab"])
+    assert found[0] == [pytest.approx(own) for own in found[1]]
+    assert {name for name, _ in found[0][0]} == {"HR", "SysBP", *MANY}
+
+    history = History.of(readings.filter(entity="a"), settings)
+    clock = engine.entities.table["clock"][[engine.entities.slots["a"]]]
+    cells = history.windows(np.array([0]), clock).cells.tolist()
+    trained = {(history.variables.names[v], (time - micros(0)) / 3.6e9): value for time, value, v in cells}
+    assert trained == pytest.approx(found[0][0])
+
+
+def test_a_new_or_changed_expression_is_worked_out_from_the_stored_window():
+    pipeline, _ = fed(SHOCK, [record(0, 100, "SysBP"), record(0, 80), record(1, 90)])
+    changed = make_settings(variables={"shock": {"derive": "SysBP / HR"}, "twice": {"derive": "2 * HR"}})
+    found = window(snapshot.load(snapshot.dump(pipeline.engine), changed))
+    derived = {("shock", 0): 1.25, ("shock", 1): 100 / 90, ("twice", 0): 160, ("twice", 1): 180}
+    assert found == {("SysBP", 0): 100, ("HR", 0): 80, ("HR", 1): 90} | derived
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ({"derive": "HR /"}, "not well-formed"),
+        ({"derive": "HR SysBP"}, "not well-formed"),
+        ({"derive": "(HR"}, "parenthesis open"),
+        ({"derive": "HR) + (1"}, "not open"),
+        ({"derive": "HR ^ 2"}, r"pow\(x, 2\)"),
+        ({"derive": "HR / SysPB"}, "nearest name is SysBP"),
+        ({"derive": "sqr(HR)"}, "nearest is sqrt"),
+        ({"derive": "sqrt(HR, 2)"}, "not well-formed"),
+        ({"derive": "3"}, "names no variable"),
+        ({"derive": "x + 1"}, "depends on itself"),
+        ({"derive": "planned"}, "known ahead"),
+        ({"derive": "HR - avg(HR)"}, "needs a span"),
+        ({"derive": "HR - avg(HR)", "over": "1h"}, "inside a function"),
+        ({"derive": "sum(HR) OVER ()", "over": "1h"}, "only its entity's window"),
+        ({"derive": "HR IN (SELECT * FROM read_csv('other.csv'))"}, "only its entity's window"),
+        ({"derive": "read_csv(HR)"}, "no function read_csv"),
+        ({"derive": "lag(HR)"}, "no function lag"),
+        ({"derive": "HR; DROP"}, "not understood"),
+    ],
+)
+def test_a_mistake_stops_start_up_with_its_cause(table, cause):
+    with pytest.raises(UsageError, match=f"variables.x.derive: .*{cause}"):
+        make_settings(variables={"SysBP": {}, "planned": {"ahead": True}, "x": table})
+
+
+def test_an_input_that_is_not_forecast_informs_and_is_neither_published_nor_scored():
+    settings = make_settings(variables={"dose": {"forecast": False}})
+    rows = [("a", hour, name, 80 + 5 * np.sin(hour * k)) for hour in range(12) for k, name in ((1, "HR"), (2, "dose"))]
+    pipeline, alone = Pipeline(settings), Pipeline(settings)
+    (forecasts,), (plain,) = pipeline.feed(frame(rows), micros(12)), alone.feed(frame(rows[::2]), micros(12))
+    assert set(forecasts.table()["variable"]) == next(forecasts.messages())["variables"].keys() == {"HR"}
+    assert not np.allclose(forecasts.table()["value"], plain.table()["value"], rtol=1e-5)
+    assert {name for name, _, _ in pipeline.scoreboard.tallies()} == {"HR"}
+    history = History.of(checked(frame(rows), settings), settings)
+    asked = history.draw(np.random.default_rng(0), 20, history.chances()).queries.variable
+    assert {history.variables.names[number] for number in asked} == {"HR"}
+
+
+def test_the_windows_features_are_a_frame():
+    pipeline, _ = fed(SHOCK, [record(0, 100, "SysBP"), record(0, 70), record(0.25, 90), record(1, 5, entity="b")])
+    found = pipeline.features("a").filter(pl.col("variable") != "SysBP")
+    assert found["variable"].to_list() == ["HR", "shock"]
+    np.testing.assert_allclose(found.select("count", "last", "mean", "lowest"), [[2, 90, 80, 70], [2, 0.9, 0.8, 0.7]])
+    assert (len(pipeline.features()), len(pipeline.features("nobody"))) == (4, 0)
