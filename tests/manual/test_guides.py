@@ -18,6 +18,7 @@ from test_docs import PAGES, ROOT, blocks, page
 
 from deployment import HTTP, eventually
 from local_kafka import free_port
+from offbeat import TrainedModel
 from offbeat.demo import ward
 
 # The clone is installed already, `make test` is this, and `make up` needs a container engine: those are only planned.
@@ -31,7 +32,7 @@ make() {{
   command make -C {root} --old-file=.venv/.installed BIN={bin} "$@"
 }}
 """
-FOLLOWED = {"README.md", "learning.md", "operations.md", "icu.md", "weather.md"}
+FOLLOWED = {"README.md", "learning.md", "operations.md", "icu.md", "weather.md", "outside.md", "network.md"}
 
 
 class Terminal:
@@ -97,7 +98,7 @@ def test_the_icu_guide(terminal, java):
     terminal.follow(page("icu.md"))
     forecast = terminal.get("forecast?entity=stay-17")["variables"]
     assert {name: own["value"][0] for name, own in forecast.items()} == pytest.approx(
-        {"HR": 112, "MAP": 58, "Temp": 38}, rel=0.1
+        {"HR": 112, "MAP": 58, "any_map": 58, "Temp": 38}, rel=0.1
     )
     eventually(lambda: [alert["rule"] for alert in terminal.get("overview")["alerts"]] == ["low_map"], "the alert")
 
@@ -116,6 +117,18 @@ def test_the_weather_guide(terminal, program):
             )
         finally:
             broker.kill()
+
+
+def test_the_guide_to_an_outside_forecast(terminal, tmp_path):
+    assert "temperature is guided by outside_temperature" in terminal.follow(page("outside.md"))
+    assert json.loads((tmp_path / "results/summary.json").read_text())["relative_mae"] < 0.3
+    assert terminal.get("forecast?entity=s0")["variables"].keys() == {"temperature"}
+
+
+def test_the_guide_to_a_network(terminal, tmp_path):
+    assert "lists 16 entities, with latitude, longitude" in terminal.follow(page("network.md"))
+    assert TrainedModel.load(tmp_path / "model").encoder.neighbours == "placed"
+    assert terminal.get("forecast?entity=s5")["variables"].keys() == {"temperature"}
 
 
 def test_every_other_command_is_a_benchmarks_and_its_arguments_are_understood(monkeypatch):
