@@ -10,7 +10,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt . && useradd --creat
 USER offbeat
 WORKDIR /home/offbeat
 # Compiles the hot loops into the image, so that a new container need not.
-RUN offbeat demo icu --seconds 0 --port 0
+RUN python -m offbeat.warm_up
 EXPOSE 8750
 HEALTHCHECK --start-period=120s \
   CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8750/healthz')"]

@@ -80,6 +80,18 @@ async def bare(bootstrap: str, topic: str, records: int) -> None:
             pass
 
 
+async def relay(bootstrap: str, topic: str, records: int) -> None:
+    """Passes each record on as it is, until it is stopped."""
+    from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+
+    consumer = AIOKafkaConsumer(topic, bootstrap_servers=bootstrap)
+    async with consumer, AIOKafkaProducer(bootstrap_servers=bootstrap) as producer:
+        await consumer.seek_to_end()
+        print("ready", flush=True)
+        async for record in consumer:
+            await producer.send(f"{topic}-forecasts", record.value, record.key)
+
+
 async def diy(bootstrap: str, topic: str, records: int) -> None:
     """A deque per entity; for each record, its grid rebuilt and KAFNet as published run densely."""
     from types import SimpleNamespace
@@ -125,4 +137,4 @@ if __name__ == "__main__":
     if name.startswith("quix-"):
         quix(*arguments, keeping=name.removeprefix("quix-"))
     else:
-        asyncio.run({"bare": bare, "diy": diy}[name](*arguments))
+        asyncio.run({"bare": bare, "diy": diy, "relay": relay}[name](*arguments))

@@ -40,12 +40,13 @@ class Bench:
         self.model.save(deployment.folder / "model")
         self.worker: Worker | None = None
 
-    def start(self, min_interval: str) -> None:
+    def start(self, min_interval: str | None) -> None:
         """Default settings, with the trainer paused by a pin. Once that is lifted, it trains as often as it may."""
         if self.worker:
             assert self.worker.stop() == 0
         forecast = "".join(f"{key} = {json.dumps(value)}\n" for key, value in FORECAST.items())
-        tables = f'[forecast]\n{forecast}min_interval = "{min_interval}"\n[learning]\nevery = "1s"\n'
+        throttle = f'min_interval = "{min_interval}"\n' if min_interval else ""
+        tables = f'[forecast]\n{forecast}{throttle}[learning]\nevery = "1s"\n'
         self.deployment.configure(tables, kafka="", learning=True)
         self.worker = self.deployment.start("-m", self.deployment.folder / "model")
         eventually(lambda: self.learning()["serving"] not in BUILT_IN, "the model to be released")
@@ -78,10 +79,21 @@ class Bench:
             time.sleep(0.5)
         return cpu_seconds(worker) - before[0], worker.metric("forecasts_total") - before[1]
 
+    def _rival_command(self, name: str) -> list:
+        arguments = [name, self.deployment.bootstrap, "rivals", str(RIVAL_RECORDS.get(name, 0))]
+        return [sys.executable, Path(__file__).with_name("rivals.py"), *arguments]
+
     def rival(self, name: str) -> int:
-        arguments = [name, self.deployment.bootstrap, "rivals", str(RIVAL_RECORDS[name])]
-        command = [sys.executable, Path(__file__).with_name("rivals.py"), *arguments]
-        return int(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=600).stdout.split()[0])
+        done = subprocess.run(self._rival_command(name), check=True, stdout=subprocess.PIPE, timeout=600)
+        return int(done.stdout.split()[0])
+
+    def relay_latency(self, rate: float, seconds: float) -> dict[str, float]:
+        with subprocess.Popen(self._rival_command("relay"), stdout=subprocess.PIPE) as relay:
+            try:
+                assert relay.stdout.readline()
+                return self._latency(Feed(ENTITIES), "rivals", "rivals-forecasts", relay.pid, rate, seconds)
+            finally:
+                relay.kill()
 
     def one_each(self, rounds: int) -> float:
         """Forecasts per CPU second. An entity's next record is sent only after its forecast, so none is merged."""
@@ -94,31 +106,36 @@ class Bench:
             )
         return sent / (cpu_seconds(worker) - began)
 
-    def latency(self, rate: float, seconds: float) -> dict[str, float]:
+    def latency(self, rate: float, seconds: float, feed: Feed | None = None) -> dict[str, float]:
+        kafka = self.deployment.kafka
+        return self._latency(feed or self.feed, kafka.input, kafka.output, self.worker, rate, seconds)
+
+    def _latency(self, feed: Feed, source: str, sink: str, process, rate: float, seconds: float) -> dict[str, float]:
         """From when each record was due to be sent, to the first forecast consumed that reflects it."""
         kafka, address = self.deployment.kafka, {"bootstrap.servers": self.deployment.bootstrap}
-        readings = self.feed.take(count := int(rate * (seconds + SETTLE_SECONDS)))
+        readings = feed.take(count := int(rate * (seconds + SETTLE_SECONDS)))
         values, keys = json_format.encode(readings), readings["entity"].cast(pl.Binary).to_list()
         producer = Producer(address | {"linger.ms": 0.5, "partitioner": "murmur2_random"})
-        producer.list_topics(kafka.input)
+        producer.list_topics(source)
         consumer = Consumer(address | {"group.id": "latency", "enable.auto.commit": False, "fetch.wait.max.ms": 10})
-        partitions = [TopicPartition(kafka.output, number) for number in range(kafka.partitions)]
+        partitions = [TopicPartition(sink, number) for number in range(kafka.partitions)]
         ends = [consumer.get_watermark_offsets(partition)[1] for partition in partitions]
-        consumer.assign([TopicPartition(kafka.output, number, end) for number, end in enumerate(ends)])
+        consumer.assign([TopicPartition(sink, number, end) for number, end in enumerate(ends)])
         consumer.consume(1, 0.5)
         gc.freeze()  # or this process would stop to go through torch's objects, and blame the service
-        heard, sent, began, cpu = [], 0, time.monotonic(), cpu_seconds(self.worker)
+        heard, sent, began, cpu = [], 0, time.monotonic(), cpu_seconds(process)
         while (now := time.monotonic() - began) < count / rate or now < heard[-1][0] + 2:
             for place in range(sent, sent := min(int(now * rate) + 1, count)):
-                producer.produce(kafka.input, values[place], keys[place])
+                producer.produce(source, values[place], keys[place])
             producer.poll(0)
             found = consumer.consume(10_000, TICK_SECONDS)
             now = time.monotonic() - began
             heard += [(now, message.key(), message.value()[:90]) for message in found]
-        load = (cpu_seconds(self.worker) - cpu) / (count / rate)
+        load = (cpu_seconds(process) - cpu) / (count / rate)
         consumer.close()
         answers = pl.DataFrame(heard, ["heard", "entity", "head"], orient="row").cast({pl.Binary: pl.String})
-        origin = pl.col("head").str.extract('"origin":"([^"]+)"').str.to_datetime("%+", time_unit="us", time_zone="UTC")
+        origin = pl.col("head").str.extract('"(?:origin|time)":"([^"]+)"')
+        origin = origin.str.to_datetime("%+", time_unit="us", time_zone="UTC")
         answers = (
             answers.with_columns(time=origin)
             .sort("time", "heard")
@@ -162,14 +179,16 @@ def forecasting(bench: Bench) -> dict[str, object]:
     # Peak load is what it serves when offered more than it can, with the broker, sender and reader on the same cores.
     peak = result["peak_per_second"] = bench.latency(1.2 * peak, 10)["served_per_second"]
     runs = {name: bench.latency(share * peak, bench.seconds / 3) for name, share in SHARES.items()}
-    idle, training = zip(*(half_load(bench, peak) for _ in range(ROUNDS)), strict=True)
-    p99, p99_training = (statistics.median(run["p99_ms"] for run in own) for own in (idle, training))
-    runs |= {"half": idle, "half_while_training": training}
-    return result | {"p99_ms": p99, "p99_training_ratio": round(p99_training / p99, 2), "latency": runs}
+    relay, idle, training = zip(*(half_load(bench, peak) for _ in range(ROUNDS)), strict=True)
+    floor, p99, p99_training = (statistics.median(run["p99_ms"] for run in own) for own in (relay, idle, training))
+    ratios = {"p99_vs_relay": round(p99 / floor, 2), "p99_training_ratio": round(p99_training / p99, 2)}
+    runs |= {"half": idle, "half_while_training": training, "relay": relay}
+    return result | ratios | {"p99_ms": p99, "latency": runs}
 
 
-def half_load(bench: Bench, peak: float) -> tuple[dict[str, float], dict[str, float]]:
-    """Latency with the trainer paused, and then with it running."""
+def half_load(bench: Bench, peak: float) -> tuple[dict[str, float], ...]:
+    """The relay's latency, then Offbeat's with the trainer paused, and with it running."""
+    relay = bench.relay_latency(peak / 2, bench.seconds)
     worker, idle = bench.worker, bench.latency(peak / 2, bench.seconds)
     before = worker.metric("training_runs_total")
     bench.command("unpin")
@@ -181,7 +200,7 @@ def half_load(bench: Bench, peak: float) -> tuple[dict[str, float], dict[str, fl
     }
     bench.command("pin")
     eventually(lambda: resting(trainer), "the last training run to end", 600)
-    return idle, training
+    return relay, idle, training
 
 
 def resting(process: int) -> bool:
@@ -199,6 +218,8 @@ def measure(seconds: float) -> dict[str, object]:
             bench.start(MIN_INTERVAL)
             bench.digest(ENTITIES * bench.feed.per_window)
             result = throughput(bench)
+            bench.start(None)
+            result["once_a_minute"] = bench.latency(ENTITIES / 60, seconds)
             bench.start("0s")
             return result | forecasting(bench)
         finally:

@@ -1,6 +1,8 @@
 """From loosely typed columns to a decoded frame: the rules that every format shares."""
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from offbeat_connectors.cells import read_cells
 from offbeat_connectors.dialect import Dialect
@@ -13,11 +15,15 @@ from offbeat_connectors.readings import (
     SET,
     TIME,
     Fault,
+    blank,
     first_reason,
 )
-from offbeat_connectors.times import read_times
+from offbeat_connectors.times import EARLIEST, LATEST, read_times
 
 NAMES = ("entity", "variable")
+_USUAL_COLUMNS = {"entity": pl.String, "time": TIME, "variable": pl.String, "value": pl.Float64}
+_AFTER_UNIT = dict(list(DECODED.items())[DECODED.names().index("unit") + 1 :])
+_REST = {"action": DECODED["action"], "unit": DECODED["unit"]} | _AFTER_UNIT
 
 
 def from_frame(table: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
@@ -27,6 +33,8 @@ def from_frame(table: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
 
 def from_table(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     """As `from_frame`, and it may have a `reason`."""
+    if len(table) <= 1000 and dialect.words_alone_missing and (usual := _usual_table(table)) is not None:
+        return usual
     optional = dict.fromkeys(("retract", "close"), pl.lit(False)) | dict.fromkeys(
         ("reason", "unit"), pl.lit(None, pl.String)
     )
@@ -43,6 +51,40 @@ def from_table(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     action = pl.when(close).then(CLOSE).when(retract).then(RETRACT).otherwise(SET)
     reason = pl.col("reason").fill_null(first_reason([(close & retract, Fault.BAD_FIELD)]))
     return to_decoded(table.with_columns(action=action, reason=reason, **values), dialect)
+
+
+def _usual_table(table: pl.DataFrame) -> pl.DataFrame | None:
+    """If it has only the four columns, with their own types, and nothing to mend or refuse."""
+    columns = {column.name: column for column in table.get_columns()}
+    if {name: own.dtype for name, own in columns.items() if not own.has_nulls()} != _USUAL_COLUMNS or len(columns) > 4:
+        return None
+    entities, variables = (usual_names(columns[name].to_list()) for name in NAMES)
+    times = columns["time"].to_physical().to_numpy()
+    if not (all(entities) and all(variables) and ((times >= EARLIEST) & (times <= LATEST)).all()):
+        return None
+    return usual_rows(entities, times, variables, columns["value"])
+
+
+def usual_names(names: list[str]) -> list[str]:
+    """As `to_decoded` would have them."""
+    if (whole := "".join(names)).isascii() and whole.isprintable():
+        return list(map(str.strip, names)) if " " in whole else names
+    return tidy_names(pl.Series(names, dtype=pl.String)).str.strip_chars().to_list()
+
+
+def usual_rows(
+    entities: list[str],
+    micros: NDArray[np.int64],
+    variables: list[str],
+    values: pl.Series,
+    units: pl.Series | None = None,
+    *more: pl.Series,
+) -> pl.DataFrame:
+    """A DECODED frame of sound readings, and then any more columns."""
+    action, no_unit, *rest = blank(_REST, len(values))
+    names = pl.Series("entity", entities, pl.String), pl.Series("variable", variables, pl.String)
+    time = pl.Series("time", micros).cast(TIME)
+    return pl.DataFrame([names[0], time, names[1], values, action, no_unit if units is None else units, *rest, *more])
 
 
 def as_names(column: pl.Series) -> pl.Series:

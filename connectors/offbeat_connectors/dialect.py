@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 Format = Literal["json", "influx", "senml", "hl7", "fhir"]
@@ -20,6 +20,11 @@ _ZONE_IN_NAME = re.compile(r"(?:GMT|UTC) ?(?:([+-])(\d\d?)(?::?([0-5]\d))?)?[)\]
 
 def folded(name: str) -> str:
     """Names that differ only in case, spaces and underscores are the same name."""
+    return _remembered(name) if len(name) <= 300 else _remembered.__wrapped__(name)
+
+
+@lru_cache(2**14)
+def _remembered(name: str) -> str:
     return "".join(name.casefold().replace("_", " ").split())
 
 
@@ -89,7 +94,11 @@ class Dialect:
         paths = *(self.entities or ["entity"]), *(self.time or ["time"]), self.variable, self.value, self.unit
         unusual = self.fields or self.records or self.prefix or self.time_format or self.ignore or self.cell
         usual = (*paths, self.known_at) == ("entity", "time", "variable", "value", "unit", "known_at")
-        return self.format == "json" and usual and not unusual and all(type(code) is str for code in self.missing)
+        return self.format == "json" and usual and not unusual and self.words_alone_missing
+
+    @cached_property
+    def words_alone_missing(self) -> bool:
+        return all(type(code) is str for code in self.missing)
 
     def ignores(self, name: str) -> bool:
         return (key := folded(name)) in self.ignore or key in _NEVER_READINGS

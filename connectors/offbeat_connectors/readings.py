@@ -1,7 +1,8 @@
 """The readings frame, which every source decodes to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
+from functools import lru_cache
 
 import polars as pl
 
@@ -91,6 +92,22 @@ ADVICE: dict[str, str] = {
     Fault.TOO_DEEP: f"is nested more than {MAX_DEPTH} deep",
     Fault.TOO_LARGE: "is larger than limits.record_bytes, or has a cell of over 128 KiB",
 }
+
+
+def blank(schema: Mapping[str, pl.DataType], rows: int) -> list[pl.Series]:
+    """Columns of nulls, but for an `action` of SET and nothing `ambiguous`.
+
+    Where readings come one at a time, frames are made of whole columns like these, and with no expressions: each of
+    those is a query, which costs more than a reading's forecast does.
+    """
+    make = _blank if rows <= 2**16 else _blank.__wrapped__
+    return make(tuple(schema.items()), 1 << max(rows - 1, 0).bit_length()).head(rows).get_columns()
+
+
+@lru_cache(64)
+def _blank(schema: tuple[tuple[str, pl.DataType], ...], rows: int) -> pl.DataFrame:
+    usual = {"action": SET, "ambiguous": False}
+    return pl.select(pl.repeat(usual.get(name), rows, dtype=kind).alias(name) for name, kind in schema)
 
 
 def first_reason(cases: Iterable[tuple[pl.Expr, str]]) -> pl.Expr:

@@ -15,6 +15,8 @@ _PARTS = r"^(\d{4}-\d\d-\d\d)(?:[T ](\d\d?):(\d\d)(:\d\d(?:\.\d+)?)? ?(Z|UTC|[+-
 # The same without separators, as HL7 and many loggers write it. No epoch that is recognised has 12 or 14 digits.
 _COMPACT = r"^(\d{4})(\d\d)(\d\d)T?(\d\d)(\d\d)(\d\d)(\D.*)?$"
 _COMPACT_MINUTES = r"^((?:19|2\d)\d\d)(\d\d)(\d\d)T?(\d\d)(\d\d)([Z+-].*)?$"
+_BARE_EPOCH = r"^(?:[0-9]{10}|[0-9]{13}|[0-9]{16}|[0-9]{19})$"
+_PLAIN_LOCAL = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T(?:[01][0-9]|2[0-3]):[0-9]{2}:[0-9]{2}$"
 _YEAR_FIRST = r"^(\d{4})/(\d\d)/(\d\d)"
 _EITHER: tuple[Literal["earliest", "latest"], ...] = ("earliest", "latest")
 _NANOS: dict[Epoch, int] = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -23,6 +25,8 @@ _HALF_DAY = r"(?i)(\d\s*[ap])\.?\s?(?:m\b\.?|$)"  # as in "1:00 a" and "1:00 p.m
 # An epoch's unit is told by its size from 2001 to 2286, where each has its own number of digits.
 _RECOGNISED = 10**9, 10**10
 _EXCEL_1970 = 25_569
+HOURS = r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d"  # such as 2026030101
+FEW = 1000  # times, up to which a search for repeats costs more than it saves
 _LOCAL = pl.Datetime("us")
 
 
@@ -37,6 +41,10 @@ def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
     `column` holds text, numbers, dates or datetimes. A time without an offset is read in the dialect's zone. When
     clocks go back it is the first of the two instants; one that clocks skipped is a bad time.
     """
+    if column.dtype == pl.String and len(column) > FEW:
+        runs = column.rle()  # the readings of one record mostly share a time
+        if 2 * len(runs) <= len(column):
+            return read_times(runs.struct.field("value"), dialect)[column.rle_id()]
     zoned = local = pl.repeat(None, len(column), dtype=_LOCAL, eager=True)
     if isinstance(column.dtype, pl.Datetime) and column.dtype.time_zone:
         zoned = column
@@ -70,6 +78,14 @@ def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
 
 def _read_any(column: pl.DataFrame, dialect: Dialect) -> tuple[pl.Series, pl.Series]:
     """Times with an offset, and times without."""
+    given = column["text"]
+    if not (dialect.time_format or dialect.epoch == "excel"):  # two usual forms, which need none of the patterns
+        if given.str.contains(_BARE_EPOCH).all():
+            epochs = column.select(_epoch(pl.col("text"), dialect.epoch)).to_series()
+            return epochs, epochs.clear(len(epochs)).cast(_LOCAL)
+        if given.str.contains(_PLAIN_LOCAL).all():
+            plain = given.str.to_datetime("%Y-%m-%dT%H:%M:%S", time_unit="us", strict=False)
+            return plain.clear(len(plain)).cast(TIME), plain
     text = pl.col("text").str.replace_all(r"\s+", " ").str.strip_chars()
     iso = text.str.to_uppercase().str.replace(_YEAR_FIRST, "$1-$2-$3")
     if not dialect.epoch:
@@ -119,7 +135,7 @@ def could_be_hours(column: pl.Series) -> bool:
         if column.dtype.is_integer() or column.dtype == pl.String
         else pl.Series([""])
     )
-    return len(text) > 2 and bool(text.str.contains(r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d$").all())
+    return len(text) > 2 and bool(text.str.contains(f"^{HOURS}$").all())
 
 
 def _epoch(text: pl.Expr, unit: Epoch | None) -> pl.Expr:

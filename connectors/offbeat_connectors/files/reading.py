@@ -12,6 +12,7 @@ from offbeat_connectors.columns import NAMES, as_names, tidy_names
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.dialect import Dialect, folded
 from offbeat_connectors.errors import ConnectorError
+from offbeat_connectors.files.alike import decode_together, runs_of
 from offbeat_connectors.files.opening import (
     RECORDS,
     explained,
@@ -41,10 +42,10 @@ def read_readings(path: Path, dialect: Dialect, *, strict: bool = True) -> Itera
     A bad row costs only itself. If `strict`, a fault of a file's whole form, which would cost most rows, is refused.
     """
     total, spellings = 0, dict[str, str]()
-    for file in files_in(path):
+    for file, frames in _by_file(path, dialect):
         rows, bad, names = 0, Counter[str](), set[str]()
         with explained(file, dialect):
-            for decoded in _decode_file(file, name_of(file, path), dialect):
+            for decoded in frames:
                 rows, faults = rows + len(decoded), decoded.filter(pl.col("reason").is_in(_FAULTS))
                 bad.update(faults["reason"])
                 if strict and len(faults):
@@ -53,12 +54,25 @@ def read_readings(path: Path, dialect: Dialect, *, strict: bool = True) -> Itera
                 # A column that is HR in one file and hr in the next is one variable, unless some file has both.
                 twins = {name: first for name in names if (first := spellings.get(folded(name), name)) not in names}
                 renamed = {name: first for name, first in twins.items() if not dialect.knows(name)}
-                yield decoded.with_columns(pl.col("variable").replace(renamed), file=pl.lit(str(file)))
+                yield decoded.with_columns(pl.col("variable").replace(renamed))
         alike = Counter(map(folded, names))
         spellings = {folded(name): name for name in names if alike[folded(name)] == 1} | spellings
         total += rows
     if not total:
         raise ConnectorError(f"{path} holds no readings")
+
+
+def _by_file(path: Path, dialect: Dialect) -> Iterator[tuple[Path, Iterable[pl.DataFrame]]]:
+    """A run of files that are alike counts as its first."""
+    for run in runs_of(files_in(path)):
+        with explained(run[0], dialect):
+            tables = len(run) > 1 and not holds_records(run[0], dialect)
+        if tables and (together := decode_together(run, path, dialect)) is not None:
+            yield run[0], [together]
+            continue
+        for file in run:
+            named, frames = pl.lit(str(file)), _decode_file(file, name_of(file, path), dialect)
+            yield file, (frame.with_columns(file=named) for frame in frames)
 
 
 def _judge(file: Path, faults: pl.DataFrame, bad: Counter[str], rows: int) -> None:

@@ -39,7 +39,7 @@ def read_sheets(path: Path, dialect: Dialect, wanted: Sequence[str] = ()) -> Ite
     elif path.suffix.lower() in WORKBOOKS:
         sheets = from_workbook(path, dialect, wanted)
     elif kind_of(path) in DELIMITED:
-        sheets = from_text(path, dialect, wanted)
+        sheets = from_lines(path, read_lines(path, dialect, delimited.LONGEST_LINE), dialect, wanted)
     elif kind_of(path) in (*PARQUET, *WORKBOOKS):
         raise ConnectorError(f"a {kind_of(path)} file does its own compression; unpack {path}")
     else:
@@ -73,8 +73,7 @@ def from_parquet(path: Path) -> Iterator[Sheet]:
         yield Sheet(names, source.slice(first, length).collect().with_columns(notes))
 
 
-def from_text(path: Path, dialect: Dialect, wanted: Sequence[str]) -> Iterator[Sheet]:
-    lines = read_lines(path, dialect, delimited.LONGEST_LINE)
+def from_lines(path: Path, lines: Iterator[str], dialect: Dialect, wanted: Sequence[str]) -> Iterator[Sheet]:
     header, rows = delimited.split(lines, wanted, dialect)
     if delimited.NOT_TEXT.search("".join([*header.names, *header.units])):
         raise not_text(path, dialect)

@@ -60,8 +60,8 @@ def _cells(column: pl.Series, variable: str | pl.Series, dialect: Dialect) -> pl
 class Table:
     """One file's sheets, in order."""
 
-    def __init__(self, path: Path, name: str, dialect: Dialect) -> None:
-        """`name` is what "$file" stands for."""
+    def __init__(self, path: Path, name: str | pl.Series, dialect: Dialect) -> None:
+        """`name` is what "$file" stands for, in every row or in each."""
         self._path, self._name, self._dialect, self._numbers = path, name, dialect, Numbers(path, dialect)
         self._entities, self._times = dialect.entities or ("entity",), dialect.time or ("time",)
         self.wanted = (*self._entities, *self._times, dialect.variable, dialect.value)
@@ -103,7 +103,7 @@ class Table:
 
     def _entity(self, sheet: Sheet) -> pl.Expr:
         parts = [
-            pl.lit(sheet.title if source == SHEET else outside(source, Message(None, self._name)), pl.String)
+            pl.lit(sheet.title if source == SHEET else self._from_name(source), pl.String)
             if source.startswith("$")
             else pl.lit(as_names(self._column(sheet, source, "input.entity")))
             for source in self._entities
@@ -112,6 +112,12 @@ class Table:
             return parts[0]
         name = pl.concat_str([part.str.strip_chars().fill_null("") for part in parts], separator="/")
         return pl.when(name != "/" * (len(parts) - 1)).then(name)
+
+    def _from_name(self, source: str) -> str | pl.Series | None:
+        if isinstance(self._name, str):
+            return outside(source, Message(None, self._name))
+        parts = {name: outside(source, Message(None, name)) for name in self._name.unique()}
+        return self._name.replace_strict(parts, return_dtype=pl.String)
 
     def _long(self, sheet: Sheet, head: pl.DataFrame) -> pl.DataFrame:
         dialect = self._dialect

@@ -23,6 +23,7 @@ _LENIENT = msgspec.json.Decoder(float_hook=float)  # which takes 1e999 for infin
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 # Python's and Jackson's writers emit bare NaN and Infinity. Strings match too, so that their insides are passed over.
 _NON_FINITE = re.compile(rb"(%s)|-?Infinity|NaN" % _STRING.pattern, re.DOTALL)
+_STEPS, _NOT_STRUCTURE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)) - set(b'[{]}"'))
 
 
 def load(data: bytes) -> list[dict[str, Any]]:
@@ -62,19 +63,28 @@ def _line(line: bytes) -> Any:
 def too_deep(data: bytes) -> bool:
     if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return False
-    bare = np.frombuffer(_STRING.sub(b"", data), np.uint8)
-    return bool((np.isin(bare, list(b"[{")).cumsum() - np.isin(bare, list(b"]}")).cumsum() > MAX_DEPTH).any())
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
+    steps = b"".join(unescaped.translate(_STEPS, _NOT_STRUCTURE).split(b'"')[::2])
+    return bool(np.frombuffer(steps, np.int8).cumsum().max(initial=0) > MAX_DEPTH)
 
 
 def at(node: Any, path: str) -> Any:
     """Follows a path such as "tags.host" or "coding.0.code". A name may itself hold dots. Or gives ABSENT."""
-    if type(node) is dict and path in node:
-        return node[path]
-    step, _, rest = path.partition(".")
-    if type(node) is list and step.isdecimal() and len(step) < 9 and int(step) < len(node):
-        return at(node[int(step)], rest) if rest else node[int(step)]
-    if type(node) is dict and step in node and rest:
-        return at(node[step], rest)
+    while True:
+        if type(node) is dict:
+            if path in node:
+                return node[path]
+            step, _, rest = path.partition(".")
+            if not (rest and step in node):
+                break
+            node, path = node[step], rest
+        elif type(node) is list:
+            step, _, rest = path.partition(".")
+            if not (step.isdecimal() and len(step) < 9 and int(step) < len(node)):
+                break
+            node, path = node[int(step)], rest or "."
+        else:
+            break
     return node if path == "." else ABSENT
 
 
@@ -121,6 +131,8 @@ def inherited(scopes: Scopes, path: str) -> Any:
 
 
 def as_name(value: Any) -> str | None:
+    if type(value) is str and len(value) <= 300:
+        return value
     if value is ABSENT or value is None:
         return None
     if type(value) not in (str, int):

@@ -1,6 +1,7 @@
 """FHIR R4 Observations, with their components, alone or in Bundles."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from offbeat_connectors.dialect import STAMP, Dialect
@@ -16,9 +17,11 @@ from offbeat_connectors.formats.rows import (
     stamp_of,
     without_clashes,
 )
-from offbeat_connectors.readings import OR, RETRACT, Fault, Skip
+from offbeat_connectors.readings import OR, RETRACT, SET, Fault, Skip
 
 Resource = dict[str, Any]
+Reading = tuple[float | str | None, str | None, int, str | None]  # value, unit, action, and any reason for none
+_IGNORED: Reading = None, None, SET, Skip.IGNORED
 _REVISED = "$revised"  # marks a resource that its bundle shows to replace another
 _TIMES = (
     "effectiveDateTime",
@@ -32,6 +35,7 @@ _TEST_CODES, _DOUBT_CODES = (
     {"<", ">", "invalid", "questionable", "calibration-ongoing"},
 )
 _CHANNELS = ("method.coding.0.code", "bodySite.coding.0.code", "device.reference", "method.text", "bodySite.text")
+_CHANNEL_MEMBERS = frozenset(path.partition(".")[0] for path in _CHANNELS)
 
 
 def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
@@ -42,10 +46,12 @@ def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
 def _rows(resource: Resource, beside: dict[str, Resource], envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
     """`beside` has the resources of its bundle, by their addresses."""
     kind = resource.get("resourceType")
-    labels = _codes(resource, "meta.security") + _codes(resource, "meta.tag") + _interpretations(resource)
+    labels = _interpretations(resource)
+    if "meta" in resource:
+        labels += _codes(resource["meta"], "security") + _codes(resource["meta"], "tag")
     if type(kind) is not str:
         yield Row(reason=Fault.BAD_JSON if resource is BROKEN else Fault.BAD_MESSAGE)
-    elif _TEST_CODES.intersection(labels) and not dialect.keep_test_data:
+    elif labels and _TEST_CODES.intersection(labels) and not dialect.keep_test_data:
         yield Row(reason=Skip.TEST)
     elif kind == "Bundle":
         entries = _objects(resource, "entry")
@@ -57,7 +63,7 @@ def _rows(resource: Resource, beside: dict[str, Resource], envelope: Envelope, d
         yield Row(reason=Skip.NO_READING)
     else:
         try:
-            yield from _observation(resource, beside, bool(_DOUBT_CODES.intersection(labels)), envelope, dialect)
+            yield from _observation(resource, beside, not _DOUBT_CODES.isdisjoint(labels), envelope, dialect)
         except Unreadable as fault:
             yield Row(reason=fault.args[0])
 
@@ -85,58 +91,59 @@ def _newest(entries: list[Resource]) -> Iterator[Resource]:
 
 
 def _issued(resource: Resource) -> Any:
-    return next((time for path in ("meta.lastUpdated", "issued") if type(time := at(resource, path)) is str), None)
+    time = at(resource.get("meta"), "lastUpdated") if "meta" in resource else None
+    return time if type(time) is str else issued if type(issued := resource.get("issued")) is str else None
 
 
 def _observation(
     resource: Resource, beside: dict[str, Resource], doubted: bool, envelope: Envelope, dialect: Dialect
 ) -> list[Row]:
     (entity, authority), status = _entity(resource, beside, envelope, dialect), resource.get("status")
-    version = str(at(resource, "meta.versionId"))
+    version = str(at(resource["meta"], "versionId")) if "meta" in resource else ""
     revised = _REVISED in resource or (version.isdecimal() and version not in ("0", "1"))
-    corrects = bool(revised) or status in ("amended", "corrected", "entered-in-error", "cancelled")
-    channels = [_split(name)[1] for path in _CHANNELS if (name := as_name(at(resource, path)))]
-    head = Row(
-        entity,
-        _time(resource, envelope, dialect),
-        revision=revision_of(_issued(resource), corrects=corrects),
-        channel=clipped(" ".join([*channels, as_name(resource.get("id")) or ""])),
-        authority=authority,
-    )
-    components = _objects(resource, "component")
+    corrects = revised or status in ("amended", "corrected", "entered-in-error", "cancelled")
+    paths = () if _CHANNEL_MEMBERS.isdisjoint(resource) else _CHANNELS
+    channels = tuple([_split(name)[1] for path in paths if (name := as_name(at(resource, path)))])
+    time, revision = _time(resource, envelope, dialect), revision_of(_issued(resource), corrects=corrects)
+    channel, rows = clipped(" ".join([*channels, as_name(resource.get("id")) or ""])), []
+    components = _objects(resource, "component") if "component" in resource else []
     own = not components or any(name.startswith("value") for name in resource)
-    return [
-        _row(head._replace(variable=_variable(part, channels, dialect)), part, status, doubted, dialect)
-        for part in [resource][:own] + components
-    ]
+    for part in [resource][:own] + components:
+        code = part.get("code")
+        codes = tuple(map(clipped, _codes(code, "coding")[:100]))
+        variable = _variable(codes, as_name(at(code, "text")) or "", channels, dialect)
+        value, unit, action, reason = _reading(part, status, doubted) if variable is not None else _IGNORED
+        rows.append(
+            Row(reason=reason)
+            if reason
+            else Row(entity, time, variable, value, unit, action, None, revision, channel, authority)
+        )
+    return rows
 
 
-def _variable(part: Resource, channels: list[str], dialect: Dialect) -> str:
+@lru_cache(4096)
+def _variable(given: tuple[str, ...], text: str, channels: tuple[str, ...], dialect: Dialect) -> str | None:
+    """None if it is ignored."""
     # The vital signs profile puts this code on every oxygen saturation, so any other says more.
-    codes = sorted(_codes(part, "code.coding"), key=lambda code: code == "2708-6")
+    codes = sorted(given, key=lambda code: code == "2708-6")
     on_channels = (f"{code}@{channel}" for code in codes[:10] for channel in channels)
-    named = next(filter(dialect.knows, on_channels), None)
-    return named or dialect.choose(codes, [as_name(at(part, "code.text")) or ""])
+    name = next(filter(dialect.knows, on_channels), None) or dialect.choose(codes, [text])
+    return None if dialect.ignores(name) else name
 
 
-def _row(row: Row, part: Resource, status: Any, doubted: bool, dialect: Dialect) -> Row:
-    value = part.get("valueInteger") if (quantity := at(part, "valueQuantity.value")) is ABSENT else quantity
-    doubted = (
-        doubted
-        or at(part, "valueQuantity.comparator") is not ABSENT
-        or not _DOUBT_CODES.isdisjoint(_interpretations(part))
-    )
-    if dialect.ignores(row.variable or ""):
-        return Row(reason=Skip.IGNORED)
+def _reading(part: Resource, status: Any, doubted: bool) -> Reading:
+    quantity = found if type(found := part.get("valueQuantity")) is dict else {}
+    value = quantity["value"] if "value" in quantity else part.get("valueInteger")
+    doubted = doubted or "comparator" in quantity or not _DOUBT_CODES.isdisjoint(_interpretations(part))
     withdrawn = status in ("amended", "corrected") and (doubted or value is None)
     if withdrawn or status == "entered-in-error" or (status == "cancelled" and value is not None):
-        return row._replace(action=RETRACT)
+        return None, None, RETRACT, None
     if status == "cancelled" or (value is None and "dataAbsentReason" not in part):
-        return Row(reason=Skip.NO_READING)
+        return None, None, SET, Skip.NO_READING
     if doubted:
-        return Row(reason=Skip.DOUBTFUL)
-    units = (as_name(at(part, f"valueQuantity.{name}")) for name in ("code", "unit"))
-    return row._replace(value=as_value(value), unit=OR.join(dict.fromkeys(filter(None, units))) or None)
+        return None, None, SET, Skip.DOUBTFUL
+    code, text = as_name(quantity.get("code")), as_name(quantity.get("unit"))
+    return as_value(value), f"{code}{OR}{text}" if code and text and code != text else code or text or None, SET, None
 
 
 def _entity(
@@ -146,11 +153,11 @@ def _entity(
     if dialect.entities:
         found = [_named(resource, source, beside, envelope) for source in dialect.entities]
     else:
-        found = [_referred(at(resource, "subject"), beside)]
-    focus, subject = (_referred(at(resource, path), beside) for path in ("focus.0", "subject"))
-    entity = joined(name for name, _ in found)
-    if entity and focus != subject and at(resource, "focus.0") is not ABSENT:
-        entity = f"{entity}/{focus[0] or 'focus'}"
+        found = [_referred(resource.get("subject"), beside)]
+    entity = joined([name for name, _ in found])
+    if entity and "focus" in resource and at(resource, "focus.0") is not ABSENT:
+        focus, subject = (_referred(at(resource, path), beside) for path in ("focus.0", "subject"))
+        entity = entity if focus == subject else f"{entity}/{focus[0] or 'focus'}"
     return entity, found[0][1] if len(found) == 1 else None
 
 
@@ -170,7 +177,8 @@ def _referred(reference: Any, beside: dict[str, Resource]) -> tuple[str | None, 
     target = beside.get(address, {})
     kind, name = as_name(target.get("resourceType") or at(reference, "type")), as_name(target.get("id"))
     if not address.startswith(("#", "urn:")):
-        return name or _split(address)[1], kind or _split(address)[0]
+        addressed = _split(address)
+        return name or addressed[1], kind or addressed[0]
     if name and not address.endswith(name):
         return name, kind
     identifiers = sorted(
@@ -192,17 +200,22 @@ def _split(address: str) -> tuple[str | None, str]:
 def _time(resource: Resource, envelope: Envelope, dialect: Dialect) -> str | int | None:
     if dialect.time == (STAMP,):
         return stamp_of(envelope)
-    return next(filter(None, (as_name(at(resource, path)) for path in dialect.time or _TIMES)), None)
+    for path in dialect.time or _TIMES:
+        if time := as_name(at(resource, path)):
+            return time
+    return None
 
 
-def _objects(node: Resource, path: str) -> list[Resource]:
+def _objects(node: Any, path: str) -> list[Resource]:
     found = at(node, path)
     return [item for item in found if type(item) is dict] if type(found) is list else []
 
 
-def _codes(node: Resource, path: str) -> list[str]:
+def _codes(node: Any, path: str) -> list[str]:
     return [coding["code"] for coding in _objects(node, path) if type(coding.get("code")) is str]
 
 
 def _interpretations(node: Resource) -> list[str]:
+    if "interpretation" not in node:
+        return []
     return [code for concept in _objects(node, "interpretation") for code in _codes(concept, "coding")]

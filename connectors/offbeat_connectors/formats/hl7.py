@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
-
-import hl7
+from functools import lru_cache
+from operator import itemgetter
+from typing import NamedTuple
 
 from offbeat_connectors.dialect import HL7_FIELD, STAMP, Dialect
+from offbeat_connectors.formats.hl7_fields import FIELDS, TIME, Segment, Separators, iso, separators_of, text_of
 from offbeat_connectors.formats.json import is_number
 from offbeat_connectors.formats.rows import (
     Envelope,
@@ -20,175 +20,190 @@ from offbeat_connectors.formats.rows import (
     stamp_of,
     without_clashes,
 )
-from offbeat_connectors.readings import CLOSE, OR, RETRACT, Fault, Skip
+from offbeat_connectors.readings import CLOSE, OR, RETRACT, SET, Fault, Skip
 
-_SEGMENTS = ("MSH", "EVN", "PID", "PV1", "OBR", "OBX", "SPM")
+_SEGMENTS = frozenset({"MSH", "EVN", "PID", "PV1", "OBR", "OBX", "SPM"})
 _WITHDRAWN, _NO_RESULT = {"D", "W"}, {"X", "I", "N", "O"}  # OBX-11
 _TEST_FLAGS, _DOUBT_FLAGS = {"DEMO", "TEST", "CAL"}, {"QUES", "INV", "NAV", "<", ">"}  # OBX-8
-_CHANNEL_FIELDS = (4, 17, 18, 20)  # of OBX: sub-id, method, equipment and site
+# Of OBX: type, identifier, unit, flags and status; then the channel's sub-id, method, equipment and site.
+_DESCRIBING = itemgetter(2, 3, 6, 8, 11, 4, 17, 18, 20)
 _PREFERRED_IDS = {"MR": 0, "PI": 1, "PT": 2}  # PID-3.5: medical record, internal and external numbers
 _HEADER = re.compile(r"MSH([^\w\s])((?:(?!\1)[^\w\s]){4,5})\1")
-_CHARACTER_SET = re.compile(rb"MSH([^\w\s])(?:(?:(?!\1)[^\r\n])*+\1){16}(?:8859/(\d\d?)|(BIG-5|GB 18030))")  # MSH-18
-_TIME = re.compile(r"(\d{4})(\d\d)(\d\d)(?:(\d\d)(?:(\d\d)(\d\d(?:\.\d+)?)?)?)?([+-]\d{4})?")
-_BREAKS = re.compile(r"[\r\n\x0b\x1c\ufeff]+")  # line ends, MLLP's frame and byte-order marks
+_BREAKS = str.maketrans(dict.fromkeys("\n\x0b\x1c\ufeff", "\r"))  # line ends, MLLP's frame and byte-order marks
+_BLANK, _NONE = [""] * FIELDS, ("", '""')
 # A specimen, or the start of a laboratory's own code, as in UGLU. Its "Glucose" is then not the blood's.
 _OTHER_FLUID = re.compile(r"UR(?:$|[CTN]$|INE)|CSF|PLR|PRT|SNV|STL|BDY|FLU$|122575003|258450006", re.IGNORECASE)
 _FLUID_CODE = re.compile(r"(U|CSF)[-_ ]?[A-Z]", re.IGNORECASE)
 
 
 def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
-    lines = [line for line in _BREAKS.split(_text(data, dialect)) if line.strip()]
+    lines = [line for line in text_of(data, dialect).translate(_BREAKS).split("\r") if line[:3] in _SEGMENTS]
     starts = [place for place, line in enumerate(lines) if line.startswith("MSH")]
     if not starts:
         raise Unreadable(Fault.BAD_MESSAGE)
     for start, end in zip(starts, [*starts[1:], None], strict=True):
         header = _HEADER.match(lines[start])
         if header and len(set(header[2])) == len(header[2]):
-            wanted = [line for line in lines[start:end] if line[:3] in _SEGMENTS]
-            yield from _Message(hl7.parse("\r".join(wanted)), header[1] + header[2], envelope, dialect).rows()
+            segments = [line.split(header[1]) + _BLANK for line in lines[start:end]]
+            segments[0].insert(1, header[1])  # MSH-1 is the separator itself
+            yield from _Message(segments, separators_of(header[1] + header[2]), envelope, dialect).rows()
         else:
             yield Row(reason=Fault.BAD_MESSAGE)
 
 
-def _text(data: bytes, dialect: Dialect) -> str:
-    """MSH-18 counts only for bytes that the dialect cannot read, since engines that recode a message leave it as it
-    was.
-    """
-    with suppress(UnicodeDecodeError):
-        return data.decode(dialect.encoding)
-    if stated := _CHARACTER_SET.search(data[:2000]):
-        with suppress(LookupError):
-            return data.decode(
-                f"iso8859-{stated[2].decode()}" if stated[2] else re.sub("[- ]", "", stated[3].decode()), "replace"
-            )
-    return data.decode(
-        dialect.encoding, "replace"
-    )  # a name or a note must not cost the readings; ids are checked later
+class _Measure(NamedTuple):
+    """What an OBX says but for its value and its time. A monitor says the same every few seconds."""
+
+    kind: str
+    status: str
+    test: bool
+    doubtful: bool
+    variable: str
+    ignored: bool
+    unit: str | None
+    path: str  # its sub-id
+    parents: tuple[str, ...]  # the sub-ids that contain it, nearest first: 1.5.1.0 or 1.5.1 contains 1.5.1.2
+    channel: str
 
 
-def _iso(text: str, offset: str = "") -> str:
-    if not (found := _TIME.fullmatch(text)):
-        return f"?{text}"  # which no epoch or other form can match
-    year, month, day, hour, minute, second, own = found.groups("")
-    return f"{year}-{month}-{day}T{hour or '00'}:{minute or '00'}:{second or '00'}{own or offset}"
+def _measure(fields: tuple[str, ...], order: str, fluid: str, marks: Separators, dialect: Dialect) -> _Measure:
+    (kind, identifier, unit, flagged, status), get = fields[:5], marks.get
+    flags, channels = set(map(get, flagged.split(marks.repeat))), list(map(get, fields[5:]))
+    codes, texts = ([get(identifier, component) for component in pair] for pair in ((1, 4), (2, 5)))
+    variable, path = _variable(codes, texts, channels, fluid, dialect), channels[0]
+    return _Measure(
+        get(kind),
+        get(status),
+        bool(flags & _TEST_FLAGS) and not dialect.keep_test_data,
+        bool(flags & _DOUBT_FLAGS),
+        variable,
+        dialect.ignores(variable),
+        _unit(*(get(unit, component) for component in (1, 2, 4, 5))),
+        re.sub(r"(\.0)+$", "", path),
+        tuple(reversed([path[: dot.start()] for dot in re.finditer(r"\.", path)])),
+        clipped(" ".join([codes[0], *channels, order])),
+    )
+
+
+_remembered_measure = lru_cache(4096)(_measure)
+
+
+def _variable(codes: list[str], texts: list[str], channels: list[str], fluid: str, dialect: Dialect) -> str:
+    on_channels = (f"{codes[0]}@{channel}" for channel in channels if channel)
+    if variable := next(filter(dialect.knows, on_channels), None):
+        return variable
+    marked = _FLUID_CODE.match(codes[0])
+    if marked and not texts[0].lower().startswith(marked[1].lower()):
+        texts = []
+    elif _OTHER_FLUID.match(fluid):
+        # The same code may serve for every fluid. What is itself measured in urine, such as its volume, keeps its name.
+        name = dialect.choose(codes, texts)
+        local = not re.fullmatch(r"\d+-\d", codes[0]) and "urine" not in name.lower()
+        return f"{codes[0]}@{fluid}" if local and dialect.knows(name) else name
+    return dialect.choose(codes, texts)
+
+
+def _unit(code: str, text: str, other_code: str, other_text: str) -> str | None:
+    if code.lower() in ("10", "x10") and text[:1].isdigit():  # 10^9/L, sent with its caret unescaped
+        code, text = f"{code}^{text}", ""
+    return OR.join(dict.fromkeys(one for one in (code, text, other_code, other_text) if one not in _NONE)) or None
+
+
+class _Order(NamedTuple):
+    """What the segments before some results say of them all."""
+
+    entity: str | None
+    authority: str | None
+    code: str
+    fluid: str
+    observed: str
+    revision: int  # of a result that corrects none
+    dated: dict[str, str]  # so far, the time of each result that may be a parent, by its `path`
 
 
 class _Message:
-    def __init__(self, segments: Any, separators: str, envelope: Envelope, dialect: Dialect) -> None:
-        self._segments, self._envelope, self._dialect = segments, envelope, dialect
-        self._latest: dict[str, Any] = {"MSH": segments[0]}  # by kind, the segments that govern an OBX
-        # The library's own unescaping logs the field, and repeats a character as often as the message asks.
-        self._escape = re.compile("{0}([FSRET]){0}".format(re.escape(separators[3])))
-        self._escaped = dict(zip("FSRET", separators, strict=False))
-        sent = _TIME.fullmatch(self._get("MSH", 7))
+    def __init__(self, segments: list[Segment], marks: Separators, envelope: Envelope, dialect: Dialect) -> None:
+        self._segments, self._marks, self._envelope, self._dialect = segments, marks, envelope, dialect
+        self._latest = {"MSH": segments[0]}  # by kind, the segments that govern an OBX
+        sent = TIME.fullmatch(self._get("MSH", 7))
         self._offset = (sent and sent[7]) or ""  # the default for every time in the message
-        self._dated: dict[str, str] = {}  # under this OBR, the time of each row that may be a parent, by its sub-id
-        self._who: tuple[str | None, str | None] | None = None
 
     def rows(self) -> list[Row]:
         if self._get("MSH", 11) in ("T", "D") and not self._dialect.keep_test_data:  # training, debugging
             return [Row(reason=Skip.TEST)]
-        kind, rows, specimens = (self._get("MSH", 9), self._get("MSH", 9, 2)), [], self._specimens()
+        kind, rows, specimens, order = self._get("MSH", 9), [], self._specimens(), None
         for place, segment in enumerate(self._segments[1:], 1):
-            name = str(segment[0])
+            if (name := segment[0]) == "OBX":
+                if kind == "ORU":
+                    order = order or self._order()
+                    rows.append(self._result(segment, order))
+                continue
             if name == "PID":
                 self._latest = {kept: self._latest[kept] for kept in ("MSH", "EVN") if kept in self._latest}
-            if name == "OBR" and place in specimens:
-                self._latest["SPM"] = specimens[place]
             elif name == "OBR":
-                self._latest.pop("SPM", None)
-            if name != "OBX":
-                self._dated, self._who = {}, None
-            self._latest[name] = segment
-            if name == "OBX" and kind[0] == "ORU":
-                rows.append(self._result())
-        if kind == ("ADT", "A03"):
+                self._latest["SPM"] = specimens.get(place, _BLANK)
+            self._latest[name], order = segment, None
+        if kind == "ADT" and self._get("MSH", 9, 2) == "A03":
             time = self._time(self._get("PV1", 45), self._get("EVN", 6), self._get("EVN", 2), self._get("MSH", 7))
             entity, authority = self._entity()
             return [Row(entity, time, action=CLOSE, authority=authority)]
         return without_clashes(rows, self._dialect) or [Row(reason=Skip.NO_READING)]
 
-    def _specimens(self) -> dict[int, Any]:
+    def _specimens(self) -> dict[int, Segment]:
         """By the place of its OBR, since an SPM comes after the results that it governs."""
         found, order = {}, 0
         for place, segment in enumerate(self._segments):
-            order = place if (name := str(segment[0])) == "OBR" else order
-            if name == "SPM":
+            if segment[0] == "OBR":
+                order = place
+            elif segment[0] == "SPM":
                 found[order] = segment
         return found
 
-    def _result(self) -> Row:
-        kind, status, observed = self._get("OBX", 2), self._get("OBX", 11), self._observed()
-        flags = {self._get("OBX", 8, repeat=place) for place in range(self._repeats("OBX", 8))}
-        if flags & _TEST_FLAGS and not self._dialect.keep_test_data:
+    def _order(self) -> _Order:
+        issued = iso(self._get("OBR", 22) or self._get("MSH", 7), self._offset)
+        about = self._get("OBR", 4), self._get("OBR", 15) or self._get("SPM", 4), self._get("OBR", 7)
+        return _Order(*self._entity(), *about, revision_of(issued, corrects=False), {})
+
+    def _result(self, segment: Segment, order: _Order) -> Row:
+        fields, get = _DESCRIBING(segment), self._marks.get
+        describe = _remembered_measure if sum(map(len, fields)) < 1000 else _measure
+        own = describe(fields, order.code, order.fluid, self._marks, self._dialect)
+        if (observed := get(segment[14])) not in _NONE:
+            order.dated[own.path] = observed
+        else:
+            observed = next(filter(None, map(order.dated.get, own.parents)), "") if order.dated else ""
+        if own.test:
             return Row(reason=Skip.TEST)
-        channels = [self._get("OBX", field) for field in _CHANNEL_FIELDS]
-        (entity, authority), variable, corrects = self._entity(), self._variable(channels), status == "C"
-        if "\ufffd" in f"{entity}{variable}":
+        if "\ufffd" in own.variable or "\ufffd" in (order.entity or ""):
             return Row(reason=Fault.BAD_TEXT)
-        if self._dialect.ignores(variable):
+        if own.ignored:
             return Row(reason=Skip.IGNORED)
-        issued = _iso(self._get("OBR", 22) or self._get("MSH", 7), self._offset)
-        channel = clipped(" ".join([self._get("OBX", 3), *channels, self._get("OBR", 4)]))
-        row = Row(entity, self._time(observed, self._get("OBR", 7)), variable, channel=channel, authority=authority)
-        withdrawal = row._replace(action=RETRACT, revision=revision_of(issued, corrects=True))
-        value = self._get("OBX", 5, 2 if kind == "SN" else 1)
-        numeric = kind in ("NM", "SN") and not self._get("OBX", 5, repeat=1)
-        inexact = kind == "SN" and (self._get("OBX", 5) not in ("", "=") or self._get("OBX", 5, 3))
-        doubtful = inexact or flags & _DOUBT_FLAGS
+        cell, corrects, action = segment[5], own.status == "C", SET
+        value, numeric = get(cell, 2 if own.kind == "SN" else 1), own.kind in ("NM", "SN")
+        numeric = numeric and not (self._marks.repeat in cell and get(cell, repeat=1))
+        doubtful = own.doubtful or (own.kind == "SN" and (get(cell) not in ("", "=") or get(cell, 3)))
         # A result that is corrected to anything but a number no longer stands.
-        if status in _WITHDRAWN or (corrects and (doubtful or not (numeric and value and is_number(value)))):
-            return withdrawal
-        if status in _NO_RESULT or not numeric:
+        if own.status in _WITHDRAWN or (corrects and (doubtful or not (numeric and value and is_number(value)))):
+            action = RETRACT
+        elif own.status in _NO_RESULT or not numeric:
             return Row(reason=Skip.NO_READING)
-        if doubtful:
+        elif doubtful:
             return Row(reason=Skip.DOUBTFUL)
-        if value == '""':  # HL7's way to erase
-            return withdrawal
-        return row._replace(value=value, unit=self._unit(), revision=revision_of(issued, corrects=corrects))
-
-    def _observed(self) -> str:
-        """OBX-14, or else that of the nearest row that contains this one: 1.5.1.0 or 1.5.1 contains 1.5.1.2."""
-        path, own = self._get("OBX", 4), self._get("OBX", 14)
-        if own not in ("", '""'):
-            self._dated[re.sub(r"(\.0)+$", "", path)] = own
-            return own
-        parents = (path[: dot.start()] for dot in re.finditer(r"\.", path))
-        return next(filter(None, map(self._dated.get, reversed(list(parents)))), "")
-
-    def _variable(self, channels: list[str]) -> str:
-        codes, texts = ([self._get("OBX", 3, component) for component in pair] for pair in ((1, 4), (2, 5)))
-        on_channels = (f"{codes[0]}@{channel}" for channel in channels if channel)
-        if variable := next(filter(self._dialect.knows, on_channels), None):
-            return variable
-        marked = _FLUID_CODE.match(codes[0])
-        if marked and not texts[0].lower().startswith(marked[1].lower()):
-            texts = []
-        elif _OTHER_FLUID.match(fluid := self._get("OBR", 15) or self._get("SPM", 4)):
-            # The same code may serve for every fluid. What is itself measured in urine, such as its volume, keeps its
-            # name.
-            name = self._dialect.choose(codes, texts)
-            local = not re.fullmatch(r"\d+-\d", codes[0]) and "urine" not in name.lower()
-            return f"{codes[0]}@{fluid}" if local and self._dialect.knows(name) else name
-        return self._dialect.choose(codes, texts)
-
-    def _unit(self) -> str | None:
-        code, text, _, other_code, other_text = (self._get("OBX", 6, component) for component in range(1, 6))
-        if code.lower() in ("10", "x10") and text[:1].isdigit():  # 10^9/L, sent with its caret unescaped
-            code, text = f"{code}^{text}", ""
-        return (
-            OR.join(dict.fromkeys(one for one in (code, text, other_code, other_text) if one not in ("", '""'))) or None
+        elif value == '""':  # HL7's way to erase
+            action = RETRACT
+        reading, unit = (value, own.unit) if action == SET else (None, None)
+        time, revision = self._time(observed, order.observed), order.revision + (corrects or action == RETRACT)
+        return Row(
+            order.entity, time, own.variable, reading, unit, action, None, revision, own.channel, order.authority
         )
 
     def _entity(self) -> tuple[str | None, str | None]:
         """With the authority that assigned its id."""
-        if self._who is None:
-            sources, repeat = self._dialect.entities or ("PID-3",), self._patient_id()
-            names = [self._named(source, repeat if "PID-3" in sources or len(sources) > 1 else 0) for source in sources]
-            field = HL7_FIELD.fullmatch(sources[0]) if sources in (("PID-3",), ("PID-18",), ("PV1-19",)) else None
-            authority = self._get(field[1], int(field[2]), 4, repeat if field[2] == "3" else 0) if field else ""
-            self._who = joined(names), authority or None
-        return self._who
+        sources, repeat = self._dialect.entities or ("PID-3",), self._patient_id()
+        names = [self._named(source, repeat if "PID-3" in sources or len(sources) > 1 else 0) for source in sources]
+        field = HL7_FIELD.fullmatch(sources[0]) if sources in (("PID-3",), ("PID-18",), ("PV1-19",)) else None
+        authority = self._get(field[1], int(field[2]), 4, repeat if field[2] == "3" else 0) if field else ""
+        return joined(names), authority or None
 
     def _named(self, source: str, repeat: int) -> str | None:
         if not (found := HL7_FIELD.fullmatch(source)):
@@ -203,20 +218,17 @@ class _Message:
             number, authority, kind = (self._get("PID", 3, component, repeat) for component in (1, 4, 5))
             return number in ("", '""'), _PREFERRED_IDS.get(kind, len(_PREFERRED_IDS)), not authority, authority, number
 
-        return min(range(min(self._repeats("PID", 3), 100)), key=rank, default=0)
+        repeats = self._latest.get("PID", _BLANK)[3].count(self._marks.repeat)
+        return min(range(min(repeats + 1, 100)), key=rank) if repeats else 0
 
     def _time(self, *texts: str) -> str | int | None:
         if self._dialect.time == (STAMP,):
             return stamp_of(self._envelope)
-        return next((_iso(text, self._offset) for text in texts if text not in ("", '""')), None)
-
-    def _repeats(self, kind: str, field: int) -> int:
-        segment = self._latest.get(kind, ())
-        return len(segment[field]) if len(segment) > field else 0
+        for text in texts:
+            if text not in _NONE:
+                return iso(text, self._offset)
+        return None
 
     def _get(self, kind: str, field: int, component: int = 1, repeat: int = 0) -> str:
-        node = self._latest.get(kind, "")
-        for place in (field, repeat, component - 1, 0):
-            parts = [node] if isinstance(node, str) else node
-            node = list.__getitem__(parts, place) if place < len(parts) else ""
-        return self._escape.sub(lambda found: self._escaped[found[1]], clipped(node).strip()) if node else ""
+        segment = self._latest.get(kind, _BLANK)
+        return self._marks.get(segment[field], component, repeat) if field < len(segment) else ""

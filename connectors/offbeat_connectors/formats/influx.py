@@ -8,8 +8,8 @@ from typing import Any
 
 from offbeat_connectors.dialect import STAMP, Dialect
 from offbeat_connectors.formats.json import mapped
-from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped
-from offbeat_connectors.readings import Fault
+from offbeat_connectors.formats.rows import Envelope, Message, Row, Unreadable, clipped
+from offbeat_connectors.readings import SET, Fault
 
 _NAME, _QUOTED = r"(?:\\.|[^\\,= ])++", r'"(?:\\.|[^\\"])*+"'
 _PAIR = rf"({_NAME})=({_QUOTED}|{_NAME})"
@@ -19,17 +19,50 @@ _LINE = re.compile(
 )
 _TAGS, _FIELDS = re.compile(f",{_TAG}"), re.compile(f"(?:^|,){_PAIR}")
 _ESCAPE, _INTEGER = re.compile(r'\\([,= "\\])'), re.compile(r"(-?\d++)[iu]")
+# Nearly every line: plain numbers, a time, and nothing escaped.
+_USUAL = re.compile(
+    r'([^\\ #][^\\ ]{0,500}) ((?:[^\\,= "]{1,100}=-?[0-9]+(?:\.[0-9]+|i)?(?:,(?! )|(?= ))){1,64}) ([0-9]+)'
+)
 
 
 def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
     mapping, untimed = _mappings(dialect)
     for line in map(bytes.strip, data.removeprefix(b"\xef\xbb\xbf").splitlines()):
+        if line.isascii() and (usual := _USUAL.fullmatch(line.decode())):
+            series, fields, time = usual.groups()
+            parts = fields.replace("=", ",").split(",")
+            if pattern := _pattern(series, tuple(parts[::2]), dialect):
+                for (entity, variable, unit, reason), place in pattern:
+                    yield Row(entity, time, variable, float(parts[place].rstrip("i")), unit, SET, reason)
+                continue
         if line and not line.startswith(b"#"):
             try:
                 point = _point(line, dialect)
                 yield from mapped((point,), envelope, mapping if point["timestamp"] else untimed)
             except Unreadable as fault:
                 yield Row(reason=fault.args[0])
+
+
+@lru_cache(2**15)
+def _pattern(series: str, keys: tuple[str, ...], dialect: Dialect) -> list[tuple[tuple[str | None, ...], int]] | None:
+    """The rows of any usual line of a series with these fields, and where each one's value is among its parts.
+
+    They are found by the full rules, from a line whose values are those places. None if more rests on the values.
+    """
+    paths = *dialect.entities, dialect.prefix or "", dialect.unit, dialect.known_at
+    if (
+        dialect.time
+        or "usUnits" in keys
+        or dialect.cell
+        or any(path.startswith(("$", "fields", "timestamp")) for path in paths)
+    ):
+        return None
+    line = f"{series} {','.join(f'{key}={2 * place + 1}' for place, key in enumerate(keys))} 0"
+    try:
+        rows = mapped((_point(line.encode(), dialect),), Message(None), _mappings(dialect)[0])
+    except Unreadable:
+        return None
+    return [((row.entity, row.variable, row.unit, row.reason), int(row.value or 1)) for row in rows]
 
 
 @lru_cache(64)

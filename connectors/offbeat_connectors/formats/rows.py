@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from offbeat_connectors.dialect import OUTSIDE, Dialect, folded
@@ -61,15 +61,16 @@ def joined(parts: Iterable[str | None]) -> str | None:
 
 def revision_of(issued: object, *, corrects: bool) -> int:
     """From a time in ISO 8601, if there is one. Only one sender's are ever compared, so any zone will do for it."""
-    with suppress(ValueError, TypeError):
+    try:
         time = datetime.fromisoformat(issued)  # type: ignore[arg-type]
-        return 2 * max(round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1e6), 0) + corrects
-    return int(corrects)
+    except (ValueError, TypeError):
+        return int(corrects)
+    return 2 * max(round((time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() * 1e6), 0) + corrects
 
 
 def without_clashes(rows: list[Row], dialect: Dialect) -> list[Row]:
     """Where one record gives a variable two values at one time, neither may replace the other unseen."""
-    if len(rows) < 2:
+    if len(rows) < 2 or _are_distinct(tuple([row.variable for row in rows[:65]]), dialect):
         return rows
     rivals = defaultdict(list)
     for place, row in enumerate(rows):
@@ -80,6 +81,13 @@ def without_clashes(rows: list[Row], dialect: Dialect) -> list[Row]:
         if len(places) > 1:
             _settle(rows, places, dialect)
     return rows
+
+
+@lru_cache(1024)
+def _are_distinct(names: tuple[str | None, ...], dialect: Dialect) -> bool:
+    """Whether these are a whole record's, and no two stand for one variable."""
+    given = [name for name in names if name]
+    return len(names) <= 64 and len({dialect.known.get(folded(name), name) for name in given}) == len(given)
 
 
 def _settle(rows: list[Row], places: list[int], dialect: Dialect) -> None:

@@ -6,10 +6,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from offbeat_connectors.errors import ConnectorError
-from offbeat_connectors.log.interface import Outgoing, Record, Topic
+from offbeat_connectors.log.interface import Outgoing, Record, Stored, Topic
 
 FORMAT = 1
 FETCH_BYTES = 8 * 2**20
@@ -21,16 +20,6 @@ _SCHEMA = (
     "CREATE TABLE marks (reader TEXT, topic TEXT, offset INTEGER, metadata TEXT, PRIMARY KEY (reader, topic))",
     f"PRAGMA user_version = {FORMAT}",
 )
-
-
-class _Stored(NamedTuple):
-    topic: str
-    partition: int
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes
-    headers: list[tuple[str, bytes]]
 
 
 class Database:
@@ -88,7 +77,7 @@ class Database:
         )
         for offset, stamp, described, key, value in rows:
             headers = [(name, text.encode()) for name, text in json.loads(described).items()] if described else []
-            found.append(_Stored(topic, 0, offset, stamp, key, value, headers))
+            found.append(Stored(topic, 0, offset, stamp, key, value, headers))
             if (size := size + len(value)) >= FETCH_BYTES:
                 break
         rows.close()

@@ -2,18 +2,26 @@
 
 One lock covers taking partitions on, handling a batch and letting partitions go. Polling happens outside it, since a
 poll waits for a rebalance and a rebalance waits for the lock.
+
+What this process has written itself can be offered once it is acknowledged, which saves the trip back from the broker.
+The handler gets each record once and in order, by whichever way it comes first.
 """
 
 import asyncio
 import re
 import time
-from collections.abc import Collection, Mapping
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
+from math import inf
+from operator import attrgetter
 from typing import Protocol
 
-from offbeat_connectors.log.interface import OffsetsGone, Partition, Polled, Reader
+from offbeat_connectors.log.interface import OffsetsGone, Partition, Polled, Reader, Record
 
 REFETCH_SECONDS = 0.005
 READOPT_SECONDS = 2.0
+SOLE_WRITER_SECONDS = 0.1  # between polls, while they bring only what has been offered
 
 
 class Handler(Protocol):
@@ -39,6 +47,10 @@ class Member:
 
     def __init__(self, consumer: Reader, topics: list[str] | re.Pattern[str], size: int, deadline: float) -> None:
         self.consumer = consumer
+        self.sole_writer = False  # whether offers are likely to bring everything
+        self._offered: Polled = {}
+        self._offering = asyncio.Event()
+        self._next: dict[Partition, int] = {}  # the first offset that the handler has not had
         self.active: set[Partition] = set()
         self.deferred: set[Partition] = set()
         self._adopted_at = 0.0
@@ -55,20 +67,30 @@ class Member:
         """Until `stop` is set; then lets the batch in hand finish, and releases."""
         self._handler = handler
         self.consumer.subscribe(self._topics, self)
-        work, stopping = asyncio.create_task(self._work()), asyncio.create_task(stop.wait())
+        works = asyncio.create_task(self._work()), asyncio.create_task(self._work_on_offers())
+        stopping = asyncio.create_task(stop.wait())
         try:
-            await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([*works, stopping], return_when=asyncio.FIRST_COMPLETED)
             async with self._lock:
-                if work.done():
-                    work.result()
+                for work in works:
+                    if work.done():
+                        work.result()
+                    work.cancel()
                 if self._failure:
                     raise self._failure
-                work.cancel()
                 await self._release(stopping=True)
         finally:
             self.active.clear()  # after a failure nothing may be committed or saved
-            work.cancel()
-            stopping.cancel()
+            for task in (*works, stopping):
+                task.cancel()
+
+    def offer(self, record: Record) -> None:
+        """One that is safely stored. It is left for a poll if another writer's record comes before it."""
+        if (partition := Partition(record.topic, record.partition)) in self.active:
+            waiting = self._offered.setdefault(partition, [])
+            if record.offset == max(self._next[partition], waiting[-1].offset + 1 if waiting else 0):
+                waiting.append(record)
+                self._offering.set()
 
     def hold(self, held: bool) -> None:
         """A new topic that matches a pattern empties the assignment some time before the listener hears of it."""
@@ -89,29 +111,54 @@ class Member:
     async def _release(self, *, stopping: bool) -> None:
         if self.active:
             self.active.clear()
+            self._offered = {}
             await self._handler.release(stopping=stopping)
 
     async def _work(self) -> None:
         while True:
             polled, astray = await self._poll()
-            async with self._lock:
-                if self._failure:
-                    raise self._failure
-                try:
-                    # Records polled before a rebalance are dropped: adoption seeks back to them.
-                    await self._handler.handle(
-                        {part: records for part, records in polled.items() if part in self.active}
-                    )
-                    if self._assigned is not None:
-                        await self._adopt(self._assigned)
-                        self._assigned, self.joined = None, True
-                    elif astray & self.active:
-                        await self._adopt(astray & self.active)
-                    elif self.deferred and time.monotonic() - self._adopted_at >= READOPT_SECONDS:
-                        await self._adopt(set(self.deferred))
-                except BaseException:
-                    self.active.clear()
-                    raise
+            async with self._turn():
+                if not await self._handle(polled) and polled and self.sole_writer:
+                    self._resting_until = time.monotonic() + SOLE_WRITER_SECONDS
+                if self._assigned is not None:
+                    await self._adopt(self._assigned)
+                    self._assigned, self.joined = None, True
+                elif astray & self.active:
+                    await self._adopt(astray & self.active)
+                elif self.deferred and time.monotonic() - self._adopted_at >= READOPT_SECONDS:
+                    await self._adopt(set(self.deferred))
+
+    async def _work_on_offers(self) -> None:
+        await self._offering.wait()
+        while True:
+            async with self._turn():
+                offered, self._offered = self._offered, {}
+                self._offering.clear()
+                await self._handle(offered)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._handler.patience()):
+                    await self._offering.wait()
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        async with self._lock:
+            if self._failure:
+                raise self._failure
+            try:
+                yield
+            except BaseException:
+                self.active.clear()
+                raise
+
+    async def _handle(self, polled: Polled) -> bool:
+        """Says whether any record was new. Those polled before a rebalance are dropped: adoption seeks back to them."""
+        new: Polled = {}
+        for partition, records in polled.items():
+            if partition in self.active and records and records[-1].offset >= self._next[partition]:
+                new[partition] = records[bisect_left(records, self._next[partition], key=attrgetter("offset")) :]
+                self._next[partition] = records[-1].offset + 1
+        await self._handler.handle(new)
+        return bool(new)
 
     async def _adopt(self, partitions: set[Partition]) -> None:
         self.active -= partitions
@@ -123,6 +170,7 @@ class Member:
                 self.consumer.seek(partition, offset)
                 self.consumer.resume(partition)
                 self.active.add(partition)
+                self._next[partition], self._offered[partition] = offset, []
         for partition in self.deferred & self.consumer.assignment():
             self.consumer.seek(partition, 0)  # it stays paused, but with no position at all every poll would fail
 
@@ -136,7 +184,10 @@ class Member:
             try:
                 more = await self.consumer.poll(wait, self.size - count)
             except OffsetsGone as gone:
-                return polled, set(gone.positions)
+                overtaken = {part for part in self.active if gone.positions.get(part, inf) < self._next[part]}
+                for partition in overtaken & self.consumer.assignment():  # handled from offers, and trimmed since
+                    self.consumer.seek(partition, self._next[partition])
+                return polled, gone.positions.keys() - overtaken
             if not polled:
                 self.fetched_at = time.time_ns() // 1000
             for partition, records in more.items():

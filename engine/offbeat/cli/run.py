@@ -1,8 +1,9 @@
 """`offbeat run`."""
 
-import asyncio
 from contextlib import nullcontext
 from pathlib import Path
+
+import uvloop
 
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.service import run as service
@@ -14,4 +15,4 @@ from offbeat_connectors.log.embedded import only_worker
 def run(settings: Settings, model_dir: Path | None) -> None:
     check_model(settings)
     with nullcontext() if settings.kafka else only_worker(settings.state_dir):
-        asyncio.run(service.run(settings, TrainedModel.load(model_dir) if model_dir else None))
+        uvloop.run(service.run(settings, TrainedModel.load(model_dir) if model_dir else None))

@@ -7,7 +7,7 @@ wall time. It changes which entities are still owed a forecast, which alerts are
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 
 import numpy as np
@@ -204,7 +204,8 @@ class Engine:
         if not lengths.sum():
             return
         noted = any(batch.rows.width > len(ENTRIES) for batch in batches)
-        frame = pl.concat([batch.rows for batch in batches], how="diagonal" if noted else "vertical", rechunk=True)
+        frames = [batch.rows for batch in batches]
+        frame = pl.concat(frames, how="diagonal") if noted else reduce(pl.DataFrame.vstack, frames)
         rows = np.empty(len(frame), ROW)
         rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
         record = frame["record"]
@@ -337,12 +338,15 @@ class Engine:
 
     def _score(self) -> None:
         if self._unscored:
-            (paused, windows, published), self._unscored = zip(*self._unscored, strict=True), []
-            changes, series = joined(paused, CHANGE), self.forecaster.describe(Windows.concat(windows), self.variables)
-            scores, settling = self.scorer.observe(changes, series, list(chain(*published)), self.forecaster)
+            (paused, parts, published), self._unscored = zip(*self._unscored, strict=True), []
+            changes, windows, forecaster = joined(paused, CHANGE), Windows.concat(parts), self.forecaster
+            series = forecaster.describe(windows, self.variables, whole=bool(windows.outside))
+            keys, told = self.entities.table["key"][changes["slot"]], list(chain(*published))
+            scores, settling = self.scorer.observe(
+                changes, windows, series, told, self.collector.sampled(keys), forecaster
+            )
             self.doubted += series.count_doubted(changes["slot"].astype(np.int64), self.entities.table["doubted"])
             self._scores.append(scores)
-            keys = self.entities.table["key"][changes["slot"]]
             self.recent.add(keys[settling], scores.rows)
             self.recent.forget(keys[changes["action"] == CLOSE])
             guided = self.forecaster.guidance.departures(series) if self.forecaster.guidance else None

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from offbeat.base.arrays import Flags, Ints
+from offbeat.intake.names import distinct
 from offbeat.windows.variables import number_names
 from offbeat_models.runtime.compiled import compiled
 
@@ -17,11 +18,11 @@ class Repeats:
 
     def first_sightings(self, sources: pl.Series, records: Ints) -> tuple[Ints, Flags]:
         """Each row's source as a number (-1 for none), and whether its record is past all earlier ones from there."""
-        names = sources.to_list()
-        heard = dict.fromkeys(filter(None, dict.fromkeys(names)), 0)
+        names, place = distinct(sources)
+        heard = dict.fromkeys(filter(None, names), 0)
         self.next_record |= {name: 0 for name in heard if name not in self.next_record}
         self.idle |= heard
-        numbers = number_names(names, {name: number for number, name in enumerate(self.next_record)})
+        numbers = number_names(names, {name: number for number, name in enumerate(self.next_record)})[place]
         expected = np.fromiter(self.next_record.values(), np.int64)
         fresh = _advance(expected, numbers, records)
         self.next_record = dict(zip(self.next_record, expected.tolist(), strict=True))

@@ -106,8 +106,13 @@ class Series:
         return Queries(self.window.repeat(len(horizons)), self.variable.repeat(len(horizons)), time.ravel())
 
 
-def describe(windows: Windows, variables: Variables, timescale: int, fence: Floats | None = None) -> Series:
-    """`fence` is as `regrouping.fences` gives it. Without one, every reading is believed."""
+def describe(
+    windows: Windows, variables: Variables, timescale: int, fence: Floats | None = None, *, whole: bool = True
+) -> Series:
+    """`fence` is as `regrouping.fences` gives it. Without one, every reading is believed.
+
+    Unless `whole`, as a forecast needs them, the only features are `last`, `age` and `count`.
+    """
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
     kinds = variables.turn, variables.kind == COUNTER, variables.max_rate
@@ -117,7 +122,11 @@ def describe(windows: Windows, variables: Variables, timescale: int, fence: Floa
     newest, features = np.full(len(windows), NEVER), np.empty(len(window), FEATURES)
     np.maximum.at(newest, window, time[start[1:] - 1])
     newest = np.where(newest == NEVER, windows.origin, newest)
-    _summarise(start, time, value, newest[window], timescale, features)
+    if whole:
+        _summarise(start, time, value, newest[window], timescale, features)
+    else:
+        ends = start[1:] - 1
+        features["last"], features["age"], features["count"] = value[ends], newest[window] - time[ends], np.diff(start)
     remembered = _rows_of(window, variable, windows.memory_start, windows.memory, len(variables))
     cells, beyond = (start, time, value, row), (windows.memory, remembered, windows.outside)
     return Series(variables, newest, window, variable, *cells, features, doubted, *beyond)

@@ -88,8 +88,10 @@ class Encoder:
         rows = [(own.step, *chain(*own.levels()), *(own.cadence or (0, np.inf))) for own in self.scalers]
         return np.array([(*row, self.experience) for row in (*rows, (1, *(-np.inf, np.inf) * 3))], EXPERIENCE)
 
-    def describe(self, windows: Windows, variables: Variables) -> Series:
-        return describe(windows, variables, self.feature_timescale, fences(variables, self.fence(variables)))
+    def describe(self, windows: Windows, variables: Variables, *, whole: bool = True) -> Series:
+        return describe(
+            windows, variables, self.feature_timescale, fences(variables, self.fence(variables)), whole=whole
+        )
 
     def numbers(self, variables: Variables) -> Ints:
         """The model's number for each of `variables`, or -1."""

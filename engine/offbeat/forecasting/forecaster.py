@@ -98,10 +98,10 @@ class Forecaster:
         tuned.calibration = calibration
         return tuned
 
-    def describe(self, windows: Windows, variables: Variables) -> Series:
+    def describe(self, windows: Windows, variables: Variables, *, whole: bool = True) -> Series:
         if self.model:
-            return self.model.encoder.describe(windows, variables)
-        return describe(windows, variables, self.forecast.timescale, fences(variables))
+            return self.model.encoder.describe(windows, variables, whole=whole)
+        return describe(windows, variables, self.forecast.timescale, fences(variables), whole=whole)
 
     def answer(self, series: Series, queries: Queries, spanned: int = 0) -> Answers:
         """So many of the first queries also get the spans that their variables publish."""

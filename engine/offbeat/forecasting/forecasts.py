@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import msgspec
@@ -39,6 +39,35 @@ def number_columns(answers: Answers, spans: Iterable[str]) -> dict[str, Floats]:
     for place, span in enumerate(spans):
         columns |= zip(_span_columns(span), answers.spans[:, place].T, strict=True)
     return columns
+
+
+class _Entry(msgspec.Struct, omit_defaults=True, gc=False):
+    """docs/messages.md has the meanings of this and the next."""
+
+    last_seen: datetime
+    stale: bool
+    value: list[float]
+    lower: list[float]
+    upper: list[float]
+    doubted: dict[str, Any] | None = None
+    mean: list[float] | None = None
+    chance: list[float] | None = None
+    min: dict[str, list[float]] | None = None
+    max: dict[str, list[float]] | None = None
+    total: dict[str, list[float]] | None = None
+
+
+class _Message(msgspec.Struct, omit_defaults=True, gc=False):
+    entity: str
+    origin: datetime
+    issued_at: datetime
+    model: str
+    offset: int
+    times: list[datetime]
+    variables: dict[str, _Entry]
+    label: str | None = None
+    alerts: list[dict[str, Any]] | None = None
+    omitted: int | None = None
 
 
 def _datetimes(micros: Ints) -> list[datetime]:
@@ -80,68 +109,66 @@ class Forecasts:
         return len(self.entities)
 
     def messages(self) -> Iterator[dict[str, Any]]:
-        series, answers = self.series, self.answers
-        seen, names = _datetimes(series.time[series.start[1:] - 1]), series.variables.names
-        columns = (
-            column.reshape(-1, len(self.horizons)).tolist() for column in (answers.value, answers.lower, answers.upper)
-        )
-        entries: list[tuple[str, dict[str, Any]]] = [
-            (names[number], {"last_seen": time, "stale": stale, "value": value, "lower": lower, "upper": upper})
-            for number, time, stale, value, lower, upper in zip(
-                series.variable.tolist(), seen, self.stale.tolist(), *columns, strict=True
-            )
-        ]
-        for place, time, value in series.newest_doubted().tolist():
-            entries[place][1]["doubted"] = {"time": to_datetime(time), "value": value}
-        amounts = np.flatnonzero(series.variables.is_amount(series.variable))
-        for name in AMOUNT_NUMBERS if len(amounts) else ():
-            rows = getattr(answers, name).reshape(-1, len(self.horizons))[amounts].tolist()
-            for place, row in zip(amounts.tolist(), rows, strict=True):
-                entries[place][1][name] = row
-        for column, span in enumerate(self.spans):
-            numbers = answers.spans[:, column].reshape(-1, len(self.horizons), len(NUMBERS)).transpose(0, 2, 1)
-            places = np.flatnonzero(~np.isnan(numbers[:, 0, 0]))
-            for place, rows in zip(places.tolist(), numbers[places].tolist(), strict=True):
-                entries[place][1][span] = dict(zip(NUMBERS, rows, strict=True))
-        published = series.variables.published[series.variable]
-        entries = entries if published.all() else list(compress(entries, published))
-        edges = np.searchsorted(series.window[published], np.arange(len(self) + 1)).tolist()
-        issued_at, width = to_datetime(self.issued_at), len(self.horizons) + 1
-        times = _datetimes((self.origins[:, None] + (0, *self.horizons)).ravel())
-        for index, (entity, offset) in enumerate(zip(self.entities, self.offsets.tolist(), strict=True)):
-            message = {
-                "entity": entity,
-                "origin": times[index * width],
-                "issued_at": issued_at,
-                "model": self.model,
-                "offset": offset,
-                "times": times[index * width + 1 : (index + 1) * width],
-                "variables": dict(entries[edges[index] : edges[index + 1]]),
-            }
-            if entity in self.labels:
-                message["label"] = self.labels[entity]
-            if entity in self.alerts:
-                message["alerts"] = [{name: getattr(one, name) for name in ALERT_FIELDS} for one in self.alerts[entity]]
-            yield message
+        return (msgspec.to_builtins(message, builtin_types=(datetime,)) for message in self._messages())
 
     def encode(self, max_bytes: int) -> list[tuple[bytes, bytes]]:
         """Key and JSON value for each entity."""
-        encoded = []
-        for window, message in enumerate(self.messages()):
-            data = msgspec.json.encode(message)
-            data = data if len(data) <= max_bytes else self._shortened(window, message, max_bytes)
-            encoded.append((message["entity"].encode(), data))
-        return encoded
+        values = list(map(msgspec.json.encode, messages := self._messages()))
+        for window in (window for window, data in enumerate(values) if len(data) > max_bytes):
+            values[window] = self._shortened(window, messages[window], max_bytes)
+        return list(zip(map(str.encode, self.entities), values, strict=True))
 
-    def _shortened(self, window: int, message: dict[str, Any], max_bytes: int) -> bytes:
+    def _entries(self) -> list[_Entry]:
+        series, answers, count = self.series, self.answers, len(self.horizons)
+        seen = _datetimes(series.time[series.start[1:] - 1])
+        columns = (column.reshape(-1, count).tolist() for column in (answers.value, answers.lower, answers.upper))
+        entries = list(map(_Entry, seen, self.stale.tolist(), *columns))
+        for place, time, value in series.newest_doubted().tolist() if len(series.doubted) else ():
+            entries[place].doubted = {"time": to_datetime(time), "value": value}
+        amounts = series.variables.is_amount(series.variable).nonzero()[0]
+        for name in AMOUNT_NUMBERS if len(amounts) else ():
+            rows = getattr(answers, name).reshape(-1, count)[amounts].tolist()
+            for place, row in zip(amounts.tolist(), rows, strict=True):
+                setattr(entries[place], name, row)
+        for column, span in enumerate(self.spans):
+            numbers = answers.spans[:, column].reshape(-1, count, len(NUMBERS)).transpose(0, 2, 1)
+            places = np.flatnonzero(~np.isnan(numbers[:, 0, 0]))
+            for place, rows in zip(places.tolist(), numbers[places].tolist(), strict=True):
+                setattr(entries[place], span, dict(zip(NUMBERS, rows, strict=True)))
+        return entries
+
+    def _messages(self) -> list[_Message]:
+        series, published = self.series, self.series.variables.published[self.series.variable]
+        names = map(series.variables.names.__getitem__, series.variable.tolist())
+        entries = compress(zip(names, self._entries(), strict=True), published.tolist())
+        counts, width = np.bincount(series.window[published], minlength=len(self)).tolist(), len(self.horizons) + 1
+        times, issued_at = (
+            _datetimes((self.origins[:, None] + (0, *self.horizons)).ravel()),
+            to_datetime(self.issued_at),
+        )
+        messages = [
+            _Message(
+                entity, times[at], issued_at, self.model, offset, times[at + 1 : at + width], dict(islice(entries, own))
+            )
+            for entity, offset, own, at in zip(
+                self.entities, self.offsets.tolist(), counts, range(0, len(times), width), strict=True
+            )
+        ]
+        for message in messages if self.labels or self.alerts else ():
+            opened, message.label = self.alerts.get(message.entity, ()), self.labels.get(message.entity)
+            message.alerts = [{name: getattr(one, name) for name in ALERT_FIELDS} for one in opened] or None
+        return messages
+
+    def _shortened(self, window: int, message: _Message, max_bytes: int) -> bytes:
         """Keeps the variables with the most readings, and says how many others it left out."""
         own = (self.series.window == window) & self.series.variables.published[self.series.variable]
-        entries, readings = list(message["variables"].items()), np.diff(self.series.start)[own]
+        entries, readings = list(message.variables.items()), np.diff(self.series.start)[own]
         entries = [entries[place] for place in np.argsort(-readings, kind="stable")]
-        bare = message | {"variables": {}, "omitted": len(entries)}
+        message.variables, message.omitted = {}, len(entries)
         sizes = np.cumsum([len(msgspec.json.encode(entry)) for entry in entries])
-        fitting = int(np.searchsorted(sizes, max_bytes - len(msgspec.json.encode(bare))))
-        return msgspec.json.encode(bare | {"variables": dict(entries[:fitting]), "omitted": len(entries) - fitting})
+        fitting = int(np.searchsorted(sizes, max_bytes - len(msgspec.json.encode(message))))
+        message.variables, message.omitted = dict(entries[:fitting]), len(entries) - fitting
+        return msgspec.json.encode(message)
 
     def table(self) -> pl.DataFrame:
         series, count = self.series, len(self.horizons)

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from offbeat.base.arrays import Flags, Ints, offsets
 from offbeat.base.durations import HOUR
 from offbeat.intake.copies import CopyRouter
 from offbeat.intake.entity_table import EntityTable
@@ -16,7 +18,7 @@ from offbeat.intake.normaliser import MAX_NAME_BYTES, Normaliser
 from offbeat.settings import Settings
 from offbeat_connectors import readings as faults
 from offbeat_connectors.decoding import decode
-from offbeat_connectors.readings import OR, SET, Skip
+from offbeat_connectors.readings import OR, SET, Skip, blank
 
 TABLE_PART_BYTES = 2**18
 # Each completes "the record ...".
@@ -58,7 +60,7 @@ class Checked:
     @property
     def ambiguous(self) -> int:
         """How many of the readings have a local time that came twice, as clocks went back."""
-        return int(self.readings["ambiguous"].sum())
+        return int(self.readings.get_column("ambiguous").sum())
 
 
 class Receipt(NamedTuple):
@@ -86,6 +88,19 @@ def count_reasons(rows: pl.DataFrame) -> Counter[str]:
     return Counter(dict(rows["reason"].value_counts().iter_rows())) if len(rows) else Counter()
 
 
+def _too_long(names: pl.Series) -> Flags | bool:
+    if len(names) < 1000 and max(map(len, filter(None, names.to_list())), default=0) <= MAX_NAME_BYTES // 4:
+        return False  # with no query, whose fixed cost is far more
+    too_long: Flags = names.str.len_bytes().to_numpy() > MAX_NAME_BYTES
+    return too_long
+
+
+def _gathered(rows: pl.DataFrame, places: Ints) -> pl.DataFrame:
+    """By column. A whole frame's would wait for Polars' threads, which on busy cores takes milliseconds."""
+    index = pl.Series(places.astype(np.uint32))
+    return pl.DataFrame([column[index] for column in rows.get_columns()])
+
+
 def table_batches(table: EntityTable, arrival: int) -> list[JournalBatch]:
     """For every partition. Each fits in one record."""
     parts = int(table.rows.estimated_size() + 8 * len(table) * table.rows.width) // TABLE_PART_BYTES + 1
@@ -109,20 +124,20 @@ class Intake:
 
     def decode(self, records: Sequence[bytes | None]) -> pl.DataFrame:
         """At least one row per record, as [input] describes them, with a `reason` where it is unusable."""
-        return decode(records, self._dialect).drop("place")
+        (decoded := decode(records, self._dialect)).drop_in_place("place")
+        return decoded
 
     def check(self, decoded: pl.DataFrame, now: int | None = None) -> Checked:
         """Gives readings their variables' own names and units.
 
         `now` is the wall clock in microseconds. Without it, as in a backtest, no reading is too far in the future.
         """
-        found = self.normaliser.understand(
-            decoded["variable"], decoded["value"].to_numpy(), decoded.get_column("unit", default=None)
-        )
-        is_set, times = decoded["action"].to_numpy() == SET, decoded["time"].to_physical().to_numpy()
+        columns = {column.name: column for column in decoded.get_columns()}
+        found = self.normaliser.understand(columns["variable"], columns["value"].to_numpy(), columns.get("unit"))
+        is_set, times = columns["action"].to_numpy() == SET, columns["time"].to_physical().to_numpy()
         cases = {
             Skip.IGNORED: found.ignored,
-            "name_too_long": found.too_long | (decoded["entity"].str.len_bytes().to_numpy() > MAX_NAME_BYTES),
+            "name_too_long": found.too_long | _too_long(columns["entity"]),
             Skip.MISSING: is_set & found.missing,
             Skip.NO_SIGNAL: is_set & found.no_signal,
             "bad_unit": is_set & found.bad_unit,
@@ -130,10 +145,10 @@ class Intake:
             "derived_variable": found.derived,
             "future": ~found.ahead & (times > (np.inf if now is None else now + self._tolerance)),
         }
-        columns = {column.name: column for column in decoded.get_columns()}
         if found.variable is not None:
             columns["variable"] = found.variable
-        if "known_at" in columns and columns["known_at"].count():  # only what is known ahead precedes its time
+        if "known_at" in columns and columns["known_at"].null_count() < len(decoded):
+            # Only what is known ahead precedes its time.
             early = pl.Series(~found.ahead) & (columns["known_at"] <= columns["time"])
             columns["known_at"] = columns["known_at"].clone().scatter(early.arg_true(), None)
         if found.value is not None:
@@ -153,11 +168,11 @@ class Intake:
 
     def route(self, readings: pl.DataFrame, arrival: int) -> dict[int, JournalBatch]:
         """Checked readings, by the journal partition that owns each entity."""
-        given = readings.columns
-        absent = {name: pl.lit(None, dtype) for name, dtype in ENTRIES.items() if name not in given}
-        readings = readings.with_columns(**absent) if absent else readings
-        notes = [name for name in NOTES if name in given and readings[name].null_count() < len(readings)]
-        rows = pl.DataFrame(list(map(readings.get_column, [*ENTRIES, *notes])))
+        given = {column.name: column for column in readings.get_columns()}
+        if absent := {name: kind for name, kind in ENTRIES.items() if name not in given}:
+            given |= zip(absent, blank(absent, len(readings)), strict=True)
+        notes = [name for name in NOTES if name in given and given[name].null_count() < len(readings)]
+        rows = pl.DataFrame([given[name] for name in (*ENTRIES, *notes)])
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}
         owners = partitions_of(rows["entity"].to_list(), self._partitions)
@@ -166,9 +181,12 @@ class Intake:
             needed[np.arange(len(rows)), owners] = True
             places = {home: np.flatnonzero(needed[:, home]) for home in np.flatnonzero(needed.any(axis=0)).tolist()}
             return {
-                home: JournalBatch(arrival, rows[own].hstack([pl.Series(COPY, owners[own] != home)]))
+                home: JournalBatch(arrival, _gathered(rows, own).hstack([pl.Series(COPY, owners[own] != home)]))
                 for home, own in places.items()
             }
+        order, edges = np.argsort(owners.astype(np.uint16), kind="stable"), offsets(np.bincount(owners)).tolist()
+        rows = rows if (owners[:1] == owners).all() else _gathered(rows, order)
+        runs = enumerate(pairwise(edges))
         return {
-            owner: JournalBatch(arrival, rows[np.flatnonzero(owners == owner)]) for owner in np.unique(owners).tolist()
+            owner: JournalBatch(arrival, rows.slice(first, end - first)) for owner, (first, end) in runs if first < end
         }

@@ -9,6 +9,7 @@ import polars as pl
 
 from offbeat.base.arrays import Flags, Floats, Ints
 from offbeat.base.errors import UsageError
+from offbeat.intake.names import distinct
 from offbeat.intake.units import conversion, is_unit, spellings_of
 from offbeat.settings import Settings, VariableSettings
 from offbeat_connectors.dialect import folded
@@ -72,14 +73,12 @@ class Normaliser:
     def understand(self, names: pl.Series, values: Floats, units: pl.Series | None) -> Understood:
         """Codes are sought before conversion, and ranges checked after it."""
         stated = units is not None and units.null_count() < len(units)
-        keys = (
-            list(zip(names.to_list(), units.to_list(), strict=True))
-            if units is not None and stated
-            else names.to_list()
-        )
-        distinct = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-        place = np.fromiter(map(distinct.__getitem__, keys), np.int64, len(keys))
-        spelt = [key if stated else (key, None) for key in distinct]
+        (spellings, place), spelt = distinct(names), list[tuple[str | None, str | None]]()
+        if units is not None and stated:
+            given, unit_place = distinct(units)
+            pairs, place = np.unique(place * len(given) + unit_place, return_inverse=True)
+            spelt = [(spellings[pair // len(given)], given[pair % len(given)]) for pair in pairs.tolist()]
+        spelt = spelt or [(name, None) for name in spellings]
         # A name that is too long is cut, so that the cache stays small.
         terms = [self._term(name and name[: MAX_NAME_BYTES + 1], unit and unit[:99]) for name, unit in spelt]
         columns = np.array([term[2:-2] for term in terms]).reshape(-1, 8).T

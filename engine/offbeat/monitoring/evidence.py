@@ -102,7 +102,7 @@ class EvidenceCollector:
     def see_changes(self, changes: Records) -> None:
         # Retractions and closes always go: the entity's readings may have gone before.
         changes = changes.compress(
-            (self._sampled(self._entities.table["key"][changes["slot"]]) & self._trains) | (changes["action"] != SET)
+            (self.sampled(self._entities.table["key"][changes["slot"]]) & self._trains) | (changes["action"] != SET)
         )
         rows = np.zeros(len(changes), LOGGED)
         rows["entity"] = self._entities.table["key"][changes["slot"]]
@@ -119,7 +119,7 @@ class EvidenceCollector:
             rows[column] = issued[column]
         rows["delay"] = issued["known"] - issued["time"] + np.where(waited < self._forecast.lookback, waited.clip(0), 0)
         rows["entity"], rows["action"] = keys, np.where(np.isnan(issued["value"]), RETRACT, SET)
-        self._tables["readings"].append(rows.compress(self._sampled(keys) & self._trains))
+        self._tables["readings"].append(rows.compress(self.sampled(keys) & self._trains))
 
     def see_strides(
         self, changes: Records, series: Series, scores: Scores, settling: Ints, now: int, guided: Floats | None
@@ -127,7 +127,7 @@ class EvidenceCollector:
         """Takes what `Scorer.observe` was given and gave. `now` is arrival time, and `guided` as in BiasWatch."""
         closing, slots = changes["action"] == CLOSE, changes["slot"].astype(np.int64)
         keys, opens = self._entities.table["key"][slots], (changes["before"] - 1) // self._stride * self._stride
-        sampled = self._sampled(keys)
+        sampled = self.sampled(keys)
         self.sensors.inspect(slots, series, opens + 1, closing, now)
         if series.outside:
             self.sensors.changes += self.biases.inspect(slots, series, guided)
@@ -166,7 +166,7 @@ class EvidenceCollector:
         self._tables, self._origins, self.sensors.changes = {name: [] for name in TABLES}, [], []
         return evidence if evidence.sensors or any(map(len, tables.values())) else None
 
-    def _sampled(self, keys: Ints) -> Flags:
+    def sampled(self, keys: Ints) -> Flags:
         """The sample halves each time the entities double, and a smaller one lies within a larger."""
         bits = (max(len(self._entities) - 1, 0) // SAMPLED_ENTITIES).bit_length()
         sampled: Flags = (self._lots(keys) if bits else keys) % (1 << bits) == 0

@@ -2,7 +2,9 @@
 
 Event time is cut into strides, and one origin of each entity is scored in each: of the forecasts published in it, the
 first from a moment that moves from stride to stride, or else the last. Where none was published, as in a backlog, one
-is made at the stride's end. It is matched with the reading nearest its target time, within a tolerance, once the
+is made at the stride's end, if its entity is in the Learner's sample.
+
+It is matched with the reading nearest its target time, within a tolerance, once the
 entity's clock has left the stride in which that tolerance ends. The reading is looked up in the window then, so late
 readings, corrections and retractions count as they stand.
 """
@@ -21,6 +23,7 @@ from offbeat.forecasting.forecaster import BLEND_INPUTS, Answers, Forecaster
 from offbeat.settings import ForecastSettings
 from offbeat.windows.clocks import FOREVER
 from offbeat.windows.entities import Entities
+from offbeat.windows.grid import Windows
 from offbeat.windows.ticks import TICKS_PER_LOOKBACK
 from offbeat.windows.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE
@@ -144,17 +147,23 @@ class Scorer:
         return list(map(self.standing.pop, slots.tolist(), repeat(b"")))
 
     def observe(
-        self, changes: Records, series: Series, published: list[bytes], forecaster: Forecaster
+        self,
+        changes: Records,
+        windows: Windows,
+        series: Series,
+        published: list[bytes],
+        sampled: Flags,
+        forecaster: Forecaster,
     ) -> tuple[Scores, Ints]:
         """The scores now settled, and the change that settled each.
 
-        `series` are of the windows that stood just before the paused `changes`, in order within each entity.
+        `series` are of the `windows` that stood just before the paused `changes`, in order within each entity.
         `published` is what `withdraw` gave for each.
         """
         slots, closing = changes["slot"].astype(np.int64), changes["action"] == CLOSE
         distinct, first_window, entity = np.unique(slots, return_index=True, return_inverse=True)
         (old, counts), (told, told_counts) = self.pending.of(distinct), _rows(published)
-        new, new_window = self._forecast(series, changes["before"].copy(), ~closing & (told_counts == 0), forecaster)
+        new, new_window = self._forecast(windows, sampled & ~closing & (told_counts == 0), forecaster)
         forecasts = joined((old, told, new), PENDING)
         window = np.concatenate([first_window.repeat(counts), owners(told_counts), new_window])
 
@@ -184,11 +193,14 @@ class Scorer:
         self.pending.renumber(numbers)
         self.standing.renumber(numbers)
 
-    def _forecast(self, series: Series, origins: Ints, chosen: Flags, forecaster: Forecaster) -> tuple[Records, Ints]:
-        if not chosen.any():
-            return np.empty(0, PENDING), np.empty(0, np.int64)
-        answers = forecaster.answer(series, series.at_horizons(origins, forecaster.forecast.horizons))
-        return self._pending(series, origins, chosen, answers)
+    def _forecast(self, windows: Windows, chosen: Flags, forecaster: Forecaster) -> tuple[Records, Ints]:
+        if not len(places := np.flatnonzero(chosen)):
+            return np.empty(0, PENDING), places
+        windows = windows if chosen.all() else windows.take(places)
+        series = forecaster.describe(windows, self._variables)
+        answers = forecaster.answer(series, series.at_horizons(windows.origin, forecaster.forecast.horizons))
+        rows, window = self._pending(series, windows.origin, chosen[places], answers)
+        return rows, places[window]
 
     def _pending(self, series: Series, origins: Ints, chosen: Flags, answers: Answers) -> tuple[Records, Ints]:
         """The rows to score of the `chosen` windows, and each one's window. `answers` are by series, then horizon."""

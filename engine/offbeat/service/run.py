@@ -10,15 +10,11 @@ import time
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
-import polars as pl
-
+from offbeat import warm_up
 from offbeat.base.durations import SECOND
 from offbeat.base.errors import StateError
-from offbeat.engine.engine import Engine
-from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.intake.entity_table import entity_file
-from offbeat.intake.intake import Intake
 from offbeat.metrics import Metrics
 from offbeat.service import alerts, lag
 from offbeat.service.context import Context, log
@@ -38,7 +34,6 @@ from offbeat.service.topics import ensure_topics
 from offbeat.settings import KafkaSettings, Settings
 from offbeat.web.backend import Backend, Status, Waiting
 from offbeat.web.server import serving
-from offbeat_connectors.columns import from_frame
 from offbeat_connectors.errors import Outage
 from offbeat_connectors.files.entities import EntityFile
 from offbeat_connectors.log.group import Member
@@ -75,7 +70,7 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
     async with serving(backend) as address:
         log.info("page, metrics and API at %s", address)
         log.info("models run on %s", device_name(choose_device(settings.model.device)))
-        await asyncio.to_thread(_warm_up, settings, active.forecaster)
+        await asyncio.to_thread(warm_up.for_serving, settings, active.forecaster)
         gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
         gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
         while True:
@@ -149,7 +144,7 @@ async def _work(
         if release := await releases.catch_up():
             active.update(release)
         await active.introduce(cluster, kafka, release)
-        journal_writer = JournalWriter(context)
+        journal_writer = JournalWriter(context, keeper.offer)
         if table:
             await entity_table.announce(context, table, journal_writer)
         posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer)
@@ -196,14 +191,3 @@ async def _work(
 
 def _first(failure: Exception) -> Exception:
     return _first(failure.exceptions[0]) if isinstance(failure, ExceptionGroup) else failure
-
-
-def _warm_up(settings: Settings, forecaster: Forecaster) -> None:
-    """Compiles the hot loops on a throw-away Engine, so that the first real batch does not wait for the compiler."""
-    times = pl.Series([0, settings.forecast.lookback]).cast(pl.Datetime("us", "UTC"))
-    readings = from_frame(pl.DataFrame({"entity": "e", "time": times, "variable": "v", "value": 0.0}), None)
-    engine = Engine(settings, forecaster)
-    intake = Intake(settings)
-    intake.normaliser.check_units()
-    engine.apply([intake.route(readings, 0)[0]])
-    engine.forecast(0)

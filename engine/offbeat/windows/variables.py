@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records
+from offbeat.intake.names import distinct
 from offbeat.settings import VariableSettings
 from offbeat_connectors.readings import CLOSE
 from offbeat_models.runtime.compiled import compiled
@@ -54,12 +56,10 @@ class Variables:
 
     def admit(self, names: pl.Series) -> Ints:
         """Each name's number, adding new names in order of appearance. -1 for a null, or past the limit."""
-        numbers = self.find(names)
-        if len(unknown := np.flatnonzero(numbers < 0)):
-            new = names.gather(unknown)
-            self._add(new.drop_nulls().unique(maintain_order=True)[: max(self._limit - len(self), 0)])
-            numbers[unknown] = self.find(new)
-        return numbers
+        met, place = distinct(names)
+        if new := [name for name in met if name is not None and name not in self._numbers]:
+            self._add(new[: max(self._limit - len(self), 0)])
+        return number_names(met, self._numbers)[place]
 
     def keep(self, wanted: Ints) -> Ints:
         """Forgets all but these and the declared ones. Returns each old number's new one, in the same order, or -1.
@@ -126,7 +126,7 @@ def renumbered(rows: Records, numbers: Ints) -> Records:
     return rows[rows["variable"] >= 0]
 
 
-def number_names(names: pl.Series | Sequence[str], numbers: Mapping[str, int]) -> Ints:
+def number_names(names: pl.Series | Sequence[str | None], numbers: Mapping[Any, int]) -> Ints:
     """-1 where a name is absent."""
     listed = names.to_list() if isinstance(names, pl.Series) else names
     return np.fromiter(map(numbers.get, listed, repeat(-1)), np.int64, len(listed))

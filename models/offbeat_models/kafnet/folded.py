@@ -18,6 +18,7 @@ from offbeat_models.kafnet import folded_loops as loops
 from offbeat_models.kafnet.network import KAFNet, PublishedKAFNet
 from offbeat_models.layers.attention import FrequencyBlock
 from offbeat_models.layers.heads import DIRECT_GAIN
+from offbeat_models.layers.kernels import aggregate
 from offbeat_models.runtime.vector import F, Floats, multiply, padded
 
 Affine = tuple[Tensor, Tensor]  # weight (inputs, outputs) and bias, in float64
@@ -102,18 +103,8 @@ class FoldedKAFNet:
     def __init__(self, model: KAFNet | PublishedKAFNet) -> None:
         self._served, self._variables = isinstance(model, KAFNet), model.shape.variables
         self._width, pool = model.embed.out_features, model.aggregate
-        self._frequency = _array(pool.time.angles.weight[:, 0])
-        self._phase = _array(pool.time.angles.bias + nn.functional.pad(pool.time.shift, (1, 0)))
-        self._convolution = (
-            _array(nn.functional.pad(pool.widen.weight.flatten(1), (0, 3 if pool.published else 0))),
-            _array(pool.widen.get_parameter("bias")),
-            _array(pool.narrow.weight.flatten()),
-        )
-        self._timing = (
-            _array(pool.time_mix.weight[0]),
-            F((pool.time_mix.bias + pool.narrow.get_parameter("bias")).item()),
-        )
-        self._kernels = _array(pool.centres), _array(0.5 / (pool.log_widths.exp() + 1e-6) ** 2)
+        self._cell_weights = list(map(_array, pool.loop_weights()))
+        self._frequency, self._phase = self._cell_weights[3:5]
         gates = nn.functional.pad(pool.gates.sigmoid(), (0, model.embed.in_features - len(pool.gates)), value=1.0)
         self._embed = _Map.of(_unbiased(gates.diag()), _affine(model.embed))
         # A model that takes any variable has one row for all of them.
@@ -142,12 +133,11 @@ class FoldedKAFNet:
         variables, asking = self._variables or batch.variables_used(), (given.query_window, given.query_variable)
         layout = loops.lay_out(len(given.span), variables, *series, *asking, not self._served)
         start, variable, token_series, asked = layout
-        smooth = loops.convolve(given.series_start, given.cell_row, given.cell_value, *self._convolution)
-        loops.add_timing(smooth, given.cell_time, self._frequency, self._phase, *self._timing)
         position = given.cell_time
         if not self._served:
             position = loops.stretch(given.span, given.series_window, given.series_start, position)
-        pooled = loops.pool(given.series_start, position, smooth, *self._kernels)
+        cells = given.series_start, given.cell_row, given.cell_value, given.cell_time, position
+        pooled, *_ = aggregate(*cells, *self._cell_weights)
         tokens = self._identity.take(variable, axis=0, mode="clip")
         if self._priors is not None:
             tokens += self._priors.take(np.append(given.series_prior, -1)[token_series], axis=0)

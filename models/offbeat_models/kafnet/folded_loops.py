@@ -8,14 +8,12 @@ from numpy.typing import NDArray
 
 from offbeat_models.contract import QUANTILES
 from offbeat_models.layers.attention import DENOMINATOR_FLOOR, RANDOM_FEATURES
-from offbeat_models.layers.kernels import TAPS
 from offbeat_models.runtime.compiled import compiled, fused, reduction
 from offbeat_models.runtime.vector import TILE_COLUMNS, TILE_ROWS, F, Floats, exp, log, multiply, sine
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 _GAPS, _MEDIAN = len(QUANTILES) - 1, QUANTILES.index(0.5)
-_RUN = 1024  # cells at a time, so that a pass per channel stays in the fastest cache
 _FEW_TOKENS = 56  # up to which scoring every pair is cheaper than linear attention's summary of the keys
 
 
@@ -48,43 +46,6 @@ def lay_out(
     return start, token_variable[:rows], series[:rows], asked
 
 
-@fused
-def convolve(start: Ints, row: Ints, value: Floats, taps: Floats, bias: Floats, narrow: Floats) -> Floats:
-    """`taps` is (channels, TAPS)."""
-    cells = len(value)
-    follows, around = np.zeros(cells + 1, np.float32), np.zeros(cells + 2, np.float32)
-    for i in range(np.uint64(cells)):
-        around[i + np.uint64(1)] = value[i]
-    for i in range(np.uint64(max(cells - 1, 0))):
-        follows[i + np.uint64(1)] = row[i + np.uint64(1)] == row[i] + 1
-    for s in range(len(start) - 1):
-        follows[start[s]] = 0
-    smooth = np.zeros(cells, np.float32)
-    for begin in range(0, cells, _RUN):
-        out, before, after = smooth[begin : begin + _RUN], follows[begin:], follows[begin + 1 :]
-        previous, own, following = around[begin:], around[begin + 1 :], around[begin + 2 :]
-        for c in range(len(bias)):
-            a, b, d, had, steady, will = taps[c, 0], taps[c, 1], taps[c, 2], taps[c, 3], taps[c, 4], taps[c, TAPS - 1]
-            steady, weight = steady + bias[c], narrow[c]
-            for i in range(len(out)):
-                hidden = (
-                    steady + b * own[i] + before[i] * (a * previous[i] + had) + after[i] * (d * following[i] + will)
-                )
-                out[i] += weight * max(hidden, F(0))
-    return smooth
-
-
-@fused
-def add_timing(smooth: Floats, time: Floats, frequency: Floats, phase: Floats, mix: Floats, bias: F) -> None:
-    slope, offset = mix[0] * frequency[0], mix[0] * phase[0] + bias
-    for i in range(len(smooth)):
-        smooth[i] += slope * time[i] + offset
-    for k in range(1, len(mix)):
-        speed, lead, weight = frequency[k], phase[k], mix[k]
-        for i in range(len(smooth)):
-            smooth[i] += weight * sine(speed * time[i] + lead)
-
-
 @compiled
 def stretch(span: Floats, window: Ints, start: Ints, time: Floats) -> Floats:
     """Times as shares of their own window's span."""
@@ -94,37 +55,6 @@ def stretch(span: Floats, window: Ints, start: Ints, time: Floats) -> Floats:
         for i in range(np.uint64(start[s]), np.uint64(start[s + 1])):
             position[i] = (time[i] - first) / length
     return position
-
-
-@fused
-def pool(start: Ints, position: Floats, smooth: Floats, centres: Floats, sharpness: Floats) -> Floats:
-    """(series, kernels) Gaussian-weighted means."""
-    pooled, weights = np.empty((len(start) - 1, len(centres)), np.float32), np.empty_like(smooth)
-    for k in range(len(centres)):
-        centre, sharp = centres[k], sharpness[k]
-        # No weight can underflow where the kernel is this broad. Otherwise they are relative to each series' largest.
-        broad = sharp * max(centre, F(1) - centre) ** 2 < 60
-        for i in range(len(weights)):
-            weights[i] = (position[i] - centre) * (position[i] - centre)
-        for s in range(0 if broad else len(pooled)):
-            nearest = weights[start[s]]
-            for i in range(np.uint64(start[s]), np.uint64(start[s + 1])):
-                nearest = min(nearest, weights[i])
-            for i in range(np.uint64(start[s]), np.uint64(start[s + 1])):
-                weights[i] -= nearest
-        for i in range(len(weights)):
-            weights[i] = exp(max(-sharp * weights[i], F(-60)))
-        for s in range(len(pooled)):
-            pooled[s, k] = _mean(weights, smooth, start[s], start[s + 1])
-    return pooled
-
-
-@reduction
-def _mean(weights: Floats, values: Floats, begin: int, end: int) -> F:
-    total = weight = F(0)
-    for i in range(np.uint64(begin), np.uint64(end)):
-        total, weight = total + weights[i] * values[i], weight + weights[i]
-    return total / weight
 
 
 @compiled

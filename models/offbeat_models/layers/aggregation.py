@@ -47,37 +47,43 @@ class KernelAggregation(nn.Module):
         self.log_widths = nn.Parameter(torch.full((kernels,), 0.0 if published else -2.0))
         self.gates = nn.Parameter(torch.zeros(kernels))
 
+    def loop_weights(self) -> tuple[Tensor, ...]:
+        """The convolution's three, the time term's four, and the kernels' centres and sharpness."""
+        taps, angles = (
+            nn.functional.pad(self.widen.weight.flatten(1), (0, 3 if self.published else 0)),
+            self.time.angles,
+        )
+        return (
+            *(taps, self.widen.get_parameter("bias"), self.narrow.weight.flatten()),
+            *(angles.weight[:, 0], angles.bias + nn.functional.pad(self.time.shift, (1, 0)), self.time_mix.weight[0]),
+            self.time_mix.bias + self.narrow.get_parameter("bias"),
+            *(self.centres, 0.5 / (self.log_widths.exp() + 1e-6) ** 2),
+        )
+
     def forward(self, batch: Batch, *, fused: bool | None = None) -> Tensor:
         """(S, K). `fused` chooses the CPU loop, which is the default there unless the batch is padded."""
-        series = batch.cell_series()
-        window, position = batch.series_window[series], batch.cell_time
+        position, weights = batch.cell_time, self.loop_weights()
         if self.published:
-            first, last = batch.span.T
-            position = (position - first[window]) / (last - first + 1e-8)[window]
-        # The time term is the same along a grid row, so it is worked out once per row.
-        row, rows = batch.grid_rows(window)
-        row_time = position.new_zeros(rows).scatter(0, row, batch.cell_time)
-        timing = (self.time_mix(self.time(row_time))[:, 0] + self.narrow.bias).index_select(0, row)
-
-        taps = nn.functional.pad(self.widen.weight.flatten(1), (0, 3 if self.published else 0)).T
-        convolution = (timing, taps, self.widen.get_parameter("bias"), self.narrow.weight.flatten())
-        kernels = (self.centres, 0.5 / (self.log_widths.exp() + 1e-6) ** 2)
+            first, last = batch.span[batch.series_window[batch.cell_series()]].T
+            position = (position - first) / (last - first + 1e-8)
         if position.is_cpu and not batch.row_room if fused is None else fused:
-            cells = (batch.series_start, batch.cell_row, position, batch.cell_value)
-            pooled: Tensor = FusedPool.apply(*cells, *convolution, *kernels)
+            cells = (batch.series_start, batch.cell_row, batch.cell_value, batch.cell_time, position)
+            pooled: Tensor = FusedPool.apply(*cells, *weights)
         else:
-            smooth = _convolve(series, batch.cell_row, batch.cell_value, *convolution)
-            pooled = _pool(series, len(batch.series_window), position, smooth, *kernels)
+            # The time term is the same along a grid row, so it is worked out once per row.
+            row, rows = batch.grid_rows(batch.series_window[series := batch.cell_series()])
+            row_time = position.new_zeros(rows).scatter(0, row, batch.cell_time)
+            timing = (self.time_mix(self.time(row_time))[:, 0] + self.narrow.bias).index_select(0, row)
+            smooth = timing + _convolve(series, batch.cell_row, batch.cell_value, *weights[:3])
+            pooled = _pool(series, len(batch.series_window), position, smooth, *weights[-2:])
         return pooled * torch.sigmoid(self.gates)
 
 
-def _convolve(
-    series: Tensor, row: Tensor, value: Tensor, timing: Tensor, taps: Tensor, bias: Tensor, narrow: Tensor
-) -> Tensor:
+def _convolve(series: Tensor, row: Tensor, value: Tensor, taps: Tensor, bias: Tensor, narrow: Tensor) -> Tensor:
     follows = (series == series.roll(1)) & (row == row.roll(1) + 1)
     observed = torch.stack([follows, torch.ones_like(follows), follows.roll(-1)], dim=1)
     values = torch.where(observed, torch.stack([value.roll(1), value, value.roll(-1)], dim=1), 0.0)
-    return timing + (torch.cat([values, observed.float()], dim=1) @ taps + bias).relu() @ narrow
+    return (torch.cat([values, observed.float()], dim=1) @ taps.T + bias).relu() @ narrow
 
 
 def _pool(series: Tensor, count: int, position: Tensor, smooth: Tensor, centres: Tensor, sharpness: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.ingest.host_clock import HostClock
 from offbeat_connectors.decoding import MAX_ROWS, decode
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Record, Stored
 
 # Sources wait while any journal partition has this many records that no Engine has committed.
 MAX_BACKLOG = 128
@@ -49,8 +49,9 @@ def origin(source: str, record: int | None) -> tuple[str, int, int]:
 
 
 class JournalWriter:
-    def __init__(self, context: Context) -> None:
-        self._context, self._intake = context, Intake(context.settings, context.partitions)
+    def __init__(self, context: Context, offer: Callable[[Record], None] = lambda _: None) -> None:
+        """`offer` is given each journal record once it is acknowledged."""
+        self._context, self._intake, self._offer = context, Intake(context.settings, context.partitions), offer
         self._host_clock = HostClock()
         self._advised: set[str] = set()
         self._review = FeedReview(context.settings)
@@ -124,8 +125,11 @@ class JournalWriter:
         return checked
 
     async def _append(self, outgoing: list[Outgoing]) -> dict[Partition, int]:
-        sent = zip(outgoing, await self._context.cluster.send(outgoing), strict=True)
-        offsets = {Partition(one.topic, one.partition): offset for one, offset in sent if one.partition is not None}
+        offsets, now = {}, wall_clock() // 1000
+        for one, offset in zip(outgoing, await self._context.cluster.send(outgoing), strict=True):
+            if one.partition is not None:
+                offsets[Partition(one.topic, one.partition)] = offset
+                self._offer(Stored(one.topic, one.partition, offset, now, None, one.value, []))
         self._written |= offsets
         return offsets
 
@@ -137,13 +141,13 @@ def _decode(deliveries: list[Delivery], dialect: Dialect, earlier: list[Any]) ->
     place, lengths = decoded["place"].to_numpy(), np.array([len(delivery.records) for delivery in deliveries])
     numbers = np.full(len(place), -1)
     if hasattr(records[0], "offset"):  # each row of a record needs a number of its own
-        offsets = np.array([record.offset for record in records])
+        offsets = np.fromiter([record.offset for record in records], np.int64, len(records))
         numbers = offsets[place] * MAX_ROWS + np.arange(len(place)) - np.searchsorted(place, place)
     elif deliveries[0].tickets:
         numbers = np.array([ticket for delivery in deliveries for ticket in delivery.tickets])[place]
-    sources = np.array([delivery.source for delivery in deliveries], object)[owners(lengths)[place]].tolist()
+    sources = pl.Series("source", [delivery.source for delivery in deliveries])
     columns = [
-        pl.Series("source", sources, pl.String),
+        sources[pl.Series(owners(lengths)[place].astype(np.uint32))],
         pl.Series("record", numbers),
         pl.Series("place", place + len(earlier)),
     ]

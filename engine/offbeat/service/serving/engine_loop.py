@@ -104,6 +104,7 @@ class EngineLoop:
     async def handle(self, polled: Polled) -> None:
         issued = await self._context.compute(self._step, polled)
         self._posts.show_engines({partition: owned.engine for partition, owned in self.owned.items()})
+        self._member.sole_writer = sum(owned.restored for owned in self.owned.values()) == self._context.partitions
         await self._publish(issued, throttle=True)
         if await self._checkpointer.take_turn(self.owned):
             model = self._active.forecaster.name
