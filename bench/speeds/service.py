@@ -25,7 +25,7 @@ from speeds.feed import FORECAST, Feed, brief_model
 ENTITIES = 10_000
 READINGS = 2_000_000
 # Throughput's throttle. It must be short enough for one forecast per 100 readings, and the result says what it gave.
-MIN_INTERVAL = "8s"
+MIN_INTERVAL = "4s"
 RIVAL_RECORDS = {"bare": 1_000_000, "quix-window": 150_000, "quix-state": 30_000, "quix-deque": 300_000, "diy": 4000}
 TICK_SECONDS = 0.002
 SHARES = {"tenth": 0.1, "nine_tenths": 0.9}
@@ -219,7 +219,7 @@ def measure(seconds: float) -> dict[str, object]:
             bench.digest(ENTITIES * bench.feed.per_window)
             result = throughput(bench)
             bench.start(None)
-            result["once_a_minute"] = bench.latency(ENTITIES / 60, seconds)
+            result["once_a_minute"] = bench.latency(ENTITIES / 60, seconds)  # since entities take turns
             bench.start("0s")
             return result | forecasting(bench)
         finally:

@@ -59,7 +59,7 @@ def _usual_table(table: pl.DataFrame) -> pl.DataFrame | None:
     if {name: own.dtype for name, own in columns.items() if not own.has_nulls()} != _USUAL_COLUMNS or len(columns) > 4:
         return None
     entities, variables = (usual_names(columns[name].to_list()) for name in NAMES)
-    times = columns["time"].to_physical().to_numpy()
+    times = columns["time"].cast(pl.Int64).to_numpy()
     if not (all(entities) and all(variables) and ((times >= EARLIEST) & (times <= LATEST)).all()):
         return None
     return usual_rows(entities, times, variables, columns["value"])

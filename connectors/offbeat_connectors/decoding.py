@@ -1,9 +1,11 @@
 """Records in any format to one decoded frame."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import polars as pl
+from msgspec.structs import astuple
 
 from offbeat_connectors.columns import NAMES, to_decoded
 from offbeat_connectors.dialect import Dialect
@@ -13,8 +15,14 @@ from offbeat_connectors.readings import Fault, Skip
 from offbeat_connectors.times import EARLIEST, LATEST
 
 MAX_ROWS = 2**20  # from one record
-_PARSERS = {"json": json.parse, "influx": influx.parse, "senml": senml.parse, "hl7": hl7.parse, "fhir": fhir.parse}
-_NO_ENVELOPE = Message(None)
+_PARSERS: dict[str, Callable[[bytes, Envelope, Dialect], Iterable[Row]]] = {
+    "json": json.parse,
+    "influx": influx.parse,
+    "senml": senml.parse,
+    "hl7": hl7.parse,
+    "fhir": fhir.parse,
+}
+_NO_ENVELOPE, _FIELDS = Message(None), Row.__struct_fields__
 Item = TypeVar("Item")
 
 
@@ -37,7 +45,8 @@ def _decode(
         parsed = _parse(records[place], envelopes[place] if envelopes else _NO_ENVELOPE, dialect)
         rows += parsed
         owners += [place] * len(parsed)
-    found = dict(zip(Row._fields, zip(*rows, strict=True) if rows else [()] * len(Row._fields), strict=True))
+    cells = list(chain.from_iterable(map(astuple, rows)))
+    found = {name: cells[place :: len(_FIELDS)] for place, name in enumerate(_FIELDS)}
     time, value = found["time"], found["value"]
     texts: dict[str, Sequence[Any]] = {
         name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority", "known_at")

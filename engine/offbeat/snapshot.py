@@ -155,6 +155,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     if "table" in arrays:
         _restore_outside(engine, header["copies"], arrays, numbers)
     forecasts = _restore_pending(engine, arrays, changed, numbers)
+    engine.agenda.note(engine.entities.used())
     engine.note_read(engine.store.variables_in_use())
     if engine.alerts.rules:  # the rules and the model may both be new
         engine.recount_alerts(engine.entities.used(), opening=False)

@@ -19,21 +19,25 @@ def unwrapped(document: dict[str, Any], read: Callable[[], list[Row]]) -> list[R
     plain_payload(document)
     event = document["payload"] if type(document.get("payload")) is dict else document
     if event.get("__deleted") in ("true", True):  # the row as it was, from Debezium's flattening transform
-        return [row._replace(action=RETRACT) for row in read()]
+        return [row.but(action=RETRACT) for row in read()]
     if (operation := event.get("op")) not in ("c", "r", "u", "d") or "after" not in event:
         return read()
     after = read() if operation != "d" else []
     event["after"] = event.get("before")
     before = read() if operation in "ud" and event["after"] else []
-    kept = {row[:3] for row in after if row.value is not None}
+    kept = {(row.entity, row.time, row.variable) for row in after if row.value is not None}
     sound = [row for row in before if row.entity and row.time and not row.reason]
     if operation == "d" and not sound:
         return [Row(reason=Fault.BARE_DELETE)]
-    gone = [row._replace(action=RETRACT) for row in sound if row.value is not None and row[:3] not in kept]
+    gone = [
+        row.but(action=RETRACT)
+        for row in sound
+        if row.value is not None and (row.entity, row.time, row.variable) not in kept
+    ]
     # One transaction may delete a row and insert another in its place, so an insert comes last within a millisecond.
     stamp = at(event, "source.ts_ms")
     revision = 2000 * stamp + (1 if operation in "ud" else 2) if type(stamp) is int and 0 < stamp < 2**50 else None
-    return [row._replace(revision=revision) for row in gone + after]
+    return [row.but(revision=revision) for row in gone + after]
 
 
 def plain_payload(document: dict[str, Any]) -> dict[str, Any]:

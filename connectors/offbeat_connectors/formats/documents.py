@@ -36,6 +36,8 @@ def load(data: bytes) -> list[dict[str, Any]]:
         values = _DECODER.decode_lines(data)
     except UNDECODABLE:
         values = _salvage(data.removeprefix(b"\xef\xbb\xbf"))
+    if len(values) == 1 and type(values[0]) is dict:
+        return values
     objects = [item for value in values for item in (value if type(value) is list else [value])]
     if not values or (objects and dict not in map(type, objects)):
         raise Unreadable(Fault.BAD_JSON)

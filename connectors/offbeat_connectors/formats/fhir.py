@@ -38,9 +38,11 @@ _CHANNELS = ("method.coding.0.code", "bodySite.coding.0.code", "device.reference
 _CHANNEL_MEMBERS = frozenset(path.partition(".")[0] for path in _CHANNELS)
 
 
-def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
-    rows = [row for resource in load(data) for row in _rows(resource, {}, envelope, dialect)]
-    yield from without_clashes(rows, dialect)
+def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> list[Row]:
+    rows: list[Row] = []
+    for resource in load(data):
+        rows += _rows(resource, {}, envelope, dialect)
+    return without_clashes(rows, dialect)
 
 
 def _rows(resource: Resource, beside: dict[str, Resource], envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
@@ -103,7 +105,7 @@ def _observation(
     revised = _REVISED in resource or (version.isdecimal() and version not in ("0", "1"))
     corrects = revised or status in ("amended", "corrected", "entered-in-error", "cancelled")
     paths = () if _CHANNEL_MEMBERS.isdisjoint(resource) else _CHANNELS
-    channels = tuple([_split(name)[1] for path in paths if (name := as_name(at(resource, path)))])
+    channels = tuple([_split(name)[1] for path in paths if (name := as_name(at(resource, path)))]) if paths else ()
     time, revision = _time(resource, envelope, dialect), revision_of(_issued(resource), corrects=corrects)
     channel, rows = clipped(" ".join([*channels, as_name(resource.get("id")) or ""])), []
     components = _objects(resource, "component") if "component" in resource else []
@@ -152,13 +154,14 @@ def _entity(
     """With what kind of thing its id is of. An observation with a focus, such as a foetus, is of that."""
     if dialect.entities:
         found = [_named(resource, source, beside, envelope) for source in dialect.entities]
+        entity, kind = joined([name for name, _ in found]), found[0][1] if len(found) == 1 else None
     else:
-        found = [_referred(resource.get("subject"), beside)]
-    entity = joined([name for name, _ in found])
+        name, kind = _referred(resource.get("subject"), beside)
+        entity = (name and name.strip()) or None
     if entity and "focus" in resource and at(resource, "focus.0") is not ABSENT:
         focus, subject = (_referred(at(resource, path), beside) for path in ("focus.0", "subject"))
         entity = entity if focus == subject else f"{entity}/{focus[0] or 'focus'}"
-    return entity, found[0][1] if len(found) == 1 else None
+    return entity, kind
 
 
 def _named(
@@ -174,6 +177,8 @@ def _named(
 def _referred(reference: Any, beside: dict[str, Resource]) -> tuple[str | None, str | None]:
     """A urn:uuid lasts only as long as its bundle, so a business identifier comes before one."""
     address = as_name(at(reference, "reference")) or "#"  # a contained resource's id means nothing outside it
+    if not (beside or address.startswith(("#", "urn:")) or "type" in reference):
+        return _split(address)[::-1]
     target = beside.get(address, {})
     kind, name = as_name(target.get("resourceType") or at(reference, "type")), as_name(target.get("id"))
     if not address.startswith(("#", "urn:")):
@@ -212,7 +217,8 @@ def _objects(node: Any, path: str) -> list[Resource]:
 
 
 def _codes(node: Any, path: str) -> list[str]:
-    return [coding["code"] for coding in _objects(node, path) if type(coding.get("code")) is str]
+    codings = found if type(found := at(node, path)) is list else ()
+    return [coding["code"] for coding in codings if type(coding) is dict and type(coding.get("code")) is str]
 
 
 def _interpretations(node: Resource) -> list[str]:

@@ -71,7 +71,7 @@ def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: Around 
     known = None if (known := inherited(scopes, dialect.known_at)) in (ABSENT, None) else clipped(str(known))
     if dialect.fields or (variable is ABSENT and value is ABSENT):
         rows = _wide(Row(entity, time, lead, None, unit, action), scopes, dialect, around)
-        return [row._replace(known_at=known) for row in rows] if known else rows
+        return [row.but(known_at=known) for row in rows] if known else rows
     name = as_name(variable)
     if name is None or (value is ABSENT and action == SET):
         raise Unreadable(Fault.MISSING_FIELD)
@@ -82,7 +82,7 @@ def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: Around 
 
 def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: Around | None) -> list[Row]:
     """`head` has the prefix as its variable."""
-    entity, time, lead, _, unit, action, *_ = head
+    entity, time, lead, unit, action = head.entity, head.time, head.variable, head.unit, head.action
     members, path = at(scopes[0], dialect.fields or "."), "" if dialect.fields in (None, ".") else f"{dialect.fields}."
     if type(members) is not dict and not (type(members) is list and dialect.records):
         raise Unreadable(Fault.MISSING_FIELD)

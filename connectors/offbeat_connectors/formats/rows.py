@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from offbeat_connectors.dialect import OUTSIDE, Dialect, folded
 from offbeat_connectors.readings import SET, Fault, Skip
 
@@ -28,7 +30,7 @@ class Message(NamedTuple):
     key: bytes | None = None
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, frozen=True, gc=False):
     """A reading whose time and value are not yet understood. A time as an int is in microseconds."""
 
     entity: str | None = None
@@ -42,6 +44,9 @@ class Row(NamedTuple):
     channel: str | None = None
     authority: str | None = None
     known_at: str | None = None
+
+    def but(self, **changes: object) -> "Row":
+        return msgspec.structs.replace(self, **changes)
 
 
 class Unreadable(Exception):
@@ -61,9 +66,11 @@ def joined(parts: Iterable[str | None]) -> str | None:
 
 def revision_of(issued: object, *, corrects: bool) -> int:
     """From a time in ISO 8601, if there is one. Only one sender's are ever compared, so any zone will do for it."""
+    if type(issued) is not str:
+        return int(corrects)
     try:
-        time = datetime.fromisoformat(issued)  # type: ignore[arg-type]
-    except (ValueError, TypeError):
+        time = datetime.fromisoformat(issued)
+    except ValueError:
         return int(corrects)
     return 2 * max(round((time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() * 1e6), 0) + corrects
 
@@ -99,9 +106,9 @@ def _settle(rows: list[Row], places: list[int], dialect: Dialect) -> None:
     clash = len({row.value for row in equals}) > 1 and len({row.channel for row in equals}) > 1
     for place in places if names else ():
         if names.get(place) != first:
-            rows[place] = rows[place]._replace(reason=Skip.SECOND_SOURCE if place in names else Skip.MISSING)
+            rows[place] = rows[place].but(reason=Skip.SECOND_SOURCE if place in names else Skip.MISSING)
         elif clash:
-            rows[place] = rows[place]._replace(reason=Fault.TWO_CHANNELS)
+            rows[place] = rows[place].but(reason=Fault.TWO_CHANNELS)
 
 
 def _is_reading(row: Row, dialect: Dialect) -> bool:

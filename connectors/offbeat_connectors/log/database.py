@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from offbeat_connectors.errors import ConnectorError
-from offbeat_connectors.log.interface import Outgoing, Record, Stored, Topic
+from offbeat_connectors.log.interface import Outgoing, Record, Topic
 
 FORMAT = 1
 FETCH_BYTES = 8 * 2**20
@@ -77,7 +77,7 @@ class Database:
         )
         for offset, stamp, described, key, value in rows:
             headers = [(name, text.encode()) for name, text in json.loads(described).items()] if described else []
-            found.append(Stored(topic, 0, offset, stamp, key, value, headers))
+            found.append(Record(topic, 0, offset, stamp, key, value, headers))
             if (size := size + len(value)) >= FETCH_BYTES:
                 break
         rows.close()

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from re import Pattern
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
 from offbeat_connectors.errors import ConnectorError
 
 MAX_RECORD_BYTES = 900 * 1024  # under the 1 MiB that brokers accept by default
@@ -27,35 +29,14 @@ class Mark(NamedTuple):
     metadata: str = ""
 
 
-class Record(Protocol):
-    """Kafka's own records fit, so that none has to be copied."""
-
-    @property
-    def topic(self) -> str: ...
-    @property
-    def partition(self) -> int: ...
-    @property
-    def offset(self) -> int: ...
-    @property
-    def timestamp(self) -> int: ...  # milliseconds
-    @property
-    def key(self) -> bytes | None: ...
-    @property
-    def value(self) -> bytes | None: ...
-    @property
-    def headers(self) -> Sequence[tuple[str, bytes]]: ...
-
-
-class Stored(NamedTuple):
-    """A Record."""
-
+class Record(msgspec.Struct, gc=False):
     topic: str
     partition: int
     offset: int
-    timestamp: int
+    timestamp: int  # milliseconds
     key: bytes | None
-    value: bytes
-    headers: list[tuple[str, bytes]]
+    value: bytes | None
+    headers: Sequence[tuple[str, bytes]]
 
 
 Polled = dict[Partition, list[Record]]

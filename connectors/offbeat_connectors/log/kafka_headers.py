@@ -3,17 +3,19 @@
 Brokers accept such names, and C producers can write them. aiokafka raises on one at every fetch, so a single record
 would block its partition for good. It has no option for this, hence the reach into its fetcher, and the upper bound
 on its version. Other consumers in the process are left as they are. Only the rest of that one fetch is read by the
-slower, pure Python reader.
+slower, pure Python reader. Records come as Offbeat's own, which take half the time to make.
 """
 
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.consumer import fetcher
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.memory_records import MemoryRecords, _MemoryRecordsPy
+
+from offbeat_connectors.log.interface import Record
 
 
 def tolerate_any_header_name(consumer: AIOKafkaConsumer) -> None:
@@ -32,7 +34,14 @@ class _Fetched(MemoryRecords):  # type: ignore[misc]
 class _Unpacker(fetcher.PartitionRecords):  # type: ignore[misc]
     _records: Any
 
-    def _unpack_records(self) -> Iterator[ConsumerRecord]:
+    def __iter__(self) -> Any:
+        return self._records_iterator
+
+    @staticmethod
+    def _consumer_record(place: TopicPartition, record: Any) -> Record:
+        return Record(place[0], place[1], record.offset, record.timestamp, record.key, record.value, record.headers)
+
+    def _unpack_records(self) -> Iterator[Record]:
         try:
             yield from super()._unpack_records()
         except UnicodeDecodeError:

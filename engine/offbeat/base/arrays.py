@@ -16,6 +16,7 @@ Record = Any  # one of its items, as compiled code is given it
 
 # Microseconds: before every real time, and far enough from the int64 limit to subtract from.
 NEVER = -(2**62)
+FOREVER = -NEVER
 
 Item = TypeVar("Item", bound=np.generic)
 

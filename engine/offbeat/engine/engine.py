@@ -124,7 +124,6 @@ class Engine:
                 first = index
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
         self._take(batches[first:], applied)
-        self.agenda.drop_closed()
         self.accepted += applied.accepted
         if collect:
             self._score()
@@ -209,7 +208,8 @@ class Engine:
         rows = np.empty(len(frame), ROW)
         rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
         record = frame["record"]
-        rows["record"] = (record.fill_null(-1) if record.has_nulls() else record).to_numpy()
+        missing = record.null_count()
+        rows["record"] = -1 if missing == len(rows) else (record.fill_null(-1) if missing else record).to_numpy()
         rows["source"], fresh = self.repeats.first_sightings(frame["source"], rows["record"].copy())
         if not fresh.all():
             applied.repeated += int((~fresh).sum())
@@ -221,10 +221,11 @@ class Engine:
             if len(refused):
                 applied.rejected = pl.concat([applied.rejected, refused.select(REJECTED.names())])
         rows["variable"], rows["value"] = self.variables.admit(frame["variable"]), frame["value"].to_numpy()
-        rows["time"], rows["action"] = frame["time"].to_physical().to_numpy(), frame["action"].to_numpy()
+        rows["time"], rows["action"] = frame["time"].to_numpy().view(np.int64), frame["action"].to_numpy()
         if self.outside.in_use or noted:
             taken = self.outside.take(frame, rows)
             self._refuse(frame, taken.refused, "too_many_entities", applied)
+            self.agenda.note(taken.owed)
             if len(taken.keys):
                 self.collector.see_ahead(taken.keys, taken.issued, rows["arrival"][taken.accepted])
             applied.accepted, applied.thinned = applied.accepted + len(taken.keys), applied.thinned + taken.thinned
@@ -237,6 +238,7 @@ class Engine:
             self._refuse(frame, crowded & (rows["slot"] >= 0), "too_many_variables", applied)
             rows = rows[~crowded]
         self.clocks.judge_all(rows, partial(self._enact, applied=applied))
+        self.agenda.note(rows["slot"].astype(np.int64))
 
     def _refuse(self, frame: pl.DataFrame, chosen: Flags, reason: str, applied: Applied) -> None:
         if chosen.any():
@@ -305,6 +307,8 @@ class Engine:
             self.note_read(changes["variable"][changes["action"] == SET])
         if self.alerts.rules:
             self.recount_alerts(self.alerts.see(changes))
+        if (changes["action"] == CLOSE).any():
+            self.agenda.drop_closed()
 
     def _owe_for_statics(self, old: Records) -> None:
         """Of changes dated before the look-back, those that the window has taken are owed a forecast."""

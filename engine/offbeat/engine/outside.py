@@ -60,6 +60,7 @@ class Taken(NamedTuple):
     keys: Ints  # of those accepted
     issued: Records  # the same, as AHEAD
     thinned: int
+    owed: Ints  # slots that are owed a forecast for them
 
 
 class Outside:
@@ -83,17 +84,17 @@ class Outside:
         if self._settings.neighbours and (chosen := copy & ~ahead).any():
             self.copies.take(frame["entity"].filter(chosen), rows.compress(chosen))
         keys, issued, refused, thinned = np.empty(0, np.int64), np.empty(0, AHEAD), np.zeros(len(rows), bool), 0
+        owed = keys
         if ahead.any():
             keys, issued = (
                 keys_of(frame["entity"].filter(ahead).to_list()),
                 _issued(frame.filter(ahead), rows.compress(ahead)),
             )
             refused[ahead], thinned = self.ahead.add(keys, issued)
-            self._owe(keys, issued, int(rows["arrival"][ahead][0]))
+            owed = self._owe(keys, issued, int(rows["arrival"][ahead][0]))
         accepted = ahead & ~copy & ~refused
-        return Taken(
-            ~copy & ~ahead, refused & ~copy, accepted, keys[accepted[ahead]], issued.compress(accepted[ahead]), thinned
-        )
+        own = keys[accepted[ahead]], issued.compress(accepted[ahead])
+        return Taken(~copy & ~ahead, refused & ~copy, accepted, *own, thinned, owed)
 
     def age(self, patience: int) -> None:
         """At each tick. What has been unheard of for more than so many is forgotten."""
@@ -148,7 +149,7 @@ class Outside:
         for part in (self.ahead, self.copies.store, self.copies.clocks):
             part.renumber(numbers)
 
-    def _owe(self, keys: Ints, issued: Records, arrival: int) -> None:
+    def _owe(self, keys: Ints, issued: Records, arrival: int) -> Ints:
         """A new issue is worth a new forecast, to each entity that can see it already."""
         table, earliest = self._entities.table, dict[int, int]()
         order = np.argsort(-(since := np.where(issued["live"], NEVER, issued["known"])))
@@ -167,6 +168,7 @@ class Outside:
             (table["clock"][slots] != NEVER) & (table["clock"][slots] >= visible) & (table["waiting"][slots] == NEVER)
         )
         table["waiting"][slots[owed]] = arrival
+        return slots.compress(owed)
 
     def _neighbourhood(self, keys: Ints, count: int) -> Neighbourhood:
         if self.table.placed:

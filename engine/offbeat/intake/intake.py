@@ -134,7 +134,7 @@ class Intake:
         """
         columns = {column.name: column for column in decoded.get_columns()}
         found = self.normaliser.understand(columns["variable"], columns["value"].to_numpy(), columns.get("unit"))
-        is_set, times = columns["action"].to_numpy() == SET, columns["time"].to_physical().to_numpy()
+        is_set, times = columns["action"].to_numpy() == SET, columns["time"].cast(pl.Int64).to_numpy()
         cases = {
             Skip.IGNORED: found.ignored,
             "name_too_long": found.too_long | _too_long(columns["entity"]),

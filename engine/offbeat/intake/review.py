@@ -39,7 +39,7 @@ class FeedReview:
 
     def see(self, readings: pl.DataFrame) -> list[str]:
         if self._count < SAMPLE and len(readings):
-            self._sample.append(readings.select(COLUMNS).head(SAMPLE).rechunk())
+            self._sample.append(pl.DataFrame([readings[name][:SAMPLE].rechunk() for name in COLUMNS]))
         self._count += len(readings)
         doubts = []
         if self._sample and self._count >= self._due:

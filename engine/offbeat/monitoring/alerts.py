@@ -8,14 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Record, Records, with_room
+from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Record, Records, with_room
 from offbeat.base.durations import format_duration
 from offbeat.base.episodes import Episode
 from offbeat.features.counters import rises
 from offbeat.monitoring.chances import LEADS
 from offbeat.monitoring.rules import resolved
 from offbeat.settings import Settings
-from offbeat.windows.clocks import FOREVER
 from offbeat.windows.entities import Entities
 from offbeat.windows.grid import Windows
 from offbeat.windows.variables import COUNTER, STATIC, Variables

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from offbeat.base.archive import pack, upgraded
-from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Records, joined
+from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Records, joined
 from offbeat.features.series import Series
 from offbeat.history import origin_gap
 from offbeat.history.log import ARCHIVED, LOGGED
@@ -15,7 +15,6 @@ from offbeat.monitoring.bias import BiasWatch
 from offbeat.monitoring.scoring import SCORED, Scores, stride
 from offbeat.monitoring.sensors import SensorChange, Sensors
 from offbeat.settings import Settings
-from offbeat.windows.clocks import FOREVER
 from offbeat.windows.entities import Entities
 from offbeat.windows.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, RETRACT, SET

@@ -16,12 +16,11 @@ from math import gcd
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Records, joined, offsets, owners
+from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Records, joined, offsets, owners
 from offbeat.base.durations import HOUR
 from offbeat.features.series import Series
 from offbeat.forecasting.forecaster import BLEND_INPUTS, Answers, Forecaster
 from offbeat.settings import ForecastSettings
-from offbeat.windows.clocks import FOREVER
 from offbeat.windows.entities import Entities
 from offbeat.windows.grid import Windows
 from offbeat.windows.ticks import TICKS_PER_LOOKBACK

@@ -6,6 +6,7 @@ beyond how much this signal has been seen to wander.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class ShiftDetector:
             for mean in self.blocks.means:
                 self._feed(mean)
 
-    def _steadied(self, means: Floats) -> Floats:
+    def _steadied(self, means: Floats | float) -> Any:
         return np.log(means + self._cushion) if self._positive else means
 
     def _least_shift(self, count: int) -> float:
@@ -106,8 +107,8 @@ class ShiftDetector:
         return float(MIN_SPREADS * np.sqrt(max(square - mean**2, 1e-12 * square)))
 
     def _feed(self, mean: float) -> None:
-        offset, bound = self._steadied(np.array(mean)) - self._centre, CLIP * self._scale
-        self._detector.update(float(offset.clip(-bound, bound) / self._scale))
+        offset, bound = self._steadied(mean) - self._centre, CLIP * self._scale
+        self._detector.update(float(min(max(offset, -bound), bound) / self._scale))
         self._suspicion = SUSPICION if self._detector.drift_detected else self._suspicion - 1
 
     def _confirm(self) -> Shift | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Ints, Records, joined
+from offbeat.base.arrays import FOREVER, NEVER, Ints, Records, joined
 from offbeat.windows import clock_rules as rules
 from offbeat.windows.clock_rules import AHEAD, BARRED, HISTORY
 from offbeat.windows.entities import Entities
@@ -24,7 +24,6 @@ from offbeat_connectors.readings import CLOSE, RETRACT
 
 MAX_HELD = 100_000  # readings, over all entities
 POSTPONED_ROWS = 256  # judged at a time, since each retraction at an entity's clock has the rest judged again
-FOREVER = -NEVER
 
 
 class Row(NamedTuple):

@@ -19,7 +19,7 @@ from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.ingest.host_clock import HostClock
 from offbeat_connectors.decoding import MAX_ROWS, decode
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Record, Stored
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Record
 
 # Sources wait while any journal partition has this many records that no Engine has committed.
 MAX_BACKLOG = 128
@@ -129,7 +129,7 @@ class JournalWriter:
         for one, offset in zip(outgoing, await self._context.cluster.send(outgoing), strict=True):
             if one.partition is not None:
                 offsets[Partition(one.topic, one.partition)] = offset
-                self._offer(Stored(one.topic, one.partition, offset, now, None, one.value, []))
+                self._offer(Record(one.topic, one.partition, offset, now, None, one.value, []))
         self._written |= offsets
         return offsets
 
