@@ -19,7 +19,7 @@ class Agenda:
         self._entities, self._store, self._min_interval = entities, store, min_interval
         self._queue: Ints = np.empty(0, np.int64)  # slots that were due when last sought, longest waiting first
         self._owed: list[tuple[Ints, Ints]] = []  # the other slots that are owed a forecast, and when each is due
-        self._earliest = FOREVER  # of those times
+        self._earliest, self._latest = FOREVER, NEVER  # of those times
         self._listed = np.zeros(0, bool)  # by slot: whether it is in either
         self.unjudged: Ints = np.empty(0, np.int64)
 
@@ -32,16 +32,16 @@ class Agenda:
             self._put_off(new, table["issued"][new] + self._min_interval)
 
     def next_due(self, now: int) -> int | None:
-        if len(self.unjudged) or len(self._queue) or (self._owed and self._earliest > now + self._min_interval):
+        if len(self.unjudged) or len(self._queue) or self._latest > now + self._min_interval:
             return now
         return self._earliest if self._owed else None
 
     def take_due(self, now: int, sharing: int, *, throttle: bool) -> Ints:
         """The next slots to forecast, in a pass shared with so many Engines."""
-        if not len(self._queue) and self._owed and not (throttle and now < self._earliest <= now + self._min_interval):
+        limit = now + self._min_interval  # one that is due later was issued before the clock was set back
+        if not len(self._queue) and self._owed and not (throttle and now < self._earliest <= self._latest <= limit):
             slots, due = self._take_owed()
-            # One that is due later than it could be was issued before the clock was set back.
-            if throttle and (later := (now < due) & (due <= now + self._min_interval)).any():
+            if throttle and (later := (now < due) & (due <= limit)).any():
                 self._put_off(slots[later], due[later])
                 slots = slots[~later]
             slots.sort()
@@ -81,10 +81,11 @@ class Agenda:
 
     def _put_off(self, slots: Ints, due: Ints) -> None:
         self._owed.append((slots, due))
-        self._earliest = min(self._earliest, int(due.min()))
+        self._earliest, self._latest = min(self._earliest, int(due.min())), max(self._latest, int(due.max()))
 
     def _take_owed(self) -> tuple[Ints, Ints]:
-        owed, self._owed, self._earliest = self._owed or [(self._queue[:0], self._queue[:0])], [], FOREVER
+        owed = self._owed or [(self._queue[:0], self._queue[:0])]
+        self._owed, self._earliest, self._latest = [], FOREVER, NEVER
         slots, due = owed[0] if len(owed) == 1 else map(np.concatenate, zip(*owed, strict=True))
         return slots, due
 
