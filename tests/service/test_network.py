@@ -66,10 +66,13 @@ def test_three_workers_with_one_killed_publish_what_their_journals_imply(deploym
             eventually(lambda: reached(375), "forecasts before the kill")
             next(worker for worker in workers if worker.metric("entities")).kill_and_wipe()
         if hour == 384:
-            stations.table(16)[1:].with_columns(label="entity").write_csv(tmp_path / "stations.csv")
+            # It is nobody's neighbour. A new neighbour's earlier readings would be missing from the copies.
+            remote = stations.table(16)[:1].with_columns(pl.col("latitude") - 20, entity=pl.lit("remote"))
+            table = pl.concat([stations.table(16), remote])
+            table.with_columns(label=pl.col("entity").replace("s0", None)).write_csv(tmp_path / "stations.csv")
             alive = [worker for worker in workers if worker.process.poll() is None]
             eventually(
-                lambda alive=alive: copy_journal() or all("lists 15" in own.log for own in alive), "the new table"
+                lambda alive=alive: copy_journal() or all("lists 17" in own.log for own in alive), "the new table"
             )
         time.sleep(0.1)
     eventually(lambda: reached(399), "the last forecasts")

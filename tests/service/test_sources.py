@@ -236,7 +236,7 @@ def test_several_topics_and_a_pattern_each_in_its_own_format(deployment, tmp_pat
     (tmp_path / "p1.csv").write_text("time,Temp\n2026-03-01T01:00Z,37\n")
     deployment.configure(f'{WARD_TOML}[input]\nentity = "$file"\n')
     assert offbeat(deployment, "publish", tmp_path / "p1.csv").returncode == 0
-    wanted = {"HR", "MAP", "SpO2", "RespRate", "Temp"}
-    eventually(lambda: deployment.latest().get("p1", {}).get("variables", {}).keys() == wanted, "all five variables")
+    wanted = {"HR", "MAP", "any_map", "SpO2", "RespRate", "Temp"}
+    eventually(lambda: deployment.latest().get("p1", {}).get("variables", {}).keys() == wanted, "every variable")
     # The pattern matches Offbeat's own topics too, and must not read them.
     assert (worker.metric("rejected_total"), worker.metric("repeated_total")) == (1, 0)

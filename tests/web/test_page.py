@@ -41,6 +41,7 @@ def running(tmp_path_factory, model_dir):
         readings = ward.readings(beds=2, hours=12).with_columns(pl.col("entity").replace("sim-bed02-stay1", HOSTILE))
         worker.post(b"\n".join([*json_format.encode(from_frame(readings, None)), record(0, 999, entity=HOSTILE)]))
         worker.post(record(0, 1, HOSTILE, HOSTILE, time="2025-01-01T11:00:00Z"))
+        eventually(lambda: worker.metric("scored_total"), "scores, while every entity's backlog gets some")
         for first in range(0, 10_000, 2000):
             worker.post(b"\n".join(record(0, 80, entity=f"crowd-{n:04}") for n in range(first, first + 2000)))
         yield deployment
