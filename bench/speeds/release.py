@@ -23,7 +23,7 @@ def _run(tree: Path, *arguments: object) -> dict | float:
     paths = os.pathsep.join(str(tree / name) for name in ("engine", "models", "connectors", "deploy"))
     command, environment = [sys.executable, *map(str, arguments)], os.environ | {"PYTHONPATH": paths}
     output = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output.splitlines()[-1]) if output else {}
+    return json.loads(output or "{}")
 
 
 def _interface(name: str, tree: Path, folder: Path, options: Namespace) -> dict[str, float]:

@@ -43,6 +43,10 @@ def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
                 yield Row(reason=fault.args[0])
 
 
+def forget_names() -> None:
+    _pattern.cache_clear()
+
+
 @lru_cache(2**15)
 def _pattern(series: str, keys: tuple[str, ...], dialect: Dialect) -> list[tuple[tuple[str | None, ...], int]] | None:
     """The rows of any usual line of a series with these fields, and where each one's value is among its parts.

@@ -19,10 +19,12 @@ from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.ingest.host_clock import HostClock
 from offbeat_connectors.decoding import MAX_ROWS, decode
 from offbeat_connectors.dialect import Dialect
+from offbeat_connectors.formats import influx
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Record
 
 # Sources wait while any journal partition has this many records that no Engine has committed.
 MAX_BACKLOG = 128
+NAME_SECONDS = 600  # for which decoding may cache an entity's name, so that those of closed ones do not stay
 
 
 class Delivery(NamedTuple):
@@ -53,6 +55,7 @@ class JournalWriter:
         """`offer` is given each journal record once it is acknowledged."""
         self._context, self._intake, self._offer = context, Intake(context.settings, context.partitions), offer
         self._host_clock = HostClock()
+        self._names_since = time.monotonic()
         self._advised: set[str] = set()
         self._review = FeedReview(context.settings)
         self._written: dict[Partition, int] = {}
@@ -91,6 +94,9 @@ class JournalWriter:
 
     def prepare(self, deliveries: Sequence[Delivery], arrival: int) -> tuple[list[Outgoing], Checked, float]:
         context, began = self._context, time.thread_time()
+        if time.monotonic() - self._names_since >= NAME_SECONDS:
+            influx.forget_names()
+            self._names_since = time.monotonic()
         records: list[Any] = []
         frames = []
         for dialect, run in groupby(deliveries, lambda delivery: delivery.dialect):
