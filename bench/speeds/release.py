@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -23,7 +24,7 @@ def _run(tree: Path, *arguments: object) -> dict | float:
     paths = os.pathsep.join(str(tree / name) for name in ("engine", "models", "connectors", "deploy"))
     command, environment = [sys.executable, *map(str, arguments)], os.environ | {"PYTHONPATH": paths}
     output = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output or "{}")
+    return json.loads(["{}", *re.findall(r"(?m)\{.*\}|^\d[\d.e-]*$", output)][-1])  # Maven may have written too
 
 
 def _interface(name: str, tree: Path, folder: Path, options: Namespace) -> dict[str, float]:

@@ -1,7 +1,8 @@
 """Records in any format to one decoded frame."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from typing import Any, TypeVar
 
 import polars as pl
@@ -45,18 +46,18 @@ def _decode(
         parsed = _parse(records[place], envelopes[place] if envelopes else _NO_ENVELOPE, dialect)
         rows += parsed
         owners += [place] * len(parsed)
-    cells = list(chain.from_iterable(map(astuple, rows)))
+    cells: list[Any] = reduce(iadd, map(astuple, rows), [])
     found = {name: cells[place :: len(_FIELDS)] for place, name in enumerate(_FIELDS)}
-    time, value = found["time"], found["value"]
+    time, value = ((found[name], set(map(type, found[name]))) for name in ("time", "value"))
     texts: dict[str, Sequence[Any]] = {
         name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority", "known_at")
     }
-    texts |= {"time": _only(str, time), "text": _only(str, value)}
-    micros = _only(int, time)
+    texts |= {"time": _only(str, *time), "text": _only(str, *value)}
+    micros = _only(int, *time)
     micros = [x and min(max(x, EARLIEST - 1), LATEST + 1) for x in micros] if any(micros) else micros
     numbers: dict[str, tuple[Sequence[Any], type[pl.DataType]]] = {
         "micros": (micros, pl.Int64),
-        "value": (_only(float, value), pl.Float64),
+        "value": (_only(float, *value), pl.Float64),
     }
     numbers |= {"action": (found["action"], pl.UInt8), "revision": (found["revision"], pl.Int64)}
     columns = [_column(name, column, pl.String) for name, column in texts.items()]
@@ -64,8 +65,7 @@ def _decode(
     return to_decoded(raw, dialect).with_columns(place=pl.Series(owners, dtype=pl.Int64))
 
 
-def _only(kind: type[Item], column: Sequence[Any]) -> Sequence[Item | None]:
-    kinds = set(map(type, column))
+def _only(kind: type[Item], column: Sequence[Any], kinds: set[type]) -> Sequence[Item | None]:
     if kind not in kinds:
         return [None] * len(column)
     return column if kinds <= {kind, type(None)} else [item if type(item) is kind else None for item in column]

@@ -107,10 +107,11 @@ def _observation(
     paths = () if _CHANNEL_MEMBERS.isdisjoint(resource) else _CHANNELS
     channels = tuple([_split(name)[1] for path in paths if (name := as_name(at(resource, path)))]) if paths else ()
     time, revision = _time(resource, envelope, dialect), revision_of(_issued(resource), corrects=corrects)
-    channel, rows = clipped(" ".join([*channels, as_name(resource.get("id")) or ""])), []
+    channel, rows = as_name(resource.get("id")) or "", []
+    channel = clipped(" ".join([*channels, channel])) if channels else channel
     components = _objects(resource, "component") if "component" in resource else []
     own = not components or any(name.startswith("value") for name in resource)
-    for part in [resource][:own] + components:
+    for part in [resource, *components] if own else components:
         code = part.get("code")
         codes = tuple(map(clipped, _codes(code, "coding")[:100]))
         variable = _variable(codes, as_name(at(code, "text")) or "", channels, dialect)

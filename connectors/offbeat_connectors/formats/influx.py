@@ -1,7 +1,6 @@
 """InfluxDB line protocol. A line becomes the object that Telegraf's JSON would be, so the same paths apply."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -25,22 +24,23 @@ _USUAL = re.compile(
 )
 
 
-def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> Iterator[Row]:
-    mapping, untimed = _mappings(dialect)
+def parse(data: bytes, envelope: Envelope, dialect: Dialect) -> list[Row]:
+    rows: list[Row] = []
     for line in map(bytes.strip, data.removeprefix(b"\xef\xbb\xbf").splitlines()):
         if line.isascii() and (usual := _USUAL.fullmatch(line.decode())):
             series, fields, time = usual.groups()
-            parts = fields.replace("=", ",").split(",")
-            if pattern := _pattern(series, tuple(parts[::2]), dialect):
-                for (entity, variable, unit, reason), place in pattern:
-                    yield Row(entity, time, variable, float(parts[place].rstrip("i")), unit, SET, reason)
+            parts = f"{fields},".replace("i,", ",").replace("=", ",").split(",")  # an integer ends in i
+            if pattern := _pattern(series, tuple(parts[:-1:2]), dialect):
+                for entity, variable, unit, reason, place in pattern:
+                    rows.append(Row(entity, time, variable, float(parts[place]), unit, SET, reason))
                 continue
         if line and not line.startswith(b"#"):
             try:
-                point = _point(line, dialect)
-                yield from mapped((point,), envelope, mapping if point["timestamp"] else untimed)
+                point, (mapping, untimed) = _point(line, dialect), _mappings(dialect)
+                rows += mapped((point,), envelope, mapping if point["timestamp"] else untimed)
             except Unreadable as fault:
-                yield Row(reason=fault.args[0])
+                rows.append(Row(reason=fault.args[0]))
+    return rows
 
 
 def forget_names() -> None:
@@ -48,7 +48,7 @@ def forget_names() -> None:
 
 
 @lru_cache(2**15)
-def _pattern(series: str, keys: tuple[str, ...], dialect: Dialect) -> list[tuple[tuple[str | None, ...], int]] | None:
+def _pattern(series: str, keys: tuple[str, ...], dialect: Dialect) -> list[tuple[Any, ...]] | None:
     """The rows of any usual line of a series with these fields, and where each one's value is among its parts.
 
     They are found by the full rules, from a line whose values are those places. None if more rests on the values.
@@ -66,7 +66,7 @@ def _pattern(series: str, keys: tuple[str, ...], dialect: Dialect) -> list[tuple
         rows = mapped((_point(line.encode(), dialect),), Message(None), _mappings(dialect)[0])
     except Unreadable:
         return None
-    return [((row.entity, row.variable, row.unit, row.reason), int(row.value or 1)) for row in rows]
+    return [(row.entity, row.variable, row.unit, row.reason, int(row.value or 1)) for row in rows]
 
 
 @lru_cache(64)

@@ -68,7 +68,7 @@ class Engine:
         self.settings = settings
         self._forecaster = forecaster or Forecaster(settings)
         self.variables = Variables(settings.variables, settings.limits.variables, variables)
-        self.entities = Entities(settings.limits.entities, keyed=bool(settings.neighbours or settings.known_ahead))
+        self.entities = Entities(settings.limits.entities)
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
         self.store = WindowStore(
             settings.forecast.lookback, self.variables, settings.limits.entity_readings, settings.forecast.remembered

@@ -27,7 +27,7 @@ from offbeat_connectors.readings import CLOSE, SET
 class Copies:
     def __init__(self, settings: Settings, variables: Variables) -> None:
         lookback, limits = settings.forecast.lookback, settings.limits
-        self.entities = Entities(panel_size(settings) * limits.entities, keyed=True)
+        self.entities = Entities(panel_size(settings) * limits.entities)
         self.clocks = Clocks(lookback, self.entities, variables)
         self.store = WindowStore(lookback, variables, limits.entity_readings, 0)
 

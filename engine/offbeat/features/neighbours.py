@@ -18,6 +18,12 @@ from offbeat_models.runtime.compiled import compiled
 # After `last`, and less it: the values a sixth and a half of a timescale before, and the mean of half a look-back.
 # `swing` is the standard deviation over that time. An amount counts only as 1 if it is above zero, or else as 0.
 SUMMARY = np.dtype([("variable", np.int32), ("time", np.int64), ("values", np.float64, 4), ("swing", np.float64)])
+_RUNNING = np.dtype(  # on the way to one, back from the newest reading; `age` is that of the last one taken
+    [
+        ("time", np.int64),
+        *((name, np.float64) for name in ("last", "sixth", "half", "count", "total", "squares", "age")),
+    ]
+)
 GROUPS, MEASURES = 5, 4
 COMPARED = 3  # the nearest, against which an entity's drift is measured
 # `means` are as a SUMMARY's values, but the first is less the entity's own last. `present` is the share of a group that
@@ -122,35 +128,38 @@ def _summarise(
     out: Records,
 ) -> Ints:
     start, place, size = np.zeros(len(begin) + 1, np.int64), np.full(len(turn), -1), 0
-    sums = np.zeros((len(turn), 4))  # count, total, squares, and the age of the last reading seen
+    running = np.zeros(len(turn), _RUNNING)
     for r in range(len(begin)):
-        low, high = begin[r], end[r]
+        low, high, latest = begin[r], end[r], until[r]
+        if low < high and cells[high - 1].time <= latest:
+            low = high
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if cells[middle].time <= until[r] else (low, middle)
+            low, high = (middle + 1, high) if cells[middle].time <= latest else (low, middle)
         for i in range(low - 1, begin[r] - 1, -1):
-            time, v = cells[i].time, cells[i].variable
-            if time <= until[r] - span:
+            cell = cells[np.uint64(i)]
+            time, v = cell.time, np.uint64(cell.variable)
+            if time <= latest - span:
                 break
-            if not usable[v] or (len(delay) and time + delay[i] > until[r]):
+            if not usable[v] or (len(delay) and time + delay[i] > latest):
                 continue
-            value = np.float64(cells[i].value > 0) if amount[v] else cells[i].value
+            value, own = np.float64(cell.value > 0) if amount[v] else cell.value, running[v]
             if place[v] < start[r]:
-                place[v], size = size, size + 1
-                out[place[v]].variable, out[place[v]].time, out[place[v]]["values"][0] = v, time, value
-                sums[v, 0] = sums[v, 1] = sums[v, 2] = sums[v, 3] = 0
-            row = out[place[v]]
-            change = _less(value, row["values"][0], turn[v])
-            if sums[v, 3] < timescale / 2:
-                row["values"][2] = change
-                if sums[v, 3] < timescale / 6:
-                    row["values"][1] = change
-            sums[v, 0], sums[v, 1] = sums[v, 0] + 1, sums[v, 1] + change
-            sums[v, 2], sums[v, 3] = sums[v, 2] + change * change, row.time - time
+                place[v], out[size].variable, size = size, v, size + 1
+                own.time, own.last = time, value
+                own.count = own.total = own.squares = own.age = 0
+            change = _less(value, own.last, turn[v])
+            if 2 * own.age < timescale:
+                own.half = change
+                if 6 * own.age < timescale:
+                    own.sixth = change
+            own.count, own.total = own.count + 1, own.total + change
+            own.squares, own.age = own.squares + change * change, own.time - time
         for at in range(start[r], size):
-            v = out[at].variable
-            out[at]["values"][3] = mean = sums[v, 1] / sums[v, 0]
-            out[at].swing = np.sqrt(max(sums[v, 2] / sums[v, 0] - mean * mean, 0.0))
+            own, row = running[out[at].variable], out[at]
+            mean, values = own.total / own.count, row["values"]
+            values[0], values[1], values[2], values[3] = own.last, own.sixth, own.half, mean
+            row.time, row.swing = own.time, np.sqrt(max(own.squares / own.count - mean * mean, 0.0))
         start[r + 1] = size
     return start
 

@@ -15,6 +15,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable
 from offbeat.web.guard import TOKEN_PARAMETERS, Guard, Screen
@@ -170,6 +171,12 @@ def create_app(backend: Backend) -> FastAPI:
             return await accept(_form_of(request), source)
         _refuse_others(request, {"source", *TOKEN_PARAMETERS})
         return await accept(bytes(body), source)
+
+    async def readings_directly(request: Request) -> Response:
+        return await readings(request, request.query_params.get("source"))
+
+    # Matched first. FastAPI's own route, which describes the path, takes longer over a request than a reading does.
+    app.router.routes.insert(0, Route("/api/readings", readings_directly, methods=["POST"]))
 
     @app.get("/api/readings", **sending)
     async def readings_in_query(request: Request, source: Source = None) -> Response:

@@ -35,7 +35,9 @@ async def serving(backend: Backend) -> AsyncIterator[str]:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _allow_many_connections()
     # No access log: its lines would hold entity ids.
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1, backlog=4096)
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, proxy_headers=False, timeout_graceful_shutdown=1, backlog=4096
+    )
     server = _Server(config)
     task, rates = asyncio.create_task(server.serve([listener])), asyncio.create_task(app.state.rates.run())
     try:

@@ -1,12 +1,11 @@
 """Gives each entity a slot, and keeps its few numbers in one table."""
 
 from collections.abc import Iterable
-from itertools import repeat
 
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import NEVER, Ints, Records, key_of, with_room
+from offbeat.base.arrays import NEVER, Ints, Records, key_of, places_in, with_room
 from offbeat.windows.variables import number_names
 
 ENTITY = np.dtype(
@@ -34,9 +33,9 @@ _NEW[["clock", "closed", "arrived", "arrived_before", "standing", "doubted", "wa
 
 
 class Entities:
-    def __init__(self, limit: int, *, keyed: bool = False) -> None:
-        """If `keyed`, they can be found by key too."""
-        self._limit, self._keyed, self._by_key = limit, keyed, dict[int, int]()
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._by_key: tuple[Ints, Ints] | None = None  # sorted keys, and their slots then -1; made when needed
         self._free: list[int] = []
         self.slots: dict[str, int] = {}
         self.names: list[str] = []  # by slot; "" where free
@@ -70,13 +69,14 @@ class Entities:
                 self._table = with_room(self._table, len(self.names))
             slot = self.slots[name] = self._free.pop()
             self.names[slot], self._table[slot] = name, _NEW
-            self._table["key"][slot] = key = key_of(name)
-            if self._keyed:
-                self._by_key[key] = slot
+            self._table["key"][slot], self._by_key = key_of(name), None
 
     def find(self, keys: Ints) -> Ints:
         """Their slots, or -1."""
-        return np.fromiter(map(self._by_key.get, keys.tolist(), repeat(-1)), np.int64, len(keys))
+        if self._by_key is None:
+            order = (own := self._table["key"][used := self.used()]).argsort()
+            self._by_key = own[order], np.append(used[order], -1)
+        return self._by_key[1].take(places_in(self._by_key[0], keys))
 
     def has_window(self, name: str) -> bool:
         return name in self.slots and bool(self._table["clock"][self.slots[name]] != NEVER)
@@ -88,9 +88,7 @@ class Entities:
         return np.fromiter(self.slots.values(), np.int64, len(self.slots))
 
     def release(self, slots: Ints) -> None:
-        for key in self._table["key"][slots].tolist():
-            self._by_key.pop(key, None)
-        self._table[slots] = _NEW
+        self._table[slots], self._by_key = _NEW, None
         for slot in slots.tolist():
             del self.slots[self.names[slot]]
             self.names[slot] = ""
