@@ -11,7 +11,7 @@ from offbeat import Intake, Settings, UsageError
 from offbeat.base.durations import HOUR
 from offbeat.cli.onboarding.check import check
 from offbeat.cli.onboarding.proposal import propose
-from offbeat.demo import ward
+from offbeat.demo import stations, ward
 from offbeat_connectors.files.reading import read_readings
 from wire import READINGS, spelt
 
@@ -122,6 +122,13 @@ def test_columns_are_told_apart(tmp_path, head, row, entities, variables):
     readings = follow(tmp_path / "r.csv")[1]
     assert [readings[name].n_unique() for name in ("entity", "variable", "time")] == [entities, variables, 24]
     assert readings["time"].max() == at(23)
+
+
+def test_an_outside_forecast_is_told_by_its_times_of_issue(tmp_path):
+    feed = pl.concat([stations.readings(3, 100), stations.outside_forecasts(100)], how="diagonal")
+    feed.write_csv(tmp_path / "both.csv")
+    settings, readings = follow(tmp_path / "both.csv")
+    assert (list(settings.known_ahead), len(readings)) == (["outside_temperature"], len(feed))
 
 
 def test_stations_are_not_merged(tmp_path):

@@ -168,6 +168,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
         ("entity,latitude\na,1", "both latitude and longitude"),
         ("entity,latitude,longitude\na,1,", "row 2 has only one"),
         ("entity,latitude,longitude\na,1,2\nb,95,2", "row 3 has a latitude outside"),
+        ("entity,latitude,longitude\na,5.2E+01,4.5\nb,1,4.5E", "row 3 has .* plain number under longitude"),
         ("entity,latitude,longitude\na,1,4.5 W", "row 2 has .* plain number under longitude"),
         ("entity,age\na,1\nb,2\nc,old", "row 4 has .* plain number under age"),
         ("entity,age\n,1", "row 2 has no entity"),

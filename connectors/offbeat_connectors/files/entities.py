@@ -119,7 +119,7 @@ def _typed(path: Path, column: pl.Series, rows: pl.Series, numbers: Numbers, dia
     value = plain.cast(pl.Float64, strict=False).alias(name)
     wrong = (value.is_null() & cells.is_not_null()) | (value.abs() > 1e30) & value.is_not_nan()
     if name in COORDINATES:  # which "4.5 W" would give the wrong sign
-        wrong |= value.is_not_null() & text.str.contains(r"[NSEW]")
+        wrong |= value.is_not_null() & text.str.replace(r"\dE[+-]?\d", "").str.contains(r"[NSEW]")
     _refuse_where(path, rows, wrong, f"has something other than a plain number under {name}")
     return value.fill_nan(None)
 

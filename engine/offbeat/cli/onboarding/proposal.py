@@ -149,6 +149,8 @@ def _variables(ordered: pl.DataFrame) -> Iterator[str]:
         rows = rows.filter(~pl.col("value").is_in(list(map(float, missing))))
         if kind := _kind(name, rows):
             keys["kind"] = kind
+        if 2 * (rows["known_at"] < rows["time"]).sum() > len(rows):
+            keys["ahead"] = True
         stated = rows["unit"].drop_nulls().value_counts().sort("count", "unit", descending=True)["unit"]
         units = [next(filter(is_unit, own), own[0]) for own in map(spellings_of, stated[:10]) if own]
         if units:

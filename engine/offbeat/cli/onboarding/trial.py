@@ -93,7 +93,7 @@ def _merged(readings: pl.DataFrame, sample: Sample, dialect: Dialect) -> str | N
             f"what is measured, --variable {label} if it names quantities, or else --ignore {label}"
         )
     originals = readings.filter(pl.col("revision").fill_null(0) % 2 == 0)
-    clashing = originals.select((pl.col("value").n_unique().over(*SERIES, "time") > 1).mean()).item() or 0
+    clashing = originals.select((pl.col("value").n_unique().over(*SERIES, "time", "known_at") > 1).mean()).item() or 0
     advice = "--entity '$sheet' or --set sheet=NAME" if sample.sheets > 1 else "--entity, --variable or --time"
     if clashing > MAX_CLASHING:
         return f"many readings share an entity, a variable and a time; say what tells them apart, with {advice}"
