@@ -29,6 +29,7 @@ from offbeat.intake.intake import table_batches
 from offbeat.intake.journal import JournalBatch
 from offbeat.pipeline import Pipeline
 from offbeat.training import train
+from offbeat.warm_up import calm_collector
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES
@@ -164,6 +165,7 @@ def cost(options: argparse.Namespace) -> dict[str, object]:
             settings = Settings.from_dict(plain | tables)
             model = train(History.of(_hours(36, 0, 200), settings), settings)
             _microseconds(100, settings, model, hours=2)  # so that nothing is left to compile
+            calm_collector()  # as the service does
             counts = (10_000, 100_000) if name == "with" else (10_000,)
             found[name] = {count: _microseconds(count, settings, model, max(60_000 // count, 2)) for count in counts}
     return {

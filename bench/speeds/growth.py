@@ -7,6 +7,7 @@ import polars as pl
 from offbeat import Engine, Intake, Settings, TrainedModel
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.intake.journal import JournalBatch
+from offbeat.warm_up import calm_collector
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES
 from speeds.feed import FORECAST, Feed, brief_model
@@ -53,6 +54,7 @@ def per_forecast(readings: int, model: TrainedModel) -> float:
 
 def measure() -> dict[str, object]:
     model = brief_model()
+    calm_collector()  # as the service does
     by_entities = {count: per_reading(count, model) for count in (1000, 10_000, 100_000)}
     by_window = {count: per_forecast(count, model) for count in (125, 500, 2000, 8000)}
     return {

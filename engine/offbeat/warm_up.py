@@ -1,5 +1,7 @@
 """Compiles the hot loops ahead of need. `python -m offbeat.warm_up` leaves them all on disk, for later processes."""
 
+import gc
+
 import numpy as np
 import polars as pl
 
@@ -26,6 +28,12 @@ def for_serving(settings: Settings, forecaster: Forecaster) -> None:
     engine.apply([intake.route(_readings([span * step // 4 for step in range(12)]), 0)[0]])
     if forecasts := engine.forecast(0):
         forecasts.encode(2**20)
+
+
+def calm_collector() -> None:
+    """For a process that has loaded all that it needs."""
+    gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
+    gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Starts the service's parts, starts them again after a Kafka failure, and stops them in time."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -71,8 +70,7 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
         log.info("page, metrics and API at %s", address)
         log.info("models run on %s", device_name(choose_device(settings.model.device)))
         await asyncio.to_thread(warm_up.for_serving, settings, active.forecaster)
-        gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
-        gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
+        warm_up.calm_collector()
         while True:
             try:
                 await _work(backend, kafka, active, Owner.here(settings.http, address), table, stop)
