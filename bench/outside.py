@@ -6,6 +6,7 @@
 """
 
 import argparse
+import gc
 import json
 import tempfile
 import time
@@ -168,6 +169,7 @@ def cost(options: argparse.Namespace) -> dict[str, object]:
             calm_collector()  # as the service does
             counts = (10_000, 100_000) if name == "with" else (10_000,)
             found[name] = {count: _microseconds(count, settings, model, max(60_000 // count, 2)) for count in counts}
+    gc.unfreeze()
     return {
         "microseconds_per_entity_and_hour": found,
         "with_over_without": round(found["with"][10_000] / found["without"][10_000], 2),

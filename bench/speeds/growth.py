@@ -1,5 +1,6 @@
 """How cost grows with entities and with windows: Intake and one Engine in this process, with no broker."""
 
+import gc
 import time
 
 import polars as pl
@@ -57,7 +58,9 @@ def measure() -> dict[str, object]:
     calm_collector()  # as the service does
     by_entities = {count: per_reading(count, model) for count in (1000, 10_000, 100_000)}
     by_window = {count: per_forecast(count, model) for count in (125, 500, 2000, 8000)}
+    gc.unfreeze()
     return {
+        "reading_cost_growth": round(by_entities[100_000] / by_entities[1000], 2),
         "reading_cost_spread": round(max(by_entities.values()) / min(by_entities.values()), 2),
         "microseconds_per_reading_by_entities": by_entities,
         "microseconds_per_forecast_by_window_readings": by_window,
