@@ -106,9 +106,9 @@ class Bench:
             )
         return sent / (cpu_seconds(worker) - began)
 
-    def latency(self, rate: float, seconds: float, feed: Feed | None = None) -> dict[str, float]:
+    def latency(self, rate: float, seconds: float) -> dict[str, float]:
         kafka = self.deployment.kafka
-        return self._latency(feed or self.feed, kafka.input, kafka.output, self.worker, rate, seconds)
+        return self._latency(self.feed, kafka.input, kafka.output, self.worker, rate, seconds)
 
     def _latency(self, feed: Feed, source: str, sink: str, process, rate: float, seconds: float) -> dict[str, float]:
         """From when each record was due to be sent, to the first forecast consumed that reflects it."""
