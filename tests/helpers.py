@@ -52,7 +52,7 @@ def checked(readings, settings):
 def biased(model, bias):
     """A copy that forecasts the last value, off by about so many typical changes."""
     network = copy.deepcopy(model.network)
-    head, quantiles = network.head, network.head.sizes[-1]
+    head, quantiles = network.head, len(network.quantiles) - 1
     head.out.weight.data[:-quantiles] = head.out.bias.data[:-quantiles] = 0
     head.direct.weight.data[:] = head.direct.bias.data[:] = 0
     head.out.bias.data[0], head.out.bias.data[2] = 2, bias  # its gate, and its free term

@@ -1,48 +1,20 @@
-"""KAFNet's compiled CPU path, beside general runtimes that run its one definition in torch, on the service's batches.
+"""KAFNet's second half in ONNX Runtime, which serves it, and in torch's own runtimes, on the service's batches.
 
-The runtimes get the layers after the sum over observed cells. They cannot fuse that sum, which is timed apart.
+Each figure includes the same loops over observed cells.
 """
 
-import copy
-import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 
-from offbeat_models import Batch, Model
-from offbeat_models.kafnet.folded import FoldedKAFNet
+from offbeat_models.kafnet.served import ServedKAFNet
 from speeds.feed import Feed, brief_model
 from speeds.growth import filled
 
 SIZES = (16, 256)  # windows in a pass, at light load and at full
-INPUTS = ("span", "series_window", "series_variable", "series_prior", "features", "anchor", "step", "leans")
-INPUTS += ("query_window", "query_variable", "query_time", "query_features", "query_leans")
-
-
-class Layers(torch.nn.Module):
-    def __init__(self, model: Model, example: Batch) -> None:
-        super().__init__()
-        self.model, self.example = copy.deepcopy(model).requires_grad_(False), example
-        self.model.aggregate.forward = lambda batch: batch.cell_value
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(replace(self.example, **dict(zip(("cell_value", *INPUTS), inputs, strict=True))))
-
-
-def in_onnx_runtime(layers: Layers, inputs: list[torch.Tensor]) -> Callable[[], np.ndarray]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    with tempfile.TemporaryDirectory() as folder:
-        torch.onnx.export(layers.eval(), tuple(inputs), path := Path(folder) / "layers.onnx", verbose=False)
-        session = onnxruntime.InferenceSession(path, options)
-    given = {one.name: inputs[int(one.name.rpartition("_")[2])].numpy() for one in session.get_inputs()}
-    return lambda: session.run(None, given)[0]
 
 
 def cost(run: Callable[[], object], windows: int) -> float:
@@ -58,20 +30,19 @@ def cost(run: Callable[[], object], windows: int) -> float:
 def measure() -> dict[str, object]:
     torch.set_num_threads(1)
     trained, result = brief_model(), {}
-    engine, model = filled(Feed(max(SIZES)), trained), trained.network.eval()
+    engine, model = filled(Feed(max(SIZES)), trained), trained.network.eval().requires_grad_(False)
+    compiled = torch.compile(model.second_half, dynamic=False)
     for size in SIZES:
         windows = engine.windows(np.arange(size))
         series = engine.forecaster.describe(windows, engine.variables)
-        batch = trained.encoder.encode(series, series.at_horizons(windows.origin, engine.settings.forecast.horizons))
-        served, layers = partial(FoldedKAFNet(model), batch.batch), Layers(model, batch.batch)
+        queries = series.at_horizons(windows.origin, engine.settings.forecast.horizons)
+        batch = trained.encoder.encode(series, queries).batch
+        runs = {
+            "onnx_runtime": partial(ServedKAFNet.of(model), batch),
+            "torch_compile": lambda batch=batch: compiled(model.aggregate(batch), model.lay_out(batch), batch),
+            "torch": partial(model, batch),
+        }
         with torch.no_grad():
-            cells = partial(model.aggregate, batch.batch)
-            inputs = [cells(), *(getattr(batch.batch, name) for name in INPUTS)]
-            runs = {
-                "torch": partial(layers, *inputs),
-                "torch_compile": partial(torch.compile(layers, dynamic=False), *inputs),
-                "onnx_runtime": in_onnx_runtime(layers, inputs),
-            }
-            assert all(np.allclose(run(), served(), atol=1e-3) for run in runs.values())
-            result[size] = {name: cost(run, size) for name, run in (runs | {"cells": cells, "served": served}).items()}
+            assert all(np.allclose(run(), model(batch), atol=1e-3) for run in runs.values())
+            result[size] = {name: cost(run, size) for name, run in runs.items()}
     return {"microseconds_per_window_by_runtime": result}

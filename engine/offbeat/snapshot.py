@@ -6,7 +6,6 @@ the store, so they take on changed settings.
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from offbeat.settings import Settings
 from offbeat.windows.ahead import AHEAD
 from offbeat.windows.clocks import ROW, Row
 from offbeat.windows.entities import ENTITY
+from offbeat.windows.frozen import FrozenCells
 from offbeat.windows.store import CHANGE, WindowStore
 from offbeat_connectors.readings import SET
 
@@ -56,8 +56,8 @@ def dump(engine: Engine) -> bytes:
 
 
 def freeze(engine: Engine) -> Callable[[], Pieces]:
-    """Copies the state, so that it can be packed on another thread while the Engine goes on."""
-    slots, (places, arrays) = engine.entities.used(), _freeze_windows(engine)
+    """The state as it is now, to be packed on another thread while the Engine goes on."""
+    slots, (places, arrays) = engine.entities.used(), _freeze_clocks(engine)
     header = {
         "offset": engine.offset,
         "began": engine.began,
@@ -79,8 +79,12 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
             for variable, fault in faults.items()
         ],
     }
-    arrays |= {f"copied_{name}": array for name, array in _freeze_windows(engine.outside.copies)[1].items()}
-    arrays["inputs"], arrays["input_counts"] = engine.deriver.store.dump(slots)
+    arrays |= {f"copied_{name}": array for name, array in _freeze_clocks(engine.outside.copies)[1].items()}
+    stores = {
+        "cell": engine.store.freeze(slots),
+        "copied_cell": engine.outside.copies.store.freeze(engine.outside.copies.entities.used()),
+        "input": engine.deriver.store.freeze(slots),
+    }
     arrays["biases"] = engine.collector.biases.rows.copy()
     arrays["biases"]["slot"], ahead = places[arrays["biases"]["slot"]], engine.outside.ahead
     arrays["ahead"] = joined(ahead.issues.values(), AHEAD)
@@ -91,14 +95,19 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
     arrays["memory"], arrays["memory_counts"] = engine.store.memory.dump(slots)
     for name in SHELVES:
         arrays[name], arrays[f"{name}_counts"] = getattr(engine.scorer, name).of(slots)
-    return partial(pack_in_place, "snapshot", header, arrays)
+    return lambda: pack_in_place("snapshot", header, arrays | _thawed(stores))
+
+
+def _thawed(stores: Mapping[str, FrozenCells]) -> dict[str, Records]:
+    cells = {f"{name}s": frozen.cells() for name, frozen in stores.items()}
+    return cells | {f"{name}_counts": frozen.sizes for name, frozen in stores.items()}
 
 
 def _derivations(engine: Engine) -> dict[str, str]:
     return {own.variable: repr(own) for own in engine.deriver.derivations}
 
 
-def _freeze_windows(holder: Engine | Copies) -> tuple[Ints, dict[str, Records]]:
+def _freeze_clocks(holder: Engine | Copies) -> tuple[Ints, dict[str, Records]]:
     """Each slot's place among those stored, and the arrays."""
     slots, places = holder.entities.used(), np.zeros(len(holder.entities.names), np.int64)
     places[slots] = np.arange(len(slots))
@@ -109,7 +118,6 @@ def _freeze_windows(holder: Engine | Copies) -> tuple[Ints, dict[str, Records]]:
         "older": holder.clocks.older.copy(),
     }
     arrays["older"]["slot"] = places[arrays["older"]["slot"]]
-    arrays["cells"], arrays["cell_counts"] = holder.store.dump(slots)
     return places, arrays
 
 

@@ -76,10 +76,6 @@ class Batch:
         lengths = torch.cat([part.series_start.diff() for part in parts])
         return cls(**joined | {"series_start": nn.functional.pad(lengths.cumsum(0), (1, 0))}, row_room=None)
 
-    def variables_used(self) -> int:
-        """One more than the highest number of any."""
-        return int(nn.functional.pad(torch.cat([self.series_variable, self.query_variable]), (0, 1)).max()) + 1
-
     def to(self, device: torch.device) -> Self:
         return replace(self, **{name: getattr(self, name).to(device) for name in TENSORS})
 

@@ -12,6 +12,7 @@ from offbeat_models.contract import Batch
 from offbeat_models.kafnet.network import KAFNet, PublishedKAFNet
 from offbeat_models.layers.aggregation import KernelAggregation, TimeEmbedding
 from offbeat_models.layers.attention import DENOMINATOR_FLOOR, RANDOM_FEATURES, FrequencyBlock
+from offbeat_models.layers.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,9 @@ def forward(model: KAFNet | PublishedKAFNet, dense: DenseBatch) -> Tensor:
     for block in model.blocks:
         assert isinstance(block, FrequencyBlock)
         tokens = _block(block, tokens, present)
-    code = _time_embedding(model.aggregate.time, batch.query_time)
+    code, layout = _time_embedding(model.aggregate.time, batch.query_time), Tokens.every(batch, variables)
     answers: Tensor = (
-        model.head(model.mix(tokens, present), code, batch)
+        model.head(model.mix(tokens, layout), code, batch, layout)
         if isinstance(model, KAFNet)
         else model.head(torch.cat([model.summary(tokens)[batch.query_window, batch.query_variable], code], dim=1))
     )

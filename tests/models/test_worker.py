@@ -1,4 +1,6 @@
-"""The folded CPU path, the padded path and CUDA. Needs only offbeat_models, so that it runs on a bare GPU host."""
+"""ONNX Runtime, the padded path and CUDA. Needs only offbeat_models, so that it runs on a bare GPU host."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 
 from offbeat_models import Shape, Worker, build, dense
 from offbeat_models.checks import SHAPE, Window, random_batch, roughen
+from offbeat_models.kafnet.served import FORMS, ServedKAFNet
 from offbeat_models.registry import MODELS
 from offbeat_models.runtime import graphs, vector, worker
 from offbeat_models.runtime.padding import Sizes
@@ -33,30 +36,43 @@ def test_polynomials_match_the_library(function, exact, low, high):
     np.testing.assert_allclose(found, exact(points.astype(float)), rtol=4e-7, atol=0 if low == -80 else 3e-7)
 
 
-def test_a_product_refuses_shapes_that_would_overrun_its_arrays():
-    left, right = np.ones((6, 3), np.float32), np.ones((3, 16), np.float32)
-    with pytest.raises(ValueError, match="whole tiles"):
-        vector.multiply(left, 0, 6, 3, right, right[:1], np.empty((8, 16), np.float32), np.float32(0))
-
-
-@pytest.mark.parametrize("name", ["kafnet", "kafnet-published"])
 @pytest.mark.parametrize(
-    ("variables", "options"),
-    [(130, {}), (1, {"width": 4, "kernels": 0}), (57, {"width": 130, "heads": 5, "blocks": 2})],
+    ("name", "shape", "options", "in_a_graph"),
+    [
+        ("kafnet", Shape(130, 3, 2, 1, 4, 9), {}, True),
+        ("kafnet", Shape(1, 1, 0, 1, 0, 1), {"channels": 3}, True),
+        ("kafnet", Shape(0, 80, 18, 27, 8, 39), {}, True),
+        ("kafnet", Shape(57, 3, 2, 1), {}, False),
+        ("kafnet", SHAPE, {"width": 4, "kernels": 0}, False),
+        ("kafnet", SHAPE, {"kernels": 5}, False),
+        ("kafnet", SHAPE, {"blocks": 2}, False),
+        ("kafnet", SHAPE, {"heads": 2}, False),
+        ("kafnet-published", Shape(130, 3, 2, 1), {}, True),
+        ("kafnet-published", Shape(1, 0, 0, 0), {}, True),
+        ("kafnet-published", SHAPE, {"width": 130, "heads": 5, "blocks": 2}, False),
+    ],
 )
-def test_folding_matches_the_dense_oracle_at_any_size(name, variables, options):
-    shape = Shape(variables, 3, 2, 1)
+def test_serving_matches_the_dense_oracle_at_any_size(name, shape, options, in_a_graph):
     model = roughen(build(name, shape, **options))
+    assert bool(ServedKAFNet.of(model)) == in_a_graph
     model.aggregate.log_widths.data[:1] = -4  # so narrow that its weights would underflow
-    batch = random_batch(shape, [Window(seed, rows, 0.9) for seed, rows in enumerate([9, 0, 1, 30, 2])])
-    expected = dense.forward(model, dense.densify(batch, variables)).detach()
-    np.testing.assert_allclose(Worker(model, "cpu").run(batch), expected, rtol=0, atol=1e-4)
+    for recipes in ([(9, 0.9), (0, 0.9), (1, 0.1), (30, 0.02), (2, 0.9)], [(1, 1)], [(0, 1)]):
+        batch = random_batch(shape, [Window(seed, *recipe) for seed, recipe in enumerate(recipes)])
+        expected = dense.forward(model, dense.densify(batch, shape.variables or 7)).detach()
+        np.testing.assert_allclose(Worker(model, "cpu").run(batch), expected, rtol=0, atol=1e-4)
 
 
-def test_folded_answers_do_not_depend_on_the_batch_even_in_rounding():
+def test_the_stored_graphs_are_of_todays_layers():
+    """If not, run `python -m offbeat_models.kafnet.export`."""
+    for name, any_variables in FORMS:
+        model = roughen(build(name, replace(SHAPE, variables=0) if any_variables else SHAPE))
+        np.testing.assert_allclose(ServedKAFNet.of(model)(windows(40)), model(windows(40)).detach(), atol=1e-5)
+
+
+def test_served_answers_do_not_depend_on_the_batch_beyond_rounding():
     run = Worker(roughen(build("kafnet", SHAPE)), "cpu").run
     alone = [run(piece) for piece, _ in windows(40).split(40)]
-    np.testing.assert_array_equal(run(windows(40)), np.concatenate(alone))
+    np.testing.assert_allclose(run(windows(40)), np.concatenate(alone), rtol=0, atol=5e-6)
 
 
 def test_batches_of_every_size_share_a_few_shapes():

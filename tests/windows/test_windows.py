@@ -4,8 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from helpers import MINUTE, T0, make_settings, micros, record, window
+from helpers import MINUTE, T0, checked, frame, make_settings, micros, record, window
 from offbeat import Pipeline, snapshot
+from offbeat.base.archive import unpack
 from offbeat.base.durations import HOUR, SECOND
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.readings import TIME
@@ -110,3 +111,19 @@ def test_memory_levels_off_as_entities_come_and_go():
         engine = pipeline.engine
         sizes.append((engine.store.nbytes, len(engine.entities.names), len(engine.scorer.pending)))
     assert (np.max(sizes[60:], axis=0) <= np.max(sizes[:60], axis=0)).all()
+
+
+def test_a_snapshot_is_of_the_moment_that_it_was_frozen_whatever_follows():
+    pipeline, rng = Pipeline(make_settings().without_learning()), np.random.default_rng(0)
+
+    def feed(hour):
+        rows = [(f"e{n}", hour - 20 * rng.random() ** 4, "HR", rng.random()) for n in rng.integers(300, size=2000)]
+        pipeline.apply(checked(frame(rows), pipeline.settings), micros(hour))
+
+    feed(0)
+    expected, frozen = snapshot.dump(pipeline.engine), snapshot.freeze(pipeline.engine)
+    for hour in range(1, 30, 4):  # late readings move cells, old ones leave, and the arena is repacked
+        feed(hour)
+    then, now = (unpack(data, "snapshot")[1] for data in (expected, b"".join(frozen())))
+    assert len(then["cells"]) > 1000
+    assert all(then[name].tobytes() == now[name].tobytes() for name in then)

@@ -7,9 +7,12 @@ Cells leave one advance of the clock late, so that retracting a wrong time bring
 then go to the long memory.
 """
 
+from weakref import WeakSet
+
 import numpy as np
 
 from offbeat.base.arrays import NEVER, Flags, Ints, Record, Records, offsets, ranges, with_room
+from offbeat.windows.frozen import FrozenCells
 from offbeat.windows.grid import CELL, Windows
 from offbeat.windows.memory import BLANK, LEAVING, MemoryStore, recall
 from offbeat.windows.thinning import remove_cell, thin, thinning_period
@@ -47,6 +50,7 @@ class WindowStore:
         self._used = 0
         self.memory = MemoryStore(remembered, lookback, variables)
         self._leaving: Records = np.empty(4096, LEAVING)
+        self._frozen = WeakSet[FrozenCells]()
 
     def __len__(self) -> int:
         """The number of cells held."""
@@ -60,6 +64,8 @@ class WindowStore:
         """Applies CHANGE records in order. Returns how many readings were thinned, and those that found no room."""
         if len(changes):
             self._stretches = with_room(self._stretches, changes["slot"].max() + 1)
+        for frozen in self._frozen:
+            frozen.keep(changes["slot"].astype(np.int64))
         rules = self._variables.kind, self._lookback, self._period, self._most
         refused, done, thinned = np.zeros(len(changes), bool), 0, 0
         while True:
@@ -89,6 +95,8 @@ class WindowStore:
 
     def renumber(self, numbers: Ints) -> None:
         """`numbers` must keep the variables' order, and have one for each in use."""
+        for frozen in self._frozen:
+            frozen.cells()
         live = self._live()
         self._arena["variable"][live] = numbers[self._arena["variable"][live]]
         self.memory.renumber(numbers)
@@ -124,10 +132,11 @@ class WindowStore:
         begin = self._stretches["start"][slots.clip(0)]
         return self._arena, begin, begin + sizes
 
-    def dump(self, slots: Ints) -> tuple[Records, Ints]:
-        """All of these slots' cells in turn, and how many each has."""
+    def freeze(self, slots: Ints) -> FrozenCells:
+        """Copies nothing yet."""
         sizes = self.sizes(slots)
-        return self._arena.take(ranges(self._stretches["start"][slots], sizes)), sizes
+        self._frozen.add(frozen := FrozenCells(self._arena, slots, self._stretches["start"][slots], sizes))
+        return frozen
 
     def _live(self) -> Ints:
         return ranges(self._stretches["start"], self._stretches["stop"] - self._stretches["start"])

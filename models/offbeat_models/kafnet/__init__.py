@@ -1,1 +1,1 @@
-"""KAFNet: its definition in torch, and the same folded into compiled loops for the CPU."""
+"""KAFNet: its one definition, in torch, and that definition served on the CPU by ONNX Runtime."""

@@ -10,6 +10,7 @@ from offbeat_models.errors import ModelError
 from offbeat_models.layers.aggregation import TIME_WIDTH, KernelAggregation
 from offbeat_models.layers.attention import FrequencyBlock, position_code
 from offbeat_models.layers.heads import AnchoredHead, Mixing
+from offbeat_models.layers.tokens import Tokens, look_up
 from offbeat_models.ragged import pick
 
 
@@ -18,7 +19,22 @@ def _check_width(width: int, heads: int) -> None:
         raise ModelError(f"a model's width must be even and a multiple of its {heads} heads, not {width}")
 
 
-class PublishedKAFNet(Model):
+class TwoHalves(Model):
+    """A sum over each series' cells, and then layers that need only those sums."""
+
+    aggregate: KernelAggregation
+
+    def lay_out(self, batch: Batch) -> Tokens:
+        return Tokens.every(batch, self.shape.variables)
+
+    def second_half(self, pooled: Tensor, layout: Tokens, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.second_half(self.aggregate(batch), self.lay_out(batch), batch)
+
+
+class PublishedKAFNet(TwoHalves):
     """The paper's architecture: one point forecast per query, from the readings alone."""
 
     name = "kafnet-published"
@@ -40,17 +56,16 @@ class PublishedKAFNet(Model):
         self.identity: Tensor
         self.register_buffer("identity", position_code(torch.arange(shape.variables), width), persistent=False)
 
-    def forward(self, batch: Batch) -> Tensor:
-        flagged = nn.functional.pad(self.aggregate(batch), (0, 1), value=1.0)
-        tokens = self.embed(batch.by_variable(flagged, self.shape.variables)) + self.identity
+    def second_half(self, pooled: Tensor, layout: Tokens, batch: Batch) -> Tensor:
+        tokens = self.embed(layout.spread(nn.functional.pad(pooled, (0, 1), value=1.0))) + self.identity
         for block in self.blocks:
             tokens = block(tokens)
-        asked = torch.cat([batch.for_queries(self.summary(tokens)), self.aggregate.time(batch.query_time)], dim=1)
+        asked = torch.cat([layout.for_queries(self.summary(tokens)), self.aggregate.time(batch.query_time)], dim=1)
         result: Tensor = self.head(asked)
         return result
 
 
-class KAFNet(Model):
+class KAFNet(TwoHalves):
     """Adds window features, a learned variable embedding, a mixing layer and an anchored quantile head.
 
     The embedding and the mixing start at zero, so giving variables to a model that had none changes no answer.
@@ -78,7 +93,7 @@ class KAFNet(Model):
         """A copy that takes so many of each, the new ones last. They start with no effect."""
         with torch.random.fork_rng(devices=[]):
             wider = KAFNet(replace(self.shape, features=features, leans=leans), **self.options)
-        weights, shares_end = self.state_dict(), sum(self.head.sizes[:3]) + self.shape.leans
+        weights, shares_end = self.state_dict(), 3 + self.shape.leans
         for name, axis, at in (
             ("embed.weight", 1, -1),
             ("head.out.weight", 0, shares_end),
@@ -91,15 +106,20 @@ class KAFNet(Model):
         wider.load_state_dict(weights)
         return wider.eval()
 
-    def forward(self, batch: Batch) -> Tensor:
-        described = torch.cat([self.aggregate(batch), batch.features], dim=1)
-        tokens = self.embed(nn.functional.pad(described, (0, 1), value=1.0)) - self.embed.bias
+    def lay_out(self, batch: Batch) -> Tokens:
+        return super().lay_out(batch) if batch.row_room else Tokens.needed(batch, self.shape.variables)
+
+    def second_half(self, pooled: Tensor, layout: Tokens, batch: Batch) -> Tensor:
+        weight = self.embed.weight  # whose last column is for a flag that the variable was observed
+        tokens = nn.functional.linear(torch.cat([pooled, batch.features], dim=1), weight[:, :-1], weight[:, -1])
         if self.priors is not None:
             tokens = tokens + pick(self.priors, batch.series_prior)
-        variables = self.shape.variables or batch.variables_used()
-        present = batch.by_variable(torch.ones_like(batch.step)[:, None], variables)
-        tokens = batch.by_variable(tokens, variables) + self.embed.bias + (self.identity if len(self.identity) else 0)
+        bias = self.embed.bias
+        tokens = layout.spread(tokens) + (
+            look_up(self.identity + bias, layout.variable) if self.shape.variables else bias
+        )
         for block in self.blocks:
-            tokens = block(tokens, present)
-        result: Tensor = self.head(self.mix(tokens, present), self.aggregate.time(batch.query_time), batch)
+            tokens = block(tokens, layout.present())
+        code = self.aggregate.time(batch.query_time)
+        result: Tensor = self.head(self.mix(tokens, layout), code, batch, layout)
         return result

@@ -60,22 +60,27 @@ class KernelAggregation(nn.Module):
             *(self.centres, 0.5 / (self.log_widths.exp() + 1e-6) ** 2),
         )
 
+    def cells(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Their series' starts; and their rows, values, times and positions under the kernels."""
+        position = batch.cell_time
+        if self.published:
+            first, last = batch.span.index_select(0, batch.series_window).T
+            stretch = torch.stack([first, last - first + 1e-8], dim=1).index_select(0, batch.cell_series())
+            position = (position - stretch[:, 0]) / stretch[:, 1]
+        return batch.series_start, batch.cell_row, batch.cell_value, batch.cell_time, position
+
     def forward(self, batch: Batch, *, fused: bool | None = None) -> Tensor:
         """(S, K). `fused` chooses the CPU loop, which is the default there unless the batch is padded."""
-        position, weights = batch.cell_time, self.loop_weights()
-        if self.published:
-            first, last = batch.span[batch.series_window[batch.cell_series()]].T
-            position = (position - first) / (last - first + 1e-8)
-        if position.is_cpu and not batch.row_room if fused is None else fused:
-            cells = (batch.series_start, batch.cell_row, batch.cell_value, batch.cell_time, position)
+        cells, weights = self.cells(batch), self.loop_weights()
+        if batch.cell_time.is_cpu and not batch.row_room if fused is None else fused:
             pooled: Tensor = FusedPool.apply(*cells, *weights)
         else:
             # The time term is the same along a grid row, so it is worked out once per row.
             row, rows = batch.grid_rows(batch.series_window[series := batch.cell_series()])
-            row_time = position.new_zeros(rows).scatter(0, row, batch.cell_time)
+            row_time = batch.cell_time.new_zeros(rows).scatter(0, row, batch.cell_time)
             timing = (self.time_mix(self.time(row_time))[:, 0] + self.narrow.bias).index_select(0, row)
             smooth = timing + _convolve(series, batch.cell_row, batch.cell_value, *weights[:3])
-            pooled = _pool(series, len(batch.series_window), position, smooth, *weights[-2:])
+            pooled = _pool(series, len(batch.series_window), cells[-1], smooth, *weights[-2:])
         return pooled * torch.sigmoid(self.gates)
 
 

@@ -29,6 +29,16 @@ def _fourier_matrices(width: int) -> tuple[Tensor, Tensor]:
     return forward.float(), backward.T.float()
 
 
+def _mapped(rows: Tensor, affine: Tensor, shift: Tensor | None = None) -> Tensor:
+    """The last column of `affine` is the bias."""
+    return nn.functional.linear(rows, affine[:, :-1], affine[:, -1] if shift is None else affine[:, -1] + shift)
+
+
+def _waves(rows: Tensor, affine: Tensor, phase: Tensor) -> Tensor:
+    angles = _mapped(rows, affine, phase)
+    return torch.cat([angles.cos(), angles.sin()], dim=2)
+
+
 class FrequencyBlock(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int) -> None:
         super().__init__()
@@ -47,19 +57,18 @@ class FrequencyBlock(nn.Module):
 
     def forward(self, tokens: Tensor, present: Tensor | None = None) -> Tensor:
         """`tokens` is (W, N, width). With `present` (W, N, 1), only those tokens are attended to."""
-        projected = nn.functional.linear(self.norm(tokens), self.project.weight @ self.to_spectrum, self.project.bias)
-        query, key, value = torch.unflatten(projected, 2, (3, self.heads, -1)).permute(
-            2, 0, 3, 1, 4
-        )  # (W, heads, N, d)
-        value = nn.functional.pad(value, (0, 1), value=1.0)  # the extra column sums to the denominator
-        keys: Tensor | int = tokens.shape[1]
-        if present is not None:
-            value, keys = value * present[:, None], present.sum(1).clamp(min=1)[:, None, None]
-        query, key = query @ self.omega + self.beta, key @ self.omega + self.beta
-        sums = (query.cos() @ (key.cos().mT @ value) + query.sin() @ (key.sin().mT @ value)) / RANDOM_FEATURES
-        attended = sums[..., :-1] / sums[..., -1:].clamp(min=DENOMINATOR_FLOOR * keys)
-        back = self.from_spectrum
-        joined = attended.transpose(1, 2).flatten(2)
-        tokens = tokens + nn.functional.linear(joined, back @ self.join.weight, back @ self.join.bias)
+        normed = self.norm(tokens)
+        # The Fourier transforms, the random features and the output map are linear, so each joins its neighbour.
+        maps = torch.cat([self.project.weight @ self.to_spectrum, self.project.bias[:, None]], dim=1)
+        queries, keys, values = maps.unflatten(0, (3, self.heads, -1))  # each (heads, head's width, width + 1)
+        backs = (self.from_spectrum @ self.join.weight).chunk(self.heads, dim=1)
+        present = torch.ones_like(tokens[..., :1]) if present is None else present
+        floor = DENOMINATOR_FLOOR * RANDOM_FEATURES * present.sum(1, keepdim=True).clamp(min=1)
+        tokens = tokens + self.join.bias @ self.from_spectrum.T
+        for head, back in enumerate(backs):
+            query, key = (_waves(normed, self.omega[head].T @ own[head], self.beta[head, 0]) for own in (queries, keys))
+            value, key = _mapped(normed, back @ values[head]), key * present
+            total = (query * key.sum(1, keepdim=True)).sum(2, keepdim=True)
+            tokens = tokens + (query / torch.maximum(total, floor)) @ (key.mT @ value)
         result: Tensor = tokens + self.feed(tokens)
         return result

@@ -12,6 +12,7 @@ from offbeat_models.contract import QUANTILES, Batch, Model, ReadsSubWindows, Sh
 from offbeat_models.errors import ModelError
 from offbeat_models.layers.attention import feed_forward
 from offbeat_models.layers.heads import AnchoredHead, Mixing
+from offbeat_models.layers.tokens import Tokens
 from offbeat_models.ragged import pick
 from offbeat_models.reimts.backbones import BACKBONES
 from offbeat_models.reimts.backbones.base import HEADS
@@ -106,8 +107,9 @@ class ReIMTS(Model):
     def forward(self, batch: Batch) -> Tensor:
         flagged = batch.by_variable(nn.functional.pad(batch.features, (0, 1), value=1.0), self.shape.variables)
         tokens = self.embed(flagged) + self.identity
-        tokens = self.mix(tokens + self.feed(tokens), flagged[..., -1:])
-        result: Tensor = self.head(tokens, self.norm(self.pyramid(batch)), batch)
+        layout = Tokens.every(batch, self.shape.variables)
+        tokens = self.mix(tokens + self.feed(tokens), layout)
+        result: Tensor = self.head(tokens, self.norm(self.pyramid(batch)), batch, layout)
         return result
 
 

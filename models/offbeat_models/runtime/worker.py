@@ -11,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from offbeat_models.contract import Batch, Model
-from offbeat_models.kafnet.folded import FoldedKAFNet
-from offbeat_models.kafnet.network import KAFNet, PublishedKAFNet
+from offbeat_models.kafnet.served import ServedKAFNet
 from offbeat_models.runtime.devices import choose_device
 from offbeat_models.runtime.graphs import GraphRunner
 
@@ -60,10 +59,7 @@ class Worker:
 
     @cached_property
     def _on_cpu(self) -> Callable[[Batch], Answers]:
-        model = self.model
-        if isinstance(model, KAFNet | PublishedKAFNet) and type(model) in (KAFNet, PublishedKAFNet):
-            return FoldedKAFNet(model)
-        return _eager(model, torch.device("cpu"))
+        return ServedKAFNet.of(self.model) or _eager(self.model, torch.device("cpu"))
 
     @cached_property
     def _on_gpu(self) -> Callable[[Batch], Answers]:
