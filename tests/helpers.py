@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
+import pytest
 
 from offbeat import Intake, Settings
 from offbeat.base.durations import HOUR, SECOND
@@ -90,6 +91,15 @@ def offbeat(deployment, *arguments):
 
 def messages(batches):
     return [message for forecasts in batches for message in forecasts.messages()]
+
+
+def to_rounding(found):
+    """For comparing messages, whose numbers may differ in their last digits with the batch."""
+    if isinstance(found, dict):
+        return {name: to_rounding(own) for name, own in found.items()}
+    if isinstance(found, list | tuple):
+        return list(map(to_rounding, found))
+    return pytest.approx(found, rel=1e-5, abs=1e-6) if isinstance(found, float) else found
 
 
 def assert_same_forecasts(found, expected):

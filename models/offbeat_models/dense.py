@@ -96,10 +96,10 @@ def forward(model: KAFNet | PublishedKAFNet, dense: DenseBatch) -> Tensor:
     for block in model.blocks:
         assert isinstance(block, FrequencyBlock)
         tokens = _block(block, tokens, present)
-    code, layout = _time_embedding(model.aggregate.time, batch.query_time), Tokens.every(batch, variables)
-    answers: Tensor = (
-        model.head(model.mix(tokens, layout), code, batch, layout)
-        if isinstance(model, KAFNet)
-        else model.head(torch.cat([model.summary(tokens)[batch.query_window, batch.query_variable], code], dim=1))
-    )
+    code = _time_embedding(model.aggregate.time, batch.query_time)
+    answers: Tensor
+    if isinstance(model, KAFNet):
+        answers = model.head(model.mix(tokens, layout := Tokens.every(batch, variables)), code, batch, layout)
+    else:
+        answers = model.head(torch.cat([model.summary(tokens)[batch.query_window, batch.query_variable], code], dim=1))
     return answers

@@ -5,7 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from helpers import biased, checked, frame, make_settings, messages, micros, record
+from helpers import biased, checked, frame, make_settings, messages, micros, record, to_rounding
 from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
 from offbeat.backtest.rule_scores import judge_rule
 from offbeat.backtest.summary import alert_table, summarise
@@ -215,8 +215,8 @@ def test_engines_that_share_a_pass_give_what_they_would_alone(ward_model):
             engines[place].apply([batch] * (place + 1))
         assert engines[0].variables.names != engines[1].variables.names
         found = messages([issue(engines, 0)] if together else [engine.forecast(0) for engine in engines])
-        outcomes.append((found, [engine.alerts.take_news() for engine in engines]))
-    assert outcomes[0] == outcomes[1]
+        outcomes.append([found, [[one.message() for one in engine.alerts.take_news()] for engine in engines]])
+    assert outcomes[0] == to_rounding(outcomes[1])
     assert 0 < sum(len(engine.alerts.episodes()) for engine in engines) < 12
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from helpers import at, make_settings, messages, micros, record, window
+from helpers import at, make_settings, messages, micros, record, to_rounding, window
 from offbeat import Engine, Intake, Pipeline, snapshot
 from offbeat.history import History
 
@@ -167,7 +167,7 @@ def test_older_readings_mixed_into_a_live_feed_change_neither_windows_nor_origin
             messages(pipeline.feed(sent, micros(hour)))
             for pipeline, sent in ((mixed, [fresh[0], *among, fresh[1], *after]), (alone, fresh))
         )
-        assert [one | ignored for one in found] == [one | ignored for one in expected]
+        assert [one | ignored for one in found] == to_rounding([one | ignored for one in expected])
         assert window(mixed.engine, entity) == window(alone.engine, entity)
     assert remembers or mixed.news == alone.news
     assert not mixed.rejected
