@@ -5,7 +5,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY engine engine
 COPY models models
 COPY connectors connectors
-RUN pip install --no-cache-dir --constraint constraints.txt . && useradd --create-home offbeat
+RUN pip install --no-cache-dir --constraint constraints.txt '.[registry]' && useradd --create-home offbeat
 
 USER offbeat
 WORKDIR /home/offbeat

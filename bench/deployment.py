@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import httpx
+import msgspec
 import polars as pl
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -37,14 +38,14 @@ def eventually(condition, what, seconds=PATIENCE_SECONDS):
 class Worker:
     """`folder` is its disk: its working directory, with its state_dir and temporary files."""
 
-    def __init__(self, folder, config, arguments, log, environment):
+    def __init__(self, folder, config, arguments, log, environment, launch=subprocess.Popen):
         self.folder, self.port, self._log = folder, int(environment.get("OFFBEAT_HTTP__PORT") or free_port()), log
         folder.mkdir(exist_ok=True)
         environment = os.environ | environment | {"TMPDIR": str(folder), "OFFBEAT_HTTP__PORT": str(self.port)}
         environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Python 3.11 would keep a .pyc that a full disk cut short
         with log.open("w") as output:
             command = [sys.executable, "-m", "offbeat", "run", "-c", *map(str, [config, *arguments])]
-            self.process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+            self.process = launch(command, cwd=folder, env=environment, stdout=output, stderr=output)
 
     @property
     def log(self):
@@ -91,8 +92,8 @@ class Worker:
 class Deployment:
     """One group with its own topics, which with no `bootstrap` are embedded."""
 
-    def __init__(self, bootstrap, name, folder):
-        self.bootstrap, self.name, self.folder = bootstrap, name, folder
+    def __init__(self, bootstrap, name, folder, launch=subprocess.Popen):
+        self.bootstrap, self.name, self.folder, self._launch = bootstrap, name, folder, launch
         self.workers = []
         self.configure('[forecast]\nlookback = "24h"\nhorizons = ["1h", "4h"]\nmin_interval = "200ms"\n')
 
@@ -113,7 +114,7 @@ class Deployment:
     def start(self, *arguments, wait=True, folder=None, environment=None):
         own = self.folder / f"worker{len(self.workers)}"
         config = shutil.copy(self.config_file, own.with_suffix(".toml"))
-        worker = Worker(folder or own, config, arguments, own.with_suffix(".log"), environment or {})
+        worker = Worker(folder or own, config, arguments, own.with_suffix(".log"), environment or {}, self._launch)
         self.workers.append(worker)
         if wait:
             eventually(worker.ready, "the worker to be ready")
@@ -138,6 +139,10 @@ class Deployment:
             await cluster.send(Outgoing(self.kafka.input, data, partition=partition) for data in records)
 
         self.on_cluster(send)
+
+    def send_to(self, own_topic, message):
+        record = Outgoing(self.kafka.own(own_topic), msgspec.json.encode(message), partition=0)
+        self.on_cluster(lambda cluster: cluster.send([record]))
 
     def read(self, topic):
         async def read(cluster):

@@ -23,13 +23,12 @@ JARS = CACHE / f"kafka-{VERSION}"
 START_SECONDS = 120
 QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 SHORT_PAUSES = ("-Xms768m", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")  # the collector that Kafka's own scripts choose
-POM = f"""<project>
+ARTIFACTS = (f"org.apache.kafka:kafka_2.13:{VERSION}", "org.slf4j:slf4j-simple:1.7.36")
+DEPENDENCY = "<dependency><groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version></dependency>"
+POM = """<project>
   <modelVersion>4.0.0</modelVersion>
-  <groupId>offbeat</groupId><artifactId>local-kafka</artifactId><version>1</version><packaging>pom</packaging>
-  <dependencies>
-    <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{VERSION}</version></dependency>
-    <dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version></dependency>
-  </dependencies>
+  <groupId>offbeat</groupId><artifactId>jars</artifactId><version>1</version><packaging>pom</packaging>
+  <dependencies>{}</dependencies>
 </project>
 """
 
@@ -52,13 +51,18 @@ def _listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _fetch_jars() -> None:
-    CACHE.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        (Path(folder) / "pom.xml").write_text(POM)
-        goal = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
-        subprocess.run(["mvn", "-q", "-B", goal, "-DoutputDirectory=jars"], cwd=folder, check=True)
-        (Path(folder) / "jars").rename(JARS)
+def fetch_jars(name: str, artifacts: tuple[str, ...]) -> Path:
+    """The folder that has them, and all that they need."""
+    if not (CACHE / name).is_dir():
+        CACHE.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            listed = "".join(DEPENDENCY.format(*artifact.split(":")) for artifact in artifacts)
+            (Path(folder) / "pom.xml").write_text(POM.format(listed))
+            goal = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
+            subprocess.run(["mvn", "-q", "-B", goal, "-DoutputDirectory=jars"], cwd=folder, check=True)
+            if not (CACHE / name).is_dir():  # another process may have been quicker
+                (Path(folder) / "jars").rename(CACHE / name)
+    return CACHE / name
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,7 @@ class LocalKafka:
     def start(self) -> None:
         if _listening(self.port):
             raise RuntimeError(f"something already listens on {self.bootstrap}")
-        if not JARS.is_dir():
-            _fetch_jars()
+        fetch_jars(JARS.name, ARTIFACTS)
         self.folder.mkdir(parents=True, exist_ok=True)
         config = self.folder / "server.properties"
         config.write_text("".join(f"{key}={value}\n" for key, value in self._properties().items()))

@@ -87,3 +87,12 @@ def deployment(broker, tmp_path):
     deployment = Deployment(broker.bootstrap, f"t{uuid.uuid4().hex[:8]}", tmp_path)
     yield deployment
     close_and_show_logs(deployment)
+
+
+@pytest.fixture
+def mosquitto(tmp_path, program):
+    from others import Mosquitto
+
+    (broker := Mosquitto(tmp_path / "mosquitto", program)).start()
+    yield broker
+    broker.stop()

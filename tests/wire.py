@@ -26,6 +26,13 @@ def obx(code="8867-4", value="84", kind="NM", channel="", unit="", flags="", sta
     return f"OBX|1|{kind}|{code}|{channel}|{value}|{unit}||{flags}|||{status}|||{time}\r"
 
 
+def adt(trigger, time, patient="p1^^^ward", place="ICU^3^A", visit="stay9", prior="", number=1):
+    """`prior` is MRG's fields."""
+    head = f"MSH|^~\\&|pas|site|offbeat|site|{time}||ADT^{trigger}|{number}|P|2.5.1\r"
+    head += f"EVN||{time}\rPID|||{patient}||Doe^Jo\r"
+    return head + f"MRG|{prior}\r" * bool(prior) + f"PV1||I|{place}{'|' * 16}{visit}\r"
+
+
 def observation(code="8867-4", value=84, unit="/min", **more):
     quantity = {} if value is None else {"valueQuantity": {"value": value, "code": unit}}
     head = {"resourceType": "Observation", "status": "final", "subject": {"reference": "Patient/p1"}}

@@ -10,7 +10,9 @@ from offbeat_connectors.readings import (
     ABSENT_TEXTS,
     CLOSE,
     DECODED,
+    MERGE,
     PROVENANCE,
+    REOPEN,
     RETRACT,
     SET,
     TIME,
@@ -27,7 +29,7 @@ _REST = {"action": DECODED["action"], "unit": DECODED["unit"]} | _AFTER_UNIT
 
 
 def from_frame(table: pl.DataFrame, timezone: str | None) -> pl.DataFrame:
-    """A DECODED frame from entity, time, variable and value, and any of unit, known_at, retract and close."""
+    """A DECODED frame from entity, time, variable and value, and any of unit, known_at and the fields of events."""
     return from_table(table, Dialect(timezone=timezone))
 
 
@@ -35,21 +37,24 @@ def from_table(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
     """As `from_frame`, and it may have a `reason`."""
     if len(table) <= 1000 and dialect.words_alone_missing and (usual := _usual_table(table)) is not None:
         return usual
-    optional = dict.fromkeys(("retract", "close"), pl.lit(False)) | dict.fromkeys(
-        ("reason", "unit"), pl.lit(None, pl.String)
+    flags = {"retract": RETRACT, "close": CLOSE, "reopen": REOPEN}
+    optional = dict.fromkeys(flags, pl.lit(False)) | dict.fromkeys(
+        ("reason", "unit", "merge_into"), pl.lit(None, pl.String)
     )
     table = table.with_columns(**{name: default for name, default in optional.items() if name not in table.columns})
-    table = table.with_columns(as_names(table["entity"]), as_names(table["variable"]))
-    retract, close = (
-        pl.col(name).cast(pl.String).str.strip_chars().str.to_lowercase().is_in(["true", "1"]).fill_null(False)
-        for name in ("retract", "close")
-    )
+    target = as_names(table["merge_into"]).str.strip_chars()
+    target = target.set(target.str.to_lowercase().is_in(ABSENT_TEXTS), None) if target.count() else target
+    table = table.with_columns(as_names(table["entity"]), as_names(table["variable"]), detail=target)
+    given = {
+        action: pl.col(name).cast(pl.String).str.strip_chars().str.to_lowercase().is_in(["true", "1"]).fill_null(False)
+        for name, action in flags.items()
+    } | {MERGE: pl.col("detail").is_not_null()}
     if table["value"].dtype == pl.String:
         values = {"value": pl.lit(None, pl.Float64), "text": pl.col("value")}
     else:
         values = {"value": pl.col("value").cast(pl.Float64), "text": pl.lit(None, pl.String)}
-    action = pl.when(close).then(CLOSE).when(retract).then(RETRACT).otherwise(SET)
-    reason = pl.col("reason").fill_null(first_reason([(close & retract, Fault.BAD_FIELD)]))
+    action = pl.coalesce(*(pl.when(chosen).then(action) for action, chosen in given.items()), SET)
+    reason = pl.col("reason").fill_null(first_reason([(pl.sum_horizontal(given.values()) > 1, Fault.BAD_FIELD)]))
     return to_decoded(table.with_columns(action=action, reason=reason, **values), dialect)
 
 
@@ -118,21 +123,22 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         times = pl.DataFrame([a.zip_with(raw["micros"].is_not_null(), b) for a, b in zip(exact, times, strict=True)])
     raw = _read_known_at(raw, dialect)
     raw = _read_text(raw.with_columns(tidy_names(raw[name].cast(pl.String)) for name in NAMES), dialect)
+    raw = _read_targets(raw)
     entity, variable = (pl.col(name).str.strip_chars() for name in NAMES)
-    close, is_set, text = pl.col("action") == CLOSE, pl.col("action") == SET, pl.col("text")
+    event, is_set, text = pl.col("action") >= CLOSE, pl.col("action") == SET, pl.col("text")
     text = text.str.replace(",", ".") if dialect.decimal == "," else text
     value = pl.col("value").fill_null(text.cast(pl.Float64, strict=False))
     codes = [code for code in dialect.missing if not isinstance(code, str)]
     reason = first_reason(
         [
-            ((entity.fill_null("") == "") | (~close & (variable.fill_null("") == "")), Fault.MISSING_FIELD),
+            ((entity.fill_null("") == "") | (~event & (variable.fill_null("") == "")), Fault.MISSING_FIELD),
             (is_set & value.is_null() & text.is_not_null(), Fault.BAD_VALUE),
         ]
     )
     decoded = raw.with_columns(time=times["time"], ambiguous=times["ambiguous"], time_reason=times["reason"]).select(
         entity=entity,
         time="time",
-        variable=pl.when(~close).then(variable),
+        variable=pl.when(~event).then(variable),
         value=pl.when(is_set & ~value.is_in(codes) if codes else is_set).then(value),
         action="action",
         unit=stated_unit(pl.col("unit").cast(pl.String)),
@@ -141,6 +147,16 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         reason=pl.coalesce("reason", reason, "time_reason"),
     )
     return decoded.cast(DECODED)
+
+
+def _read_targets(raw: pl.DataFrame) -> pl.DataFrame:
+    """The entity that a merge names is spelt as any other."""
+    if "detail" not in raw.columns or not (merges := raw["action"] == MERGE).any():
+        return raw
+    targets = tidy_names(raw["detail"]).str.strip_chars()
+    wrong = merges & ((targets == "") | (targets == raw["entity"].str.strip_chars()))
+    reason = pl.col("reason").fill_null(first_reason([(pl.lit(wrong), Fault.BAD_FIELD)]))
+    return raw.with_columns(detail=targets.zip_with(merges, raw["detail"]), reason=reason)
 
 
 def _read_known_at(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:

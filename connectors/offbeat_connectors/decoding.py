@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from offbeat_connectors.columns import NAMES, to_decoded
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.formats import fhir, hl7, influx, json, own, senml
-from offbeat_connectors.formats.rows import Envelope, Message, Row, Unreadable
+from offbeat_connectors.formats.rows import Envelope, Message, Payload, Row, Unreadable
 from offbeat_connectors.readings import Fault, Skip
 from offbeat_connectors.times import EARLIEST, LATEST
 
@@ -27,7 +27,7 @@ _NO_ENVELOPE, _FIELDS = Message(None), Row.__struct_fields__
 Item = TypeVar("Item")
 
 
-def decode(records: Sequence[bytes | None], dialect: Dialect, envelopes: Sequence[Envelope] = ()) -> pl.DataFrame:
+def decode(records: Sequence[Payload], dialect: Dialect, envelopes: Sequence[Envelope] = ()) -> pl.DataFrame:
     """A DECODED frame with at least one row for each record, in order, and each row's record as `place`."""
     if not dialect.plain:
         return _decode(records, range(len(records)), dialect, envelopes)
@@ -38,7 +38,7 @@ def decode(records: Sequence[bytes | None], dialect: Dialect, envelopes: Sequenc
 
 
 def _decode(
-    records: Sequence[bytes | None], places: Sequence[int], dialect: Dialect, envelopes: Sequence[Envelope]
+    records: Sequence[Payload], places: Sequence[int], dialect: Dialect, envelopes: Sequence[Envelope]
 ) -> pl.DataFrame:
     rows: list[Row] = []
     owners: list[int] = []
@@ -50,7 +50,7 @@ def _decode(
     found = {name: cells[place :: len(_FIELDS)] for place, name in enumerate(_FIELDS)}
     time, value = ((found[name], set(map(type, found[name]))) for name in ("time", "value"))
     texts: dict[str, Sequence[Any]] = {
-        name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority", "known_at")
+        name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority", "known_at", "detail")
     }
     texts |= {"time": _only(str, *time), "text": _only(str, *value)}
     micros = _only(int, *time)
@@ -76,7 +76,9 @@ def _column(name: str, items: Sequence[Any], kind: type[pl.DataType]) -> pl.Seri
     return pl.Series(name, [], kind).clear(len(items)) if empty else pl.Series(name, items, kind)
 
 
-def _parse(data: bytes | None, envelope: Envelope, dialect: Dialect) -> list[Row]:
+def _parse(data: Payload, envelope: Envelope, dialect: Dialect) -> list[Row]:
+    if isinstance(data, Fault):
+        return [Row(reason=data)]
     if not data and any("after" in path.split(".") for path in dialect.entities + (dialect.time or ())):
         return [Row(reason=Skip.NO_READING)]  # a change stream follows each deletion with an empty record
     if not data:

@@ -8,6 +8,7 @@ from typing import Literal
 
 Format = Literal["json", "influx", "senml", "hl7", "fhir"]
 Epoch = Literal["excel", "d", "h", "m", "s", "ms", "us", "ns"]
+OWN_FIELDS = ("retract", "close", "reopen", "merge_into", "move_to")  # which say what a record is, and are no readings
 STAMP, SHEET = "$arrival", "$sheet"
 # The record's key; its topic, or its file's path less its suffixes; or one part of that.
 OUTSIDE = re.compile(r"\$(key|(?:topic|file)(?:\[(-?\d{1,3})\])?)")
@@ -81,7 +82,7 @@ class Dialect:
     def keys(self) -> frozenset[str | None]:
         """The members of a wide record that are no readings."""
         named = *(self.entities or ["entity"]), *(self.time or ["time"]), self.prefix, self.known_at
-        return frozenset({*named, "retract", "close"})
+        return frozenset({*named, *OWN_FIELDS, "move_to.ward", "move_to.bed"})
 
     @cached_property
     def arrays(self) -> frozenset[str]:

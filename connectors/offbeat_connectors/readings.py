@@ -6,7 +6,10 @@ from functools import lru_cache
 
 import polars as pl
 
-SET, RETRACT, CLOSE = range(3)
+# From CLOSE on they are events, of a whole entity. ABSORB is only in the journal: it brings a merged entity's window.
+SET, RETRACT, CLOSE, REOPEN, MERGE, MOVE, ABSORB = range(7)
+NAMESAKE = "@@"  # between an id and its authority, for the second of two patients who have the same id
+IN = "\x1f"  # between a ward and a bed
 MAX_DEPTH = 64  # of nesting in a record
 ABSENT_TEXTS = ("", "na", "n/a", "#n/a", "null", "none", "-", "--", "---")  # in lower case
 # Between spellings of one unit, in order of preference. After a last one, with nothing more, they may be no unit at
@@ -14,7 +17,7 @@ ABSENT_TEXTS = ("", "na", "n/a", "#n/a", "null", "none", "-", "--", "---")  # in
 OR = "|"
 
 TIME = pl.Datetime("us", "UTC")
-# `variable` is null for a CLOSE; `value` is null unless the action is SET.
+# `variable` is null for an event; `value` is null unless the action is SET.
 READINGS = pl.Schema(
     {"entity": pl.String(), "time": TIME, "variable": pl.String(), "value": pl.Float64(), "action": pl.UInt8()}
 )
@@ -23,7 +26,10 @@ READINGS = pl.Schema(
 # - `channel`: which probe, site or method gave it.
 # - `authority`: who issued its entity's id.
 # - `known_at`: when it arrived, or was issued.
-PROVENANCE = pl.Schema({"revision": pl.Int64(), "channel": pl.String(), "authority": pl.String(), "known_at": TIME})
+# - `detail`: for a MERGE, the entity that it becomes; otherwise, its entity's ward and bed.
+PROVENANCE = pl.Schema(
+    {"revision": pl.Int64(), "channel": pl.String(), "authority": pl.String(), "known_at": TIME, "detail": pl.String()}
+)
 # A decoder gives at least one row for every record. One that cannot be used has a `reason`, and may have nulls.
 # `ambiguous` marks a local time that came twice.
 DECODED = pl.Schema({**READINGS, "unit": pl.String(), **PROVENANCE, "ambiguous": pl.Boolean(), "reason": pl.String()})
@@ -42,6 +48,8 @@ class Fault(StrEnum):
     BAD_VALUE = "bad_value"
     BAD_MESSAGE = "bad_message"
     FRAMED = "schema_registry"
+    BAD_SCHEMA = "bad_schema"
+    BAD_FRAME = "bad_frame"
     TWO_CHANNELS = "two_channels"
     BAD_TEXT = "bad_text"
     BAD_QUOTE = "bad_quote"
@@ -59,6 +67,7 @@ class Skip(StrEnum):
     TEST = "test_reading"
     DOUBTFUL = "doubtful_reading"
     SECOND_SOURCE = "second_source"
+    FORECAST = "own_forecast"
 
 
 # Each completes "the record ...".
@@ -73,7 +82,10 @@ ADVICE: dict[str, str] = {
     Fault.BAD_JSON: "is not a JSON object; check input.format, "
     "or name a file .json if it is one document over many lines",
     Fault.BAD_MESSAGE: "is not well formed for its input.format",
-    Fault.FRAMED: "starts with a schema registry's framing, which Offbeat does not read; send it as plain JSON",
+    Fault.FRAMED: "starts with a schema registry's framing; send it on Kafka, and add a [registry] table",
+    Fault.BAD_SCHEMA: "names a schema that the registry does not have, or one that cannot be used",
+    Fault.BAD_FRAME: "does not fit the schema that it names",
+    Skip.FORECAST: "is one of Offbeat's own forecasts",
     Fault.TWO_CHANNELS: "has two values of one variable at one time, from two channels or methods; "
     'tell them apart with an alias such as "150037@1.1.1.1"',
     Fault.BAD_TEXT: "has a NUL, or bytes that are not text in its encoding; save the file as UTF-8, "

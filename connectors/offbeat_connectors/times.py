@@ -35,6 +35,16 @@ def usual_time(text: pl.Expr) -> pl.Expr:
     return text.str.to_datetime("%Y-%m-%dT%H:%M:%S%.f%#z", time_unit="us", time_zone="UTC", strict=False, cache=False)
 
 
+def one_time(text: str, timezone: str | None) -> int:
+    """As a person types it, in microseconds. Raises ValueError, whose text says why."""
+    time, _, reason = read_times(pl.Series([text[:100]]), Dialect(timezone=timezone)).cast({TIME: pl.Int64}).row(0)
+    if reason == Fault.NO_TIMEZONE:
+        raise ValueError("end the time with Z or an offset such as -05:00, or set input.timezone")
+    if reason:
+        raise ValueError("expected a time such as 2026-03-01T03:00Z")
+    return int(time)
+
+
 def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
     """`time`, whether it is `ambiguous`, and the `reason` where there is none.
 

@@ -62,7 +62,7 @@ class Metrics(Collector):
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             return Gauge(f"offbeat_{name}", meaning, labels, registry=registry)
 
-        self.readings = counter("readings", "Readings, retractions and closes applied.")
+        self.readings = counter("readings", "Readings, retractions and events such as closes applied.")
         self.rejected = counter("rejected", "Readings rejected, and their records dead-lettered.", "reason")
         self.skipped = counter("skipped", "Missing values, and other rows that are no fault of their sender.", "reason")
         self.repeated = counter("repeated", "Readings dropped because a crash had them journalled twice.")
@@ -78,6 +78,16 @@ class Metrics(Collector):
         self.table_faulty = gauge("entity_table_faulty", "1 if the entity table's file has become unusable.")
         self.mqtt_down = gauge("mqtt_disconnected", "1 if this worker should be connected to MQTT, and is not.")
         self.mqtt_refused = counter("mqtt_refused", "Forecasts and alerts that the MQTT broker would not take.")
+        self.webhook_sent = counter("webhook_delivered", "Alerts that a rule's webhook has taken.", "rule")
+        self.webhook_failures = counter("webhook_failures", "Attempts to deliver an alert that failed.", "rule")
+        self.webhook_refused = counter("webhook_refused", "Alerts that a webhook kept calling invalid.", "rule")
+        self.webhook_delay = gauge(
+            "webhook_delay_seconds", "The age of the alert that a webhook has not taken.", "rule"
+        )
+        self.registry_down = gauge("registry_unavailable", "1 while records wait for the schema registry.")
+        self.mllp_open = gauge("mllp_connections", "Open MLLP connections.")
+        self.mllp_dropped = counter("mllp_dropped", "MLLP connections that this worker refused or ended.", "reason")
+        self.erasures = gauge("erasures_pending", "Erasures that this worker is carrying out.")
         self.leaderless = gauge("partitions_leaderless", "This worker's partitions that wait for a Kafka broker.")
         self.ready = gauge("ready", "1 if /readyz says so.")
         self.restoring = gauge("restoring_partitions", "Journal partitions whose windows are not yet whole.")
@@ -115,6 +125,9 @@ class Metrics(Collector):
         self._rules = list(settings.alerts)
         for rule in self._rules:
             self.alerts.labels(rule)
+            for metric in (self.webhook_sent, self.webhook_failures, self.webhook_refused, self.webhook_delay):
+                if settings.alerts[rule].webhook:
+                    metric.labels(rule)
         self._unable: set[str] = set()  # rules of which the log has said so
         self._reading_since: int | None = None
         self._inputs_judged = False
@@ -161,7 +174,7 @@ class Metrics(Collector):
                 self.decisions.labels(item.action).inc()
                 self.training_failures.inc(item.action == "failed")
             elif item.rule:
-                self.alerts.labels(item.rule).inc(item.end is None)
+                self.alerts.labels(item.rule).inc(item.end is None and not item.update)
             elif item.end is None:
                 self.episodes.labels(item.variable or "", item.kind).inc()
                 with self._lock:

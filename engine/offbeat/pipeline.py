@@ -72,6 +72,25 @@ class Pipeline:
         tables, self._new_table = [] if self._new_table is None else table_batches(self._new_table, now), None
         applied = self.engine.apply([*ticks, *tables, self.intake.route(checked, now)[0]])
         self._now = now
+        transfers = applied.transfers
+        self._count(applied, now)
+        while transfers:
+            merged = self.engine.apply([self.intake.route(rows, now)[0] for rows in transfers])
+            self._count(merged, now)
+            transfers, applied.scores = merged.transfers, applied.scores + merged.scores
+        return applied
+
+    def erase(self, entity: str) -> None:
+        """From the Engine and the Learner, under every name that it was merged from or into."""
+        names, new, now = set[str](), {entity}, self._now or 0
+        while new:
+            names |= new
+            applied = self.engine.apply([JournalBatch(now, ENTRIES.to_frame(), erase=sorted(names))])
+            self._count(applied, now)
+            new = {name for pair in applied.linked for name in pair if name} - names
+        self.learner.erase(sorted(names))
+
+    def _count(self, applied: Applied, now: int) -> None:
         self.accepted += applied.accepted
         self.archived += applied.archived
         self.thinned += applied.thinned
@@ -80,7 +99,6 @@ class Pipeline:
             self.scoreboard.add(scores, now)
         if applied.evidence:
             self.learner.observe(applied.evidence)
-        return applied
 
     def learn(self) -> None:
         """Trains if that is due, which takes seconds, and has the Engine serve what has been learned so far."""

@@ -6,8 +6,10 @@ the store, so they take on changed settings.
 
 import logging
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import Any
 
+import msgspec
 import numpy as np
 import polars as pl
 
@@ -18,6 +20,7 @@ from offbeat.base.errors import StateError
 from offbeat.engine.engine import Engine
 from offbeat.engine.outside import Copies
 from offbeat.engine.repeats import Repeats
+from offbeat.engine.stays import StayRecords
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.intake.entity_table import EntityTable
 from offbeat.intake.journal import packed, unpacked
@@ -28,8 +31,7 @@ from offbeat.windows.ahead import AHEAD
 from offbeat.windows.clocks import ROW, Row
 from offbeat.windows.entities import ENTITY
 from offbeat.windows.frozen import FrozenCells
-from offbeat.windows.store import CHANGE, WindowStore
-from offbeat_connectors.readings import SET
+from offbeat.windows.store import WindowStore, as_changes
 
 log = logging.getLogger(__name__)
 SHELVES = ("pending", "standing")
@@ -95,7 +97,10 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
     arrays["memory"], arrays["memory_counts"] = engine.store.memory.dump(slots)
     for name in SHELVES:
         arrays[name], arrays[f"{name}_counts"] = getattr(engine.scorer, name).of(slots)
-    return lambda: pack_in_place("snapshot", header, arrays | _thawed(stores))
+    stays = copy(engine.stays.records)
+    return lambda: pack_in_place(
+        "snapshot", header, arrays | _thawed(stores) | {"stays": msgspec.msgpack.encode(stays)}
+    )
 
 
 def _thawed(stores: Mapping[str, FrozenCells]) -> dict[str, Records]:
@@ -144,6 +149,8 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     engine.repeats = Repeats(header["next_record"], header.get("source_idle", {}))
     engine.reconciler.load(header.get("reconciler", {}))
     _restore_clocks(engine, header["entities"], arrays)
+    if "stays" in arrays:
+        engine.stays.records = msgspec.msgpack.decode(arrays["stays"].tobytes(), type=StayRecords)
     engine.alerts.adopt_published(Episode(**fields) for fields in header["alerts"])
     for place, variable, kind, start, value in header["faults"]:
         engine.collector.sensors.open.setdefault(place, {})[variable] = kind, start, value
@@ -183,12 +190,7 @@ def _fill(store: WindowStore, changes: Records, slots: int) -> None:
 
 
 def _as_changes(cells: Records, counts: Ints) -> Records:
-    """With no clock, so that every cell stays."""
-    changes = np.zeros(len(cells), CHANGE)
-    changes["slot"], changes["action"], changes["clock"], changes["before"] = owners(counts), SET, NEVER, NEVER
-    for column in ("time", "variable", "value"):
-        changes[column] = cells[column]
-    return changes
+    return as_changes(cells, owners(counts))
 
 
 def _restore_windows(engine: Engine, arrays: Mapping[str, Records], derived: dict[str, str], *, recheck: bool) -> int:

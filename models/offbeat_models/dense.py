@@ -97,9 +97,8 @@ def forward(model: KAFNet | PublishedKAFNet, dense: DenseBatch) -> Tensor:
         assert isinstance(block, FrequencyBlock)
         tokens = _block(block, tokens, present)
     code = _time_embedding(model.aggregate.time, batch.query_time)
-    answers: Tensor
     if isinstance(model, KAFNet):
-        answers = model.head(model.mix(tokens, layout := Tokens.every(batch, variables)), code, batch, layout)
-    else:
-        answers = model.head(torch.cat([model.summary(tokens)[batch.query_window, batch.query_variable], code], dim=1))
-    return answers
+        answers: Tensor = model.head(model.mix(tokens, layout := Tokens.every(batch, variables)), code, batch, layout)
+        return answers
+    asked = model.summary(tokens)[batch.query_window, batch.query_variable]
+    return torch.as_tensor(model.head(torch.cat([asked, code], dim=1)))

@@ -1,6 +1,9 @@
 """TLS, mutual TLS and SASL against a real broker; and secrets, which are never printed."""
 
 import asyncio
+import base64
+import json
+import time
 
 import pytest
 
@@ -12,9 +15,10 @@ from offbeat.service.storage import access
 from offbeat_connectors.errors import ConnectorError, Outage
 from offbeat_connectors.log.interface import Outgoing, Partition, Topic
 from offbeat_connectors.log.kafka import connect
+from others import web_server
 
 PASSWORD, KEY_PASSWORD = "hush-4821", "hush-key"
-PROTOCOLS = {"TLS": "SSL", "MUTUAL": "SSL", "LOGIN": "SASL_SSL", "CLEAR": "SASL_PLAINTEXT"}
+PROTOCOLS = {"TLS": "SSL", "MUTUAL": "SSL", "LOGIN": "SASL_SSL", "CLEAR": "SASL_PLAINTEXT", "BEARER": "SASL_SSL"}
 PORTS = {name: free_port() for name in PROTOCOLS}
 TRUSTING = {"ssl_cafile": "ca.crt"}
 CERTIFIED = TRUSTING | {"ssl_certfile": "client.crt", "ssl_keyfile": "client.key", "ssl_key_password": KEY_PASSWORD}
@@ -39,6 +43,10 @@ def secured(tmp_path_factory, java):
         "listener.name.mutual.ssl.client.auth": "required",
         "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
         "listener.name.clear.sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.bearer.sasl.enabled.mechanisms": "OAUTHBEARER",
+        "listener.name.bearer.oauthbearer.connections.max.reauth.ms": 3_600_000,  # so that it ends a lapsed session
+        "listener.name.bearer.oauthbearer.sasl.jaas.config": f"{modules}.oauthbearer.OAuthBearerLoginModule required "
+        'unsecuredLoginStringClaim_sub="broker";',
     }
     for listener in ("login", "clear"):
         plain = f'{modules}.plain.PlainLoginModule required user_offbeat="{PASSWORD}";'
@@ -146,3 +154,45 @@ def test_credentials_that_would_not_be_used_are_refused(table, cause):
     with pytest.raises(UsageError, match=cause) as refusal:
         make_settings(kafka=table)
     assert "hush" not in str(refusal.value)
+
+
+def unsigned_token(seconds):
+    """Which Kafka's own default validator takes, after checking its times."""
+    parts = {"alg": "none"}, {"sub": "offbeat", "iat": time.time() - 1, "exp": time.time() + seconds}
+    return "".join(base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") + "." for part in parts)
+
+
+def test_oauth_tokens_are_renewed_as_they_lapse_and_through_an_issuers_outage(secured, tmp_path):
+    issued, failing = [], []
+
+    def issue(request):
+        if request.headers["authorization"] != "Basic " + base64.b64encode(f"offbeat:{PASSWORD}".encode()).decode():
+            return 401, {"error": "invalid_client"}
+        assert request.body == b"grant_type=client_credentials&scope=kafka"
+        issued.append(unsigned_token(6))
+        return (
+            failing.pop() if failing else (200, {"access_token": issued[-1], "expires_in": 6, "token_type": "Bearer"})
+        )
+
+    (tmp_path / "token").write_text(unsigned_token(600) + "\n")
+    bearer = {"sasl_mechanism": "OAUTHBEARER", "ssl_cafile": str(secured.folder / "ca.crt")}
+    assert round_trip("BEARER", bearer | {"oauth_token_file": tmp_path / "token"}) == b"BEARER"
+    with web_server(issue) as url:
+        table = LOGIN | bearer | {"oauth_url": url, "oauth_scope": "kafka"}
+        with pytest.raises(ConnectorError, match=r"oauth_url refused"):
+            round_trip("BEARER", table | {"sasl_password": "wrong"})
+        running = Deployment(secured.bootstrap, "bearer", tmp_path)
+        settings = {"bootstrap": f"127.0.0.1:{PORTS['BEARER']}"} | table
+        environment = {f"OFFBEAT_KAFKA__{key.upper()}": value for key, value in settings.items()}
+        try:
+            worker = running.start(environment=environment)
+            for name in "abc":
+                count = len(issued)
+                failing.extend([(500, {}), (200, b"<html>")] * (name == "b"))
+                eventually(lambda count=count: len(issued) > count + 1 and not failing, "new tokens")
+                running.send([record(0, 1, entity=name)])
+                eventually(lambda name=name: name in running.latest(), "a forecast")
+            assert not any(secret in worker.log for secret in (PASSWORD, issued[0], "Traceback"))
+        finally:
+            running.close()
+            print(running.workers[0].log)

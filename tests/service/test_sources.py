@@ -1,96 +1,20 @@
 """Several Kafka topics, MQTT through a real Mosquitto, HTTP, and the embedded journal."""
 
 import asyncio
-import getpass
 import json
 import signal
-import socket
 import stat
-import subprocess
 
 import pytest
 
 from deployment import eventually
-from helpers import ALERT, WARD_TOML, certify, full_disk, make_settings, offbeat, record
-from local_kafka import free_port
+from helpers import ALERT, WARD_TOML, full_disk, make_settings, offbeat, record
 from offbeat import UsageError
 from offbeat.cli.onboarding.check import check
 from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.log.embedded import open_embedded
 from offbeat_connectors.log.interface import OffsetsGone, Outgoing, Partition, Topic
 from wire import HEAD, obx
-
-
-class Mosquitto:
-    """With TLS, passwords, and sessions that outlast a restart."""
-
-    def __init__(self, folder, program):
-        self.folder, self.port, self._program = folder, free_port(), program
-        folder.mkdir()
-        certify(folder, "ca", "-noenc", "-addext", "keyUsage=keyCertSign,digitalSignature")
-        signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
-        certify(folder, "broker", "-noenc", "-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost", *signed)
-        subprocess.run(
-            [program("mosquitto_passwd"), "-b", "-c", folder / "passwords", "station", "hush-77"], check=True
-        )
-        lines = [
-            f"user {getpass.getuser()}",
-            f"listener {self.port} 127.0.0.1",
-            "certfile broker.crt",
-            "keyfile broker.key",
-        ]
-        (folder / "mosquitto.conf").write_text("\n".join([*lines, "password_file passwords", "persistence true\n"]))
-        self.table = {
-            "port": self.port,
-            "ssl_cafile": str(folder / "ca.crt"),
-            "username": "station",
-            "password": "hush-77",
-        }
-
-    def start(self):
-        self.process = subprocess.Popen(
-            [self._program("mosquitto"), "-c", "mosquitto.conf"], cwd=self.folder, stderr=subprocess.DEVNULL
-        )
-
-        def listening():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-        eventually(listening, "Mosquitto")
-
-    def stop(self):
-        self.process.terminate()
-        self.process.wait()
-
-    def client(self, name, *arguments, **options):
-        access = [
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-            "--cafile",
-            "ca.crt",
-            "-u",
-            "station",
-            "-P",
-            "hush-77",
-            "-q",
-            "1",
-        ]
-        command = [self._program(f"mosquitto_{name}"), *access, *arguments]
-        return subprocess.run(
-            command, cwd=self.folder, capture_output=True, text=True, timeout=120, check=True, **options
-        ).stdout
-
-    def send(self, topic, records):
-        self.client("pub", "-t", topic, "-l", input="".join(f"{json.dumps(one)}\n" for one in records))
-
-
-@pytest.fixture
-def mosquitto(tmp_path, program):
-    (broker := Mosquitto(tmp_path / "mosquitto", program)).start()
-    yield broker
-    broker.stop()
 
 
 def test_stations_on_mqtt_need_no_kafka_and_lose_nothing(alone, mosquitto):

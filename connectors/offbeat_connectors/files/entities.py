@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import polars as pl
@@ -18,13 +19,14 @@ from offbeat_connectors.readings import ADVICE
 
 log = logging.getLogger("offbeat")
 MAX_COLUMNS, MAX_TEXT_BYTES = 64, 256
-TEXTS, COORDINATES = ("entity", "label", "ahead_from"), {"latitude": (-90, 90), "longitude": (-180, 360)}
+TEXTS, COORDINATES = ("entity", "label", "ward", "bed", "ahead_from"), {"latitude": (-90, 90), "longitude": (-180, 360)}
 _SPELLINGS = {folded(name): name for name in (*TEXTS, *COORDINATES, "elevation")}
 _SPELLINGS |= {"lat": "latitude", "lon": "longitude", "long": "longitude", "lng": "longitude", "name": "label"}
+THRESHOLD = "alerts."  # and a rule's name, for a column of its thresholds
 SETTLED_SECONDS = 1.0  # since its last change, before which a file may be half written
 
 
-def read_entities(path: Path, dialect: Dialect, most: int) -> pl.DataFrame:
+def read_entities(path: Path, dialect: Dialect, most: int, rules: Collection[str] = ()) -> pl.DataFrame:
     """`entity`, then columns of text or of numbers. A fault refuses it whole, since a row left out would go unseen."""
     dialect, parts = (
         Dialect(encoding=dialect.encoding, decimal=dialect.decimal, header_lines=1, wordy=True),
@@ -33,7 +35,7 @@ def read_entities(path: Path, dialect: Dialect, most: int) -> pl.DataFrame:
     numbers = Numbers(path, dialect)
     with explained(path, dialect):
         for sheet in read_sheets(path, dialect, ("entity",)):
-            parts.append(_named(path, sheet))
+            parts.append(_named(path, sheet, rules))
             if sum(map(len, parts)) > most:
                 raise ConnectorError(f"{path} has more rows than limits.entities, which is {most:,}")
         table = pl.concat(parts, how="diagonal") if parts else pl.DataFrame(schema={"entity": pl.String, ROW: pl.Int64})
@@ -46,6 +48,9 @@ def read_entities(path: Path, dialect: Dialect, most: int) -> pl.DataFrame:
         table.select(pl.struct(pl.all()).is_first_distinct() & ~pl.col("entity").is_first_distinct()).to_series(),
         "lists an entity again, with other values",
     )
+    for name in (name for name in table.columns if name.startswith(THRESHOLD)):
+        if name.removeprefix(THRESHOLD) not in rules:
+            raise ConnectorError(f"{path} has a column {name}, and the settings have no such rule")
     if len(COORDINATES.keys() & table.columns) == 1:
         raise ConnectorError(f"{path} needs both latitude and longitude, or neither")
     if "latitude" in table.columns:
@@ -61,9 +66,9 @@ def read_entities(path: Path, dialect: Dialect, most: int) -> pl.DataFrame:
 class EntityFile:
     """Reads the table again when it changes. One that has become faulty is named in the log, and the last stands."""
 
-    def __init__(self, path: Path, dialect: Dialect, most: int) -> None:
-        self._arguments, self._read_as = (path, dialect, most), _stamp(path)
-        self.rows, self.faulty = read_entities(path, dialect, most), False
+    def __init__(self, path: Path, dialect: Dialect, most: int, rules: Collection[str] = ()) -> None:
+        self._arguments, self._read_as = (path, dialect, most, rules), _stamp(path)
+        self.rows, self.faulty = read_entities(*self._arguments), False
 
     def refresh(self) -> bool:
         """Whether `rows` changed."""
@@ -87,13 +92,16 @@ def _stamp(path: Path) -> tuple[float, int, int] | None:
     return found.st_mtime, found.st_size, found.st_ino
 
 
-def _named(path: Path, sheet: Sheet) -> pl.DataFrame:
+def _named(path: Path, sheet: Sheet, rules: Collection[str]) -> pl.DataFrame:
     cells, columns = sheet.cells, dict[str, pl.Series]()
     if len(bad := cells.drop_nulls(REASON)):
         raise ConnectorError(f"{path}: row {bad[ROW][0]} {ADVICE[bad[REASON][0]].partition(';')[0]}")
     given = set(map(folded, sheet.names))
     for name, column in zip(map(str.strip, sheet.names), cells, strict=False):
         usual = _SPELLINGS.get(folded(name), name)
+        if name.lower().startswith(THRESHOLD):
+            rule = name[len(THRESHOLD) :]
+            name = usual = THRESHOLD + next((own for own in rules if folded(own) == folded(rule)), rule)
         name = name if folded(usual) != folded(name) and folded(usual) in given else usual
         if name in columns or column.dtype.is_nested():
             raise ConnectorError(f"{path} has two columns named {name}, or one that holds lists")
@@ -112,7 +120,11 @@ def _typed(path: Path, column: pl.Series, rows: pl.Series, numbers: Numbers, dia
     if name in TEXTS:
         return text
     cells = read_cells(text, pl.repeat(name, len(text), eager=True), dialect)["text"]
-    if name not in _SPELLINGS.values() and 2 * looks_numeric(cells).sum() <= cells.count():
+    if (
+        name not in _SPELLINGS.values()
+        and not name.startswith(THRESHOLD)
+        and 2 * looks_numeric(cells).sum() <= cells.count()
+    ):
         return text
     # A degree has no thousands, so "52,465" can only be a decimal comma.
     plain = cells.str.replace(",", ".") if name in COORDINATES else numbers.plain(cells, rows, name)

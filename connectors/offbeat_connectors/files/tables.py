@@ -135,7 +135,8 @@ class Table:
         ]
         if not any(column.count() and is_numeric(column, "", dialect) for column in right):
             head = head.with_columns(pl.col("reason").replace(str(Fault.SHORT_ROW), None))
-        flags = {name: self._column(sheet, name) for name in ("retract", "close")}
+        flags = {name: self._column(sheet, name) for name in ("retract", "close", "reopen", "merge_into")}
+        flags["merge_into"] = as_names(flags["merge_into"])
         return head.with_columns(variable=variable, value=value, unit=unit, **flags)
 
     def _wide(self, sheet: Sheet, head: pl.DataFrame, times: list[int]) -> pl.DataFrame:

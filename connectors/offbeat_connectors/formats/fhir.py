@@ -19,6 +19,7 @@ from offbeat_connectors.formats.rows import (
 )
 from offbeat_connectors.readings import OR, RETRACT, SET, Fault, Skip
 
+FORECAST_SYSTEM = "urn:offbeat:forecast"  # of the codes of the Observations that Offbeat writes
 Resource = dict[str, Any]
 Reading = tuple[float | str | None, str | None, int, str | None]  # value, unit, action, and any reason for none
 _IGNORED: Reading = None, None, SET, Skip.IGNORED
@@ -53,6 +54,8 @@ def _rows(resource: Resource, beside: dict[str, Resource], envelope: Envelope, d
         labels += _codes(resource["meta"], "security") + _codes(resource["meta"], "tag")
     if type(kind) is not str:
         yield Row(reason=Fault.BAD_JSON if resource is BROKEN else Fault.BAD_MESSAGE)
+    elif kind == "Observation" and _is_forecast(resource):
+        yield Row(reason=Skip.FORECAST)
     elif labels and _TEST_CODES.intersection(labels) and not dialect.keep_test_data:
         yield Row(reason=Skip.TEST)
     elif kind == "Bundle":
@@ -68,6 +71,12 @@ def _rows(resource: Resource, beside: dict[str, Resource], envelope: Envelope, d
             yield from _observation(resource, beside, not _DOUBT_CODES.isdisjoint(labels), envelope, dialect)
         except Unreadable as fault:
             yield Row(reason=fault.args[0])
+
+
+def _is_forecast(resource: Resource) -> bool:
+    """By its code, since a server may drop tags."""
+    codings = code.get("coding") if type(code := resource.get("code")) is dict else None
+    return type(codings) is list and any(type(one) is dict and one.get("system") == FORECAST_SYSTEM for one in codings)
 
 
 def _newest(entries: list[Resource]) -> Iterator[Resource]:

@@ -1,4 +1,4 @@
-"""HL7 v2: the results in ORU^R01, and ADT^A03 (discharge) as a close."""
+"""HL7 v2: the results in ORU^R01, and the moves, discharges, cancellations and merges in ADT."""
 
 import re
 from collections.abc import Iterator
@@ -15,14 +15,19 @@ from offbeat_connectors.formats.rows import (
     Unreadable,
     clipped,
     joined,
+    location,
     outside,
     revision_of,
     stamp_of,
     without_clashes,
 )
-from offbeat_connectors.readings import CLOSE, OR, RETRACT, SET, Fault, Skip
+from offbeat_connectors.readings import CLOSE, MERGE, MOVE, NAMESAKE, OR, REOPEN, RETRACT, SET, Fault, Skip
 
-_SEGMENTS = frozenset({"MSH", "EVN", "PID", "PV1", "OBR", "OBX", "SPM"})
+_SEGMENTS = frozenset({"MSH", "EVN", "PID", "MRG", "PV1", "OBR", "OBX", "SPM"})
+_EVENTS = {"A03": CLOSE, "A11": CLOSE, "A13": REOPEN}
+_EVENTS |= dict.fromkeys(("A01", "A02", "A04", "A06", "A07", "A12", "A17"), MOVE)
+_EVENTS |= dict.fromkeys(("A18", "A34", "A36", "A40", "A41", "A42", "A47", "A49", "A50"), MERGE)
+_PRIOR = {("PID", 3): 1, ("PID", 18): 3, ("PV1", 19): 5}  # the field of MRG that has what each used to be
 _WITHDRAWN, _NO_RESULT = {"D", "W"}, {"X", "I", "N", "O"}  # OBX-11
 _TEST_FLAGS, _DOUBT_FLAGS = {"DEMO", "TEST", "CAL"}, {"QUES", "INV", "NAV", "<", ">"}  # OBX-8
 # Of OBX: type, identifier, unit, flags and status; then the channel's sub-id, method, equipment and site.
@@ -117,6 +122,7 @@ class _Order(NamedTuple):
     code: str
     fluid: str
     observed: str
+    location: str | None
     revision: int  # of a result that corrects none
     dated: dict[str, str]  # so far, the time of each result that may be a parent, by its `path`
 
@@ -131,7 +137,9 @@ class _Message:
     def rows(self) -> list[Row]:
         if self._get("MSH", 11) in ("T", "D") and not self._dialect.keep_test_data:  # training, debugging
             return [Row(reason=Skip.TEST)]
-        kind, rows, specimens, order = self._get("MSH", 9), [], self._specimens(), None
+        if (kind := self._get("MSH", 9)) == "ADT":
+            return self._events() or [Row(reason=Skip.NO_READING)]
+        rows, specimens, order = [], self._specimens(), None
         for place, segment in enumerate(self._segments[1:], 1):
             if (name := segment[0]) == "OBX":
                 if kind == "ORU":
@@ -143,11 +151,52 @@ class _Message:
             elif name == "OBR":
                 self._latest["SPM"] = specimens.get(place, _BLANK)
             self._latest[name], order = segment, None
-        if kind == "ADT" and self._get("MSH", 9, 2) == "A03":
-            time = self._time(self._get("PV1", 45), self._get("EVN", 6), self._get("EVN", 2), self._get("MSH", 7))
-            entity, authority = self._entity()
-            return [Row(entity, time, action=CLOSE, authority=authority)]
         return without_clashes(rows, self._dialect) or [Row(reason=Skip.NO_READING)]
+
+    def _events(self) -> list[Row]:
+        """One for each patient, of which a swap has two, and a merge any number."""
+        patients, shared = list[dict[str, Segment]](), dict(self._latest)
+        for segment in self._segments[1:]:
+            if segment[0] == "PID" or (not patients and segment[0] != "EVN"):
+                patients.append({})
+            (patients[-1] if patients else shared)[segment[0]] = segment
+        self._latest = shared
+        trigger = self._get("MSH", 9, 2) or self._get("EVN", 1)
+        if (action := _EVENTS.get(trigger)) is None:
+            return []
+        rows = []
+        for own in patients or [{}]:
+            self._latest = shared | own
+            discharged = self._get("PV1", 45) if trigger == "A03" else ""
+            time = self._time(discharged, self._get("EVN", 6), self._get("EVN", 2), self._get("MSH", 7))
+            (entity, authority), place = self._entity(), self._location()
+            if "\ufffd" in (entity or ""):
+                rows.append(Row(reason=Fault.BAD_TEXT))
+            elif action == MERGE:
+                rows += self._merge(entity, authority, time)
+            elif place or action != MOVE:
+                rows.append(Row(entity, time, action=action, authority=authority, detail=place))
+        return rows
+
+    def _merge(self, survivor: str | None, authority: str | None, time: str | int | None) -> list[Row]:
+        """None if it is of an id that does not name entities here, such as a visit's where they are patients."""
+        if "MRG" not in self._latest or not survivor:
+            return [Row(reason=Fault.MISSING_FIELD)]
+        for (kind, field), place in _PRIOR.items():
+            if (prior := self._latest["MRG"][place]) not in _NONE:
+                now = self._latest.get(kind, _BLANK)
+                self._latest[kind] = [*now[:field], prior, *now[field + 1 :]]
+        entity, issuer = self._entity()
+        if entity == survivor and (issuer == authority or not (issuer and authority)):
+            return []
+        target = f"{survivor}{NAMESAKE}{authority}" if authority else survivor
+        return [Row(entity, time, action=MERGE, authority=issuer, detail=target)]
+
+    def _location(self) -> str | None:
+        if not self._latest.get("PV1", _BLANK)[3]:
+            return None
+        ward, *bed = (self._get("PV1", 3, component).replace('""', "") for component in (1, 2, 3))
+        return location(ward, "-".join(filter(None, bed)))
 
     def _specimens(self) -> dict[int, Segment]:
         """By the place of its OBR, since an SPM comes after the results that it governs."""
@@ -162,7 +211,7 @@ class _Message:
     def _order(self) -> _Order:
         issued = iso(self._get("OBR", 22) or self._get("MSH", 7), self._offset)
         about = self._get("OBR", 4), self._get("OBR", 15) or self._get("SPM", 4), self._get("OBR", 7)
-        return _Order(*self._entity(), *about, revision_of(issued, corrects=False), {})
+        return _Order(*self._entity(), *about, self._location(), revision_of(issued, corrects=False), {})
 
     def _result(self, segment: Segment, order: _Order) -> Row:
         fields, get = _DESCRIBING(segment), self._marks.get
@@ -193,9 +242,8 @@ class _Message:
             action = RETRACT
         reading, unit = (value, own.unit) if action == SET else (None, None)
         time, revision = self._time(observed, order.observed), order.revision + (corrects or action == RETRACT)
-        return Row(
-            order.entity, time, own.variable, reading, unit, action, None, revision, own.channel, order.authority
-        )
+        notes = revision, own.channel, order.authority, None, order.location
+        return Row(order.entity, time, own.variable, reading, unit, action, None, *notes)
 
     def _entity(self) -> tuple[str | None, str | None]:
         """With the authority that assigned its id."""

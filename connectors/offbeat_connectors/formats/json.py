@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from offbeat_connectors.cells import may_be_reading
-from offbeat_connectors.dialect import STAMP, Dialect
+from offbeat_connectors.dialect import OWN_FIELDS, STAMP, Dialect
 from offbeat_connectors.formats.changes import WRAPPERS, unwrapped
 from offbeat_connectors.formats.documents import (
     ABSENT,
@@ -22,12 +22,13 @@ from offbeat_connectors.formats.documents import (
     leaves,
     load,
 )
-from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped, joined, outside, stamp_of
+from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped, joined, location, outside, stamp_of
 from offbeat_connectors.formats.stations import rain_names, unit_fields, units_of
-from offbeat_connectors.readings import ABSENT_TEXTS, CLOSE, RETRACT, SET, Fault, Skip
+from offbeat_connectors.readings import ABSENT_TEXTS, ABSORB, CLOSE, IN, MERGE, MOVE, REOPEN, RETRACT, SET, Fault, Skip
 from offbeat_connectors.times import write_times
 
 Around = dict[int, dict[str, str]]  # the units that each scope states, by its id, since many items may share one
+_OWN_FIELDS = frozenset(OWN_FIELDS)
 _MAY_STATE_UNITS = re.compile(rb"nit|NIT|[uU]o[mM]|UOM")
 _UNIT_MEMBER = re.compile(r".(?:units?|uom)$|units\.", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|[+-]?(?:nan|inf|infinity)", re.ASCII)
@@ -58,26 +59,42 @@ def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: Around 
     """With `around`, members that state units are sought."""
     item, sources = scopes[0], dialect.entities or ("entity",)
     names = [outside(path, envelope) if path[0] == "$" else as_name(inherited(scopes, path)) for path in sources]
-    flags = [item.get("retract"), item.get("close")] if type(item) is dict else [None, None]
-    if any(type(flag) not in (bool, type(None)) for flag in flags) or all(flags):
-        raise Unreadable(Fault.BAD_FIELD)
     entity, time = names[0] if len(names) == 1 else joined(names), _time(scopes, dialect.time or ("time",), envelope)
-    if flags[1]:
-        return [Row(entity, time, action=CLOSE)]
+    action, detail = _action(item) if type(item) is dict and not _OWN_FIELDS.isdisjoint(item) else (SET, None)
+    if action >= CLOSE:
+        return [Row(entity, time, action=action, detail=detail)]
+    if detail and item.keys() <= dialect.keys:
+        return [Row(entity, time, action=MOVE, detail=detail)]
     prefix = as_name(inherited(scopes, dialect.prefix)) if dialect.prefix else None
-    lead, action = f"{prefix}." if prefix else "", RETRACT if flags[0] else SET
+    lead = f"{prefix}." if prefix else ""
     variable, value = inherited(scopes, dialect.variable), at(item, dialect.value)
     unit = clipped(stated) if type(stated := inherited(scopes, dialect.unit)) is str else None
     known = None if (known := inherited(scopes, dialect.known_at)) in (ABSENT, None) else clipped(str(known))
     if dialect.fields or (variable is ABSENT and value is ABSENT):
         rows = _wide(Row(entity, time, lead, None, unit, action), scopes, dialect, around)
-        return [row.but(known_at=known) for row in rows] if known else rows
+        return [row.but(known_at=known, detail=detail) for row in rows] if known or detail else rows
     name = as_name(variable)
+    if name is None and detail:
+        return [Row(entity, time, action=MOVE, detail=detail)]
     if name is None or (value is ABSENT and action == SET):
         raise Unreadable(Fault.MISSING_FIELD)
     if dialect.ignores(name):
         return [Row(reason=Skip.IGNORED)]
-    return [Row(entity, time, lead + name, as_value(None if value is ABSENT else value), unit, action, known_at=known)]
+    reading = as_value(None if value is ABSENT else value)
+    return [Row(entity, time, lead + name, reading, unit, action, known_at=known, detail=detail)]
+
+
+def _action(item: dict[str, Any]) -> tuple[int, str | None]:
+    """With its `detail`. A schema gives every field, so false, null and "" are all as good as absent."""
+    flags = {RETRACT: item.get("retract"), CLOSE: item.get("close"), REOPEN: item.get("reopen")}
+    target, place = as_name(item.get("merge_into")), item.get("move_to")
+    actions = [action for action, given in (*flags.items(), (MERGE, target)) if given]
+    if any(type(flag) not in (bool, type(None)) for flag in flags.values()) or len(actions) > 1:
+        raise Unreadable(Fault.BAD_FIELD)
+    if place is not None and not (type(place) is dict and place.keys() <= {"ward", "bed"}):
+        raise Unreadable(Fault.BAD_FIELD)
+    where = None if place is None else location(as_name(place.get("ward")), as_name(place.get("bed")))
+    return actions[0] if actions else SET, target or where
 
 
 def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: Around | None) -> list[Row]:
@@ -145,11 +162,19 @@ def encode(readings: pl.DataFrame) -> list[bytes]:
     action, given = pl.col("action"), [name for name in ("unit", "known_at") if name in readings.columns]
     head, notes = [pl.col("entity"), write_times(pl.col("time"))], [name for name in given if readings[name].count()]
     known = [write_times(pl.col("known_at"))] if "known_at" in notes else []
+    detailed = "detail" in readings.columns and readings["detail"].count()
+    detail = pl.col("detail") if detailed else pl.lit(None, pl.String)
+    parts = detail.str.splitn(IN, 2).struct.rename_fields(["ward", "bed"])
+    place = [pl.when(detail.is_not_null()).then(parts).alias("move_to")] if detailed else []
     forms = [
-        (action == SET, pl.struct(*head, "variable", "value", *(["unit"] if "unit" in notes else []), *known)),
+        (action == SET, pl.struct(*head, "variable", "value", *(["unit"] if "unit" in notes else []), *known, *place)),
         (action == RETRACT, pl.struct(*head, "variable", *known, retract=True)),
         (action == CLOSE, pl.struct(*head, close=True)),
+        (action == REOPEN, pl.struct(*head, *place, reopen=True)),
+        (action.is_in([MERGE, ABSORB]), pl.struct(*head, merge_into=detail)),
+        (action == MOVE, pl.struct(*head, *place)),
     ]
-    text = pl.coalesce(pl.when(fits).then(form.struct.json_encode()) for fits, form in forms)
-    text = text.str.replace_all(',"(?:unit|known_at)":null', "") if notes else text
+    present = forms if readings["action"].to_numpy().max(initial=0) > CLOSE else forms[:3]
+    text = pl.coalesce(pl.when(fits).then(form.struct.json_encode()) for fits, form in present)
+    text = text.str.replace_all(',"(?:unit|known_at|move_to)":null', "") if notes or place else text
     return readings.select(text.cast(pl.Binary)).to_series().to_list()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from offbeat_connectors.columns import stated_unit, usual_names, usual_rows
 from offbeat_connectors.formats.documents import UNDECODABLE, too_deep
+from offbeat_connectors.formats.rows import Payload
 from offbeat_connectors.times import EARLIEST, LATEST
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -29,13 +30,14 @@ class _Usual(msgspec.Struct, gc=False):
     retract: None = None
     close: None = None
     known_at: None = None
+    move_to: None = None
 
 
 _DECODE = msgspec.json.Decoder(_Usual).decode
 _UNUSUAL = _Usual("", "", "", 0.0)
 
 
-def decode_usual(records: Sequence[bytes | None], max_bytes: int) -> tuple[pl.DataFrame, list[int]]:
+def decode_usual(records: Sequence[Payload], max_bytes: int) -> tuple[pl.DataFrame, list[int]]:
     """A DECODED frame of those that are usual, with each one's `place`; and the places of the others."""
     parsed = _parsed(records, max_bytes)
     entities, variables = usual_names([one.entity for one in parsed]), usual_names([one.variable for one in parsed])
@@ -51,7 +53,7 @@ def decode_usual(records: Sequence[bytes | None], max_bytes: int) -> tuple[pl.Da
     return frame, (~usual).nonzero()[0].tolist()
 
 
-def _parsed(records: Sequence[bytes | None], max_bytes: int) -> list[_Usual]:
+def _parsed(records: Sequence[Payload], max_bytes: int) -> list[_Usual]:
     try:
         whole = b"".join(records)  # type: ignore[arg-type]
         if b"[" not in whole and whole.count(b"{") == len(records) and max(map(len, records), default=0) <= max_bytes:  # type: ignore[arg-type]
@@ -61,9 +63,9 @@ def _parsed(records: Sequence[bytes | None], max_bytes: int) -> list[_Usual]:
     return [_one(data, max_bytes) for data in records]
 
 
-def _one(data: bytes | None, max_bytes: int) -> _Usual:
+def _one(data: Payload, max_bytes: int) -> _Usual:
     try:
-        return _DECODE(data) if data and len(data) <= max_bytes and not too_deep(data) else _UNUSUAL
+        return _DECODE(data) if type(data) is bytes and len(data) <= max_bytes and not too_deep(data) else _UNUSUAL
     except UNDECODABLE:
         return _UNUSUAL
 

@@ -9,7 +9,9 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from offbeat_connectors.dialect import OUTSIDE, Dialect, folded
-from offbeat_connectors.readings import SET, Fault, Skip
+from offbeat_connectors.readings import IN, SET, Fault, Skip
+
+Payload = bytes | Fault | None  # a record, or the reason why it could not be unwrapped
 
 
 class Envelope(Protocol):
@@ -44,6 +46,7 @@ class Row(msgspec.Struct, frozen=True, gc=False):
     channel: str | None = None
     authority: str | None = None
     known_at: str | None = None
+    detail: str | None = None
 
     def but(self, **changes: object) -> "Row":
         return msgspec.structs.replace(self, **changes)
@@ -62,6 +65,11 @@ def joined(parts: Iterable[str | None]) -> str | None:
     """The name of an entity that takes several fields to tell apart. Some may be blank, as a room or a channel is."""
     names = [(part or "").strip() for part in parts]
     return clipped("/".join(names)) if any(names) else None
+
+
+def location(ward: str | None, bed: str | None) -> str:
+    """As a row's `detail`."""
+    return IN.join((part or "").replace(IN, " ").strip()[:100] for part in (ward, bed))
 
 
 def revision_of(issued: object, *, corrects: bool) -> int:

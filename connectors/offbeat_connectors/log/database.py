@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,6 +97,28 @@ class Database:
         with self._transaction():
             self._sql.execute("DELETE FROM records WHERE topic = ? AND offset < ?", (topic, before))
             self._sql.execute("UPDATE topics SET first = max(first, min(?, next)) WHERE name = ?", (before, topic))
+
+    def configure(self, topic: str, configs: Mapping[str, str]) -> None:
+        with self._transaction():
+            merged = json.dumps(self.configs()[topic] | dict(configs))
+            self._sql.execute("UPDATE topics SET configs = ? WHERE name = ?", (merged, topic))
+
+    def offset_at(self, topic: str, time: int) -> int:
+        def written(offset: int) -> int:
+            query = "SELECT time FROM records WHERE topic = ? AND offset >= ? ORDER BY offset LIMIT 1"
+            return int((self._sql.execute(query, (topic, offset)).fetchone() or (time,))[0])
+
+        offsets = range(*self.bounds()[topic])
+        return offsets.start + bisect_left(offsets, time, key=written)
+
+    def remove(self, topic: str, offsets: Sequence[int]) -> None:
+        with self._transaction():
+            places = [(topic, offset) for offset in offsets]
+            self._sql.executemany("DELETE FROM records WHERE topic = ? AND offset = ?", places)
+
+    def scrub(self) -> bool:
+        """Empties the write-ahead log, which has earlier copies of pages. False if another connection is using it."""
+        return not self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
     def expire(self) -> None:
         """Applies each topic's retention.ms and retention.bytes."""

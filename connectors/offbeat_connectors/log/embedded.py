@@ -12,7 +12,17 @@ from typing import Any, TypeVar
 
 from offbeat_connectors.errors import ConnectorError, Outage
 from offbeat_connectors.log.database import Database
-from offbeat_connectors.log.interface import Listener, Log, Mark, OffsetsGone, Outgoing, Partition, Polled, Topic
+from offbeat_connectors.log.interface import (
+    Listener,
+    Log,
+    Mark,
+    OffsetsGone,
+    Outgoing,
+    Partition,
+    Polled,
+    Record,
+    Topic,
+)
 
 FILE_NAME = "offbeat.sqlite"
 EXPIRY_SECONDS = 30.0
@@ -74,6 +84,26 @@ class Embedded(Log):
 
     async def trim(self, partition: Partition, before: int) -> None:
         await self.call(self.database.trim, partition.topic, before)
+
+    async def configure(self, topic: str, configs: Mapping[str, str]) -> bool:
+        await self.call(self.database.configure, topic, configs)
+        return True
+
+    async def offset_at(self, partition: Partition, time: int) -> int:
+        return await self.call(self.database.offset_at, partition.topic, time)
+
+    async def remove(self, topic: str, chosen: Callable[[Record], bool]) -> int:
+        """A little at a time, so that the journal does not wait."""
+        (start, end), count = (await self.call(self.database.bounds))[topic], 0
+        while start < end and (records := await self.call(self.database.fetch, topic, start, 1000)):
+            if offsets := [record.offset for record in records if chosen(record)]:
+                await self.call(self.database.remove, topic, offsets)
+            start, count = records[-1].offset + 1, count + len(offsets)
+        return count
+
+    async def scrub(self) -> None:
+        while not await self.call(self.database.scrub):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     @asynccontextmanager
     async def consumer(self, group: str | None = None, **options: Any) -> AsyncIterator["_Reader"]:
@@ -138,24 +168,27 @@ class _Reader:
             deadline = asyncio.get_running_loop().time() + seconds
             while True:
                 grown, wanted = self._log.grown, {p: at for p, at in self._positions.items() if p not in self._paused}
-                if polled := await self._log.call(self._fetch, wanted, most):
-                    self._positions |= {partition: records[-1].offset + 1 for partition, records in polled.items()}
+                polled, reached = await self._log.call(self._fetch, wanted, most)
+                self._positions |= reached
+                if polled or reached:
                     return polled
                 async with asyncio.timeout_at(deadline):
                     await grown.wait()
         return {}
 
-    def _fetch(self, wanted: dict[Partition, int], most: int) -> Polled:
+    def _fetch(self, wanted: dict[Partition, int], most: int) -> tuple[Polled, dict[Partition, int]]:
+        """With the positions that have moved, which they also do past records that were removed."""
         database = self._log.database
-        polled = {
-            part: records for part, start in wanted.items() if (records := database.fetch(part.topic, start, most))
-        }
+        ends = {topic: end for topic, (_, end) in database.bounds().items()}
+        unread = {part: start for part, start in wanted.items() if start < ends[part.topic]}
+        polled = {part: records for part, at in unread.items() if (records := database.fetch(part.topic, at, most))}
+        reached = {part: polled[part][-1].offset + 1 if part in polled else ends[part.topic] for part in unread}
         bounds = database.bounds()  # read second, so that a trim in between cannot hide a gap
         if lost := {
             part: at for part, at in wanted.items() if not bounds[part.topic][0] <= at <= bounds[part.topic][1]
         }:
             raise OffsetsGone(lost)
-        return polled
+        return polled, reached
 
 
 def _private_file(path: Path) -> Path:

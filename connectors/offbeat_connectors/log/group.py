@@ -53,6 +53,7 @@ class Member:
         self._next: dict[Partition, int] = {}  # the first offset that the handler has not had
         self.active: set[Partition] = set()
         self.deferred: set[Partition] = set()
+        self.waiting: set[Partition] = set()  # active, but paused until the handler takes them out of this
         self._adopted_at = 0.0
         self.joined = False
         self.fetched_at = 0  # wall time of the newest batch's first record, in microseconds
@@ -94,7 +95,17 @@ class Member:
 
     def hold(self, held: bool) -> None:
         """A new topic that matches a pattern empties the assignment some time before the listener hears of it."""
-        (self.consumer.pause if held else self.consumer.resume)(*self.active & self.consumer.assignment())
+        (self.consumer.pause if held else self.consumer.resume)(
+            *(self.active - self.waiting) & self.consumer.assignment()
+        )
+
+    def put_back(self, partition: Partition, offset: int) -> None:
+        """From within `handle`: the records from that one on are to come again, once it is no longer `waiting`."""
+        self._next[partition] = offset
+        self.waiting.add(partition)
+        if partition in self.consumer.assignment():
+            self.consumer.pause(partition)
+            self.consumer.seek(partition, offset)
 
     async def revoked(self) -> None:
         async with self._lock:
@@ -163,6 +174,7 @@ class Member:
     async def _adopt(self, partitions: set[Partition]) -> None:
         self.active -= partitions
         self.deferred -= partitions
+        self.waiting -= partitions
         self._adopted_at = time.monotonic()
         self.consumer.pause(*partitions & self.consumer.assignment())
         for partition, offset in (await self._handler.adopt(partitions)).items():

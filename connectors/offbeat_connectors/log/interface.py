@@ -4,7 +4,7 @@ A call raises Outage if trying again may help, and otherwise ConnectorError.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from re import Pattern
@@ -132,17 +132,45 @@ class Log(ABC):
         """If it can. What is left now goes with the next trim."""
 
     @abstractmethod
+    async def configure(self, topic: str, configs: Mapping[str, str]) -> bool:
+        """Changes these of its settings, and says whether that was allowed."""
+
+    @abstractmethod
+    async def offset_at(self, partition: Partition, time: int) -> int:
+        """Of the first record that was written at or after a time in milliseconds, or else the end."""
+
+    async def remove(self, topic: str, chosen: Callable[[Record], bool]) -> int | None:
+        """Deletes single records, and says how many; None if it cannot. Their offsets are left as gaps."""
+        return None
+
+    def partition_of(self, key: bytes, count: int) -> int:
+        """To which `send` sends a record with that key."""
+        return 0
+
+    async def scrub(self) -> None:
+        """Leaves nothing on the disk of what has been trimmed or removed, where that is in its power."""
+        return
+
+    async def bounds(self, partitions: Collection[Partition]) -> dict[Partition, range]:
+        """The offsets that each holds."""
+        async with self.consumer() as reader:
+            first, end = await reader.beginning_offsets(partitions), await reader.end_offsets(partitions)
+        return {partition: range(first[partition], end[partition]) for partition in partitions}
+
+    @abstractmethod
     def consumer(self, group: str | None = None, **options: Any) -> AbstractAsyncContextManager[Reader]:
         """`options` tune Kafka's consumer, under its own names."""
 
-    def read_all(self, partition: Partition, start: int = 0) -> AsyncIterator[Record]:
-        """Everything that the partition holds now. A negative `start` counts from the end."""
-        return self._read(partition, start, forever=False)
+    def read_all(self, partition: Partition, start: int = 0, stop: int | None = None) -> AsyncGenerator[Record, None]:
+        """Everything that the partition holds now, up to any `stop`. A negative `start` counts from the end."""
+        return self._read(partition, start, stop, forever=False)
 
-    def tail(self, partition: Partition, start: int) -> AsyncIterator[Record]:
-        return self._read(partition, start, forever=True)
+    def tail(self, partition: Partition, start: int) -> AsyncGenerator[Record, None]:
+        return self._read(partition, start, None, forever=True)
 
-    async def _read(self, partition: Partition, start: int, *, forever: bool) -> AsyncIterator[Record]:
+    async def _read(
+        self, partition: Partition, start: int, stop: int | None, *, forever: bool
+    ) -> AsyncGenerator[Record, None]:
         # A broker answers a fetch as soon as it has a record, so a long wait only saves idle requests.
         async with self.consumer(
             max_partition_fetch_bytes=8 * 2**20, fetch_max_wait_ms=500 if forever else 10
@@ -150,9 +178,11 @@ class Log(ABC):
             reader.assign([partition])
             end = (await reader.end_offsets([partition]))[partition]
             reader.seek(partition, start if start >= 0 else max(end + start, 0))
-            while forever or await reader.position(partition) < end:
+            while forever or await reader.position(partition) < (end if stop is None else min(end, stop)):
                 try:
                     for record in (await reader.poll(0.5)).get(partition, ()):
+                        if stop is not None and record.offset >= stop:
+                            return
                         yield record
                 except OffsetsGone:  # that part has been trimmed
                     reader.seek(partition, (await reader.beginning_offsets([partition]))[partition])

@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any
@@ -29,6 +29,7 @@ CLOSE_SECONDS = 3
 # A rebalance waits for every member to finish its batch and write its snapshots.
 REBALANCE_TIMEOUT_MS = 120_000
 KEY_SECONDS = 600  # for which keys' hashes are cached, so that the names of closed entities do not pile up
+_SET_ON_TOPIC = 1  # as the source of a setting
 _CLOSING: set[asyncio.Task[None]] = set()
 
 # At DEBUG aiokafka logs keys and values. Below CRITICAL it repeats itself many times a second during an outage.
@@ -95,6 +96,9 @@ class Cluster(Log):
                     offsets[place] = offset
         return offsets
 
+    def partition_of(self, key: bytes, count: int) -> int:
+        return _hash(key) % count
+
     async def send_bulk(self, partition: Partition, value: bytes) -> int:
         """On a connection of its own."""
         with translated(f'write to "{partition.topic}"'):
@@ -126,11 +130,29 @@ class Cluster(Log):
         }
 
     async def configs(self, topic: str) -> dict[str, str]:
+        return {name: value for name, value, *_ in await self._described(topic)}
+
+    async def configure(self, topic: str, configs: Mapping[str, str]) -> bool:
+        """The request replaces all of a topic's own settings, so the others are sent again."""
+        described = await self._described(topic)
+        own = {name: value for name, value, _, source, *_ in described if source == _SET_ON_TOPIC}
+        if not described or configs.items() <= {name: value for name, value, *_ in described}.items():
+            return bool(described)
+        with translated(f'change the settings of "{topic}"'):
+            resource = ConfigResource(ConfigResourceType.TOPIC, topic, own | dict(configs))
+            (reply,) = await retried(lambda: self._admin.alter_configs([resource]))
+        return not any(code for code, *_ in reply.resources)
+
+    async def _described(self, topic: str) -> list[Any]:
         with translated(f'describe the settings of "{topic}"'):
             (reply,) = await retried(
                 lambda: self._admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, topic)])
             )
-        return {name: value for resource in reply.resources for name, value, *_ in resource[-1]}
+        return [entry for resource in reply.resources for entry in resource[-1]]
+
+    async def offset_at(self, partition: Partition, time: int) -> int:
+        async with self.consumer() as reader:
+            return await reader.offset_at(partition, time)
 
     async def trim(self, partition: Partition, before: int) -> None:
         try:

@@ -9,6 +9,7 @@ from aiokafka import errors
 from aiokafka.conn import collect_hosts, create_conn
 
 from offbeat_connectors.errors import ConnectorError, Outage
+from offbeat_connectors.log.kafka_tokens import Tokens
 from offbeat_connectors.tls import tls_context
 
 PROBE_MS = 5000
@@ -25,6 +26,7 @@ class Access:
     sasl_mechanism: str | None = None
     sasl_username: str | None = None
     sasl_password: str | None = field(default=None, repr=False)
+    tokens: Tokens | None = None
 
     def security(self) -> dict[str, Any]:
         """As aiokafka's clients take it. Reads the certificate files."""
@@ -35,11 +37,17 @@ class Access:
         if self.sasl_mechanism:
             options["sasl_mechanism"] = self.sasl_mechanism
             options |= {"sasl_plain_username": self.sasl_username, "sasl_plain_password": self.sasl_password}
+            options["sasl_oauth_token_provider"] = self.tokens
         return options
 
     async def diagnose(self) -> ConnectorError:
         """Connects once more, since aiokafka reports a refused password just as it does a broker that is off."""
         advice = "check kafka.bootstrap, or start a broker with `make kafka`"
+        try:
+            if self.tokens:
+                await self.tokens.current()
+        except ConnectorError as error:
+            return error
         for host, port, _ in collect_hosts(self.bootstrap):
             try:
                 (await create_conn(host, port, request_timeout_ms=PROBE_MS, **self.security())).close()
@@ -59,4 +67,6 @@ class Access:
                 pass
             else:
                 advice = "it hung up after connecting; check kafka.security_protocol, and whether it wants SASL"
+                if self.tokens:  # a broker answers a bad token with a challenge, which aiokafka takes for success
+                    advice = "it hung up after signing in, so it probably refused the token; check the oauth_ settings"
         return Outage(f"cannot reach Kafka at {self.bootstrap}: {advice}")

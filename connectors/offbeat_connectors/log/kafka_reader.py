@@ -45,6 +45,12 @@ class KafkaReader:
             found = await self._consumer.end_offsets(theirs(partitions))
         return {partition: found[partition] for partition in partitions}
 
+    async def offset_at(self, partition: Partition, time: int) -> int:
+        end = (await self.end_offsets([partition]))[partition]
+        with translated(f'describe "{partition.topic}"'):
+            found = (await self._consumer.offsets_for_times({TopicPartition(*partition): max(time, 0)}))[partition]
+        return int(found.offset) if found else end
+
     async def position(self, partition: Partition) -> int:
         with translated(self._reading):
             return int(await self._consumer.position(TopicPartition(*partition)))

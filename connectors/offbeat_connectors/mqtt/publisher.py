@@ -3,23 +3,31 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from paho.mqtt.client import Client
+from paho.mqtt.client import Client, MQTTv5
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
 
 from offbeat_connectors.mqtt.client import MqttAccess, MqttClient
 
 IN_FLIGHT = 20  # unless the broker says otherwise
 STRIKES = 2  # times that a broker must hang up on a message sent alone
 SHUN_SECONDS, MAX_SHUNNED = 60, 10_000
-Outgoing = tuple[str, bytes]  # topic and payload
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    payload: bytes
+    retain: bool = False
+    seconds: int | None = None  # after which an MQTT 5 broker drops it, if it is retained
 
 
 class Publisher(MqttClient):
     def __init__(self, access: MqttAccess, name: str) -> None:
         super().__init__(access, name, lasting=False)
         self._answers: deque[tuple[Client, int, bool]] = deque()  # each message's number, and whether it was refused
-        self._in_flight, self._largest = IN_FLIGHT, 2**28
+        self._in_flight, self._largest, self._retains = IN_FLIGHT, 2**28, True
         # Topics that were lately hung up on, with the size and the time. Each discovery costs reconnections.
         self._shunned: dict[str, tuple[int, float]] = {}
 
@@ -63,14 +71,21 @@ class Publisher(MqttClient):
                 if self._hopeless(message := waiting.popleft()):
                     refused += 1
                 else:
-                    sent[client.publish(*message, qos=1).mid] = message
+                    sent[self._start(client, message)] = message
             if sent:
                 await self._change()
+
+    def _start(self, client: Client, message: Outgoing) -> int:
+        retain, terms = message.retain and self._retains, None
+        if retain and message.seconds and self._version == MQTTv5:
+            terms = Properties(PacketTypes.PUBLISH)  # type: ignore[no-untyped-call]
+            terms.MessageExpiryInterval = message.seconds
+        return client.publish(message.topic, message.payload, 1, retain, terms).mid
 
     def _hopeless(self, message: Outgoing) -> bool:
         size, when = self._shunned.get(message[0], (0, -SHUN_SECONDS))
         shunned = time.monotonic() - when < SHUN_SECONDS and len(message[1]) >= 0.9 * size
-        return shunned or len(message[0]) + len(message[1]) + 10 > self._largest
+        return shunned or len(message[0]) + len(message[1]) + 16 > self._largest
 
     async def _connection(self) -> Client:
         while (client := self._client) is None or not self.ready:
@@ -84,6 +99,7 @@ class Publisher(MqttClient):
 
     def _begin(self, client: Client, limits: Any) -> None:
         self._in_flight = min(getattr(limits, "ReceiveMaximum", IN_FLIGHT), 1000)
+        self._retains = bool(getattr(limits, "RetainAvailable", True))
         self._largest, self.ready = getattr(limits, "MaximumPacketSize", 2**28), True
 
     def _answered(self, client: Client, data: Any, number: int, reason: Any, properties: Any) -> None:

@@ -28,5 +28,9 @@ def format_duration(micros: int) -> str:
     return f"{micros // UNITS[unit]}{unit}"
 
 
+def to_micros(time: datetime) -> int:
+    return (time - EPOCH) // timedelta.resolution
+
+
 def to_datetime(micros: int) -> datetime:
     return EPOCH + timedelta(microseconds=micros)

@@ -2,15 +2,16 @@
 
 import hashlib
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
-from offbeat.base.durations import EPOCH, to_datetime
+from offbeat.base.durations import to_datetime, to_micros
 
 ENDED = "ended"
-_OF_ALERTS = ("rule", "probability", "cause", "value", "unit", "chance")
+_OF_ALL = ("kind", "variable", "entity", "start", "end", "description")
+_TIMES = ("start", "end", "crossing_at")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,16 @@ class Episode:
     value: float | None = None  # the variable's newest reading
     unit: str | None = None
     chance: float | None = None  # that the forecast gives the crossing
+    severity: str | None = None
+    below: float | None = None  # this entity's threshold
+    above: float | None = None
+    forecast: float | None = None  # the furthest that the variable is expected to go, that way, in the rule's span
+    crossing_at: int | None = None  # when it crossed, or is likely to
+    model: str | None = None
+    label: str | None = None
+    ward: str | None = None
+    bed: str | None = None
+    update: bool = False  # it was published before, and has since moved
 
     @property
     def id(self) -> str:
@@ -36,8 +47,8 @@ class Episode:
 
     def message(self) -> dict[str, Any]:
         """An episode is published when it opens and when it ends, under one id."""
-        times = {"start": to_datetime(self.start), "end": None if self.end is None else to_datetime(self.end)}
-        fields = {name: own for name, own in vars(self).items() if self.rule or own or name not in _OF_ALERTS}
+        fields = {name: own for name, own in vars(self).items() if self.rule or own or name in _OF_ALL}
+        times = {name: to_datetime(fields[name]) for name in _TIMES if fields.get(name) is not None}
         return {"id": self.id, "state": "open" if self.end is None else "ended", **fields, **times}
 
     @classmethod
@@ -45,11 +56,8 @@ class Episode:
         """None for what something else has written to the topic."""
         try:
             fields = msgspec.json.decode(data or b"", type=dict[str, Any])
-            start, end = msgspec.convert([fields["start"], fields["end"]], tuple[datetime, datetime | None])
-            times = {
-                "start": (start - EPOCH) // timedelta.resolution,
-                "end": end and (end - EPOCH) // timedelta.resolution,
-            }
+            moments = msgspec.convert({name: fields.get(name) for name in _TIMES}, dict[str, datetime | None])
+            times = {name: time and to_micros(time) for name, time in moments.items()}
             return msgspec.convert(fields | times, cls)
         except (msgspec.MsgspecError, KeyError, TypeError, UnicodeDecodeError):
             return None

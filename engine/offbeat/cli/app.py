@@ -187,6 +187,47 @@ def backtest(
     backtest(file, settings.without_learning() if frozen else settings, model, queries, output)
 
 
+class Exported(StrEnum):
+    FORECASTS = "forecasts"
+    ALERTS = "alerts"
+    DEAD_LETTERS = "dead-letters"
+    FEATURES = "features"
+
+
+@app.command()
+def export(
+    what: Exported,
+    config: Config,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .csv, .jsonl or .parquet file.")],
+    entity: Annotated[str | None, typer.Option(help="Only this one's.")] = None,
+    since: Annotated[str | None, typer.Option("--from", help="Published at or after this time.")] = None,
+    until: Annotated[str | None, typer.Option("--to", help="Published at or before this time.")] = None,
+    by_origin: Annotated[
+        bool, typer.Option("--by-origin", help="Take those times as forecasts' origins, or as alerts' starts.")
+    ] = False,
+    fhir: Annotated[bool, typer.Option("--fhir", help="Write forecasts as FHIR bundles, one to a line.")] = False,
+) -> None:
+    """Write what was published, or the present window features, to a file."""
+    settings = Settings.load(config)
+    from offbeat.cli.export import export
+
+    asyncio.run(export(what.value, settings, output, entity, (since, until), by_origin=by_origin, fhir=fhir))
+
+
+@app.command()
+def erase(
+    entity: str,
+    config: Config,
+    wait: Annotated[float, typer.Option(min=1, help="Seconds to wait for the receipt.")] = 120,
+) -> None:
+    """Remove an entity from every store of Offbeat's, and say what is out of its reach."""
+    _limit_threads()
+    settings = Settings.load(config)
+    from offbeat.cli.erase import erase
+
+    erase(entity, settings, wait)
+
+
 models = typer.Typer(help="List and choose the service's model versions.", no_args_is_help=True)
 app.add_typer(models, name="models")
 

@@ -55,8 +55,8 @@ async def _serve(backend: Backend, readings: pl.DataFrame, seconds: float | None
         await _Playback(backend, Pipeline(backend.settings), address).run(readings, seconds)
 
 
-async def _refuse(body: bytes, source: str | None) -> NoReturn:
-    raise Unavailable("the demo has a feed of its own; `offbeat run` takes readings")
+async def _refuse(*request: object) -> NoReturn:
+    raise Unavailable("the demo has a feed of its own; use `offbeat run`")
 
 
 class _Playback:
@@ -68,7 +68,7 @@ class _Playback:
         self._latest: Event | None = None
         self._shown: tuple[Forecasts, int] | None = None
         backend.status, backend.catalogue = lambda: Status(status="ready"), lambda: pipeline.learner.catalogue
-        backend.visit_all, backend.submit = self._visit_all, _refuse
+        backend.visit_all, backend.submit, backend.erase = self._visit_all, _refuse, _refuse
         backend.visit = lambda entity, work: self._visit_all(lambda engines, now: work(engines[0], now))
 
     async def run(self, readings: pl.DataFrame, seconds: float | None) -> None:

@@ -5,7 +5,7 @@ wall time. It changes which entities are still owed a forecast, which alerts are
 """
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import chain
@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import NEVER, Flags, Ints, Records, joined, owners
+from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Records, joined, owners
 from offbeat.base.durations import DAY
 from offbeat.engine.agenda import PASS_CELLS, PASS_WINDOWS, Agenda
 from offbeat.engine.deriving import Deriver
@@ -21,10 +21,11 @@ from offbeat.engine.issuing import forecasts_of, issue
 from offbeat.engine.outside import Outside
 from offbeat.engine.repeats import Repeats
 from offbeat.engine.rounds import in_rounds
+from offbeat.engine.stays import Effects, Stays
 from offbeat.features.frame import FEATURE_TABLE, feature_frame
 from offbeat.features.series import Queries
 from offbeat.forecasting.forecaster import Forecaster
-from offbeat.forecasting.forecasts import Forecasts, number_columns, table_schema
+from offbeat.forecasting.forecasts import Description, Forecasts, number_columns, table_schema
 from offbeat.intake.journal import COPY, ENTRIES, JournalBatch
 from offbeat.intake.reconcile import Reconciler
 from offbeat.monitoring.alerts import AlertTracker
@@ -40,7 +41,7 @@ from offbeat.windows.grid import Grid, Windows
 from offbeat.windows.store import CHANGE, WindowStore
 from offbeat.windows.ticks import Ticker, tick_period
 from offbeat.windows.variables import Variables, number_names
-from offbeat_connectors.readings import CLOSE, SET
+from offbeat_connectors.readings import CLOSE, IN, SET
 
 RECONCILED = frozenset({"unit", "revision", "channel", "authority"})
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
@@ -61,6 +62,10 @@ class Applied:
     rejected: pl.DataFrame = field(default_factory=lambda: _NONE_REJECTED)
     scores: list[Scores] = field(default_factory=list)
     evidence: Evidence | None = None
+    transfers: list[pl.DataFrame] = field(default_factory=list)  # rows for the journals of entities that others became
+    linked: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # erased names, with themselves and with any that they merged with
 
 
 class Engine:
@@ -78,7 +83,8 @@ class Engine:
         self.agenda = Agenda(self.entities, self.store, settings.forecast.min_interval)
         self.scorer = Scorer(settings.forecast, self.entities, self.variables)
         self.collector = EvidenceCollector(settings, self.entities, self.variables, self.outside.lots)
-        self.alerts, self.recent = AlertTracker(settings, self.entities, self.variables), RecentForecasts()
+        self.stays = Stays(settings, self.entities, self.variables, self.clocks, (self.store, self.deriver.store))
+        self.alerts, self.recent = AlertTracker(settings, self.entities, self.variables, self), RecentForecasts()
         self.offset = -1  # of the last batch applied
         self.began = NEVER  # arrival time of the first batch
         self.ticker = Ticker(tick_period(settings))
@@ -108,22 +114,25 @@ class Engine:
 
     def apply(self, batches: Sequence[JournalBatch], *, collect: bool = True) -> Applied:
         """Without `collect`, scores and evidence wait for a later call, since they cost less in bulk."""
-        applied, first = Applied(), 0
+        applied, first, offsets = Applied(), 0, list[int]()
         if self._untold is None:
             self._untold = self.offset + 1
         if batches and self.began == NEVER:
             self.began = batches[0].arrival
         for index, batch in enumerate(batches):
-            if self.ticker.ticks(batch.arrival):
-                self._take(batches[first:index], applied)
+            if (ticks := self.ticker.ticks(batch.arrival)) or batch.table or batch.erase:
+                self._take(batches[first:index], offsets[first:], applied)
+                first = index
+            if ticks:
                 self._tick(batch.arrival, applied)
-                first = index
-            if batch.table:
-                self._take(batches[first:index], applied)
-                self.outside.take_table(batch.table)
-                first = index
+            if batch.table and self.outside.take_table(batch.table) and self.alerts.rules:
+                self.recount_alerts(self.entities.used())  # its thresholds may have changed
+                self.judge_again()
+            if batch.erase:
+                self._erase(frozenset(batch.erase), applied)
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
-        self._take(batches[first:], applied)
+            offsets.append(self.offset)
+        self._take(batches[first:], offsets[first:], applied)
         self.accepted += applied.accepted
         if collect:
             self._score()
@@ -142,6 +151,21 @@ class Engine:
         while (forecasts := issue([self], now, throttle=throttle)) is None and len(self.agenda.unjudged):
             pass
         return forecasts
+
+    def descriptions(self, slots: Ints) -> dict[str, Description]:
+        """Of those of which anything is known. Where one is, the feed knows better than the entity table."""
+        found, locations = self.outside.descriptions(slots), self.stays.records.locations
+        for name in map(self.entities.names.__getitem__, slots.tolist()) if locations or self.reconciler else ():
+            own = found.get(name, Description())
+            if location := locations.get(name):
+                ward, _, bed = location.detail.partition(IN)
+                own = own._replace(ward=ward or None, bed=bed or None)
+            found[name] = own._replace(units=self.reconciler.units(name))
+        return found
+
+    def thresholds(self, rule: str, slots: Ints) -> Floats:
+        table, default = self.outside.table, self.alerts.rules[rule].threshold
+        return table.thresholds(rule, self.entities.table["key"][slots], default)
 
     def note_read(self, numbers: Ints) -> None:
         self.variables_read.update(self.variables.names[number] for number in np.flatnonzero(np.bincount(numbers)))
@@ -198,7 +222,7 @@ class Engine:
     def windows(self, slots: Ints) -> Windows:
         return self.store.cut(slots, self.entities.table["clock"][slots])
 
-    def _take(self, batches: Sequence[JournalBatch], applied: Applied) -> None:
+    def _take(self, batches: Sequence[JournalBatch], offsets: list[int], applied: Applied) -> None:
         lengths = np.array([len(batch.rows) for batch in batches], np.int64)
         if not lengths.sum():
             return
@@ -207,16 +231,16 @@ class Engine:
         frame = pl.concat(frames, how="diagonal") if noted else reduce(pl.DataFrame.vstack, frames)
         rows = np.empty(len(frame), ROW)
         rows["arrival"] = np.array([batch.arrival for batch in batches])[owners(lengths)]
-        record = frame["record"]
+        record, offset = frame["record"], np.repeat(offsets, lengths)
         missing = record.null_count()
         rows["record"] = -1 if missing == len(rows) else (record.fill_null(-1) if missing else record).to_numpy()
         rows["source"], fresh = self.repeats.first_sightings(frame["source"], rows["record"].copy())
         if not fresh.all():
             applied.repeated += int((~fresh).sum())
-            frame, rows = frame.filter(fresh), rows[fresh]
+            frame, rows, offset = frame.filter(fresh), rows[fresh], offset[fresh]
         if (noted and not RECONCILED.isdisjoint(frame.columns)) or self.reconciler:
             frame, refused = self.reconciler.reconcile(frame.with_row_index("place"))
-            rows = rows.take(frame["place"].to_numpy())
+            rows, offset = rows.take(kept := frame["place"].to_numpy()), offset[kept]
             refused = refused.filter(pl.col(COPY).ne_missing(True)) if COPY in frame.columns else refused
             if len(refused):
                 applied.rejected = pl.concat([applied.rejected, refused.select(REJECTED.names())])
@@ -230,14 +254,21 @@ class Engine:
                 self.collector.see_ahead(taken.keys, taken.issued, rows["arrival"][taken.accepted])
             applied.accepted, applied.thinned = applied.accepted + len(taken.keys), applied.thinned + taken.thinned
             if not taken.left.all():
-                frame, rows = frame.filter(taken.left), rows.compress(taken.left)
+                frame, rows, offset = frame.filter(taken.left), rows.compress(taken.left), offset[taken.left]
         rows["slot"] = self.entities.admit(frame["entity"])
-        crowded = (rows["slot"] < 0) | ((rows["variable"] < 0) & (rows["action"] != CLOSE))
+        crowded = (rows["slot"] < 0) | ((rows["variable"] < 0) & (rows["action"] < CLOSE))
         if crowded.any():
             self._refuse(frame, rows["slot"] < 0, "too_many_entities", applied)
             self._refuse(frame, crowded & (rows["slot"] >= 0), "too_many_variables", applied)
-            rows = rows[~crowded]
-        self.clocks.judge_all(rows, partial(self._enact, applied=applied))
+            frame, rows, offset = frame.filter(~crowded), rows[~crowded], offset[~crowded]
+        effects = Effects(
+            partial(self.clocks.judge_all, enact=partial(self._enact, applied=applied)),
+            partial(self._enact, applied=applied, news=False),
+            self.collector.see_event,
+            self.alerts.relocate,
+        )
+        if (transfers := self.stays.take(frame, rows, offset, effects)) is not None:
+            applied.transfers.append(transfers)
         self.agenda.note(rows["slot"].astype(np.int64))
 
     def _refuse(self, frame: pl.DataFrame, chosen: Flags, reason: str, applied: Applied) -> None:
@@ -260,10 +291,8 @@ class Engine:
             expiring |= evicted
         if len(expired := used[expiring]):
             self._enact(self.clocks.forget(expired), applied)
-            self._score()
-            self.store.clear(expired)
-            self.deriver.store.clear(expired)
-            self.entities.release(expired)
+            self._release(expired)
+        self.stays.age(arrival)
         self.outside.age(-(-self.settings.forecast.idle_limit // self.ticker.period))
         self.reconciler.keep(ChainMap(self.entities.slots, self.outside.copies.entities.slots))
         # A repeat follows its original within a restart. A day outlasts that, however short the look-back.
@@ -277,6 +306,25 @@ class Engine:
         for part in self.agenda.passes(quiet):
             self.collector.sensors.inspect_quiet(quiet[part], self.windows(quiet[part]), arrival)
 
+    def _release(self, slots: Ints) -> None:
+        self._score()
+        self.store.clear(slots)
+        self.deriver.store.clear(slots)
+        self.entities.release(slots)
+
+    def _erase(self, names: Collection[str], applied: Applied) -> None:
+        applied.linked += [
+            *self.stays.erase(names),
+            *((name, name) for name in sorted(names) if name in self.entities.slots),
+        ]
+        slots = np.array([self.entities.slots[name] for name in sorted(names) if name in self.entities.slots], np.int64)
+        verdict = self.clocks.forget(slots)
+        verdict.accepted, verdict.rejected = len(verdict.rejected), []  # a dead letter would name it again
+        self._enact(verdict, applied, news=False)
+        self._release(slots)
+        self.outside.erase(names)
+        self.reconciler.keep(ChainMap(self.entities.slots, self.outside.copies.entities.slots))
+
     def _forget_unused_variables(self) -> None:
         holders = self.store, self.clocks, self.deriver.store, self.outside.copies.store, self.outside.copies.clocks
         used = np.unique(np.concatenate([holder.variables_in_use() for holder in holders])).astype(np.int64)
@@ -288,16 +336,21 @@ class Engine:
         self.recent = RecentForecasts()
         self.variables_read &= {*self.variables.names, *(rule.variable for rule in self.alerts.rules.values())}
 
-    def _enact(self, verdict: Verdict, applied: Applied) -> None:
+    def _enact(self, verdict: Verdict, applied: Applied, *, news: bool = True) -> None:
+        """Changes that are no `news` only move readings, which have been watched and learned from already."""
         applied.accepted += verdict.accepted
         applied.resets += verdict.resets
         if verdict.rejected:
             rows, reasons = zip(*verdict.rejected, strict=True)
             self._reject(np.array(list(rows), ROW), reasons, applied)
-        self.collector.see_changes(changes := self.deriver.expand(verdict.changes))
+        if not len(verdict.changes):
+            return
+        changes = self.deriver.expand(verdict.changes)
+        if news:
+            self.collector.see_changes(changes)
         self._write(changes, applied)
         if (past := changes["past"]).any():
-            applied.archived += int((past & (changes["action"] == SET)).sum())
+            applied.archived += news * int((past & (changes["action"] == SET)).sum())
             changes = changes.compress(~past)
         self._owe_for_statics(changes.compress(changes["time"] <= changes["clock"] - self.settings.forecast.lookback))
         for slot in verdict.shaken:
@@ -305,8 +358,11 @@ class Engine:
                 self.scorer.withdraw(np.array([slot]))
         if self.alerts.rules or self.deriver.derivations:
             self.note_read(changes["variable"][changes["action"] == SET])
-        if self.alerts.rules:
+        if self.alerts.rules and news:
             self.recount_alerts(self.alerts.see(changes))
+        elif self.alerts.rules:
+            self.alerts.see(changes.compress(closes := changes["action"] == CLOSE))
+            self.recount_alerts(np.unique(changes["slot"][~closes]).astype(np.int64))
         if (changes["action"] == CLOSE).any():
             self.agenda.drop_closed()
 
@@ -358,11 +414,11 @@ class Engine:
 
     def _reject(self, rows: Records, reasons: Sequence[str], applied: Applied) -> None:
         """`rows` are ROW or CHANGE records."""
-        sources = [*self.repeats.next_record, None]
+        sources, names = [*self.repeats.next_record, None], [*self.variables.names, None]
         described = pl.DataFrame(
             {
                 "entity": [self.entities.names[slot] for slot in rows["slot"].tolist()],
-                "variable": [self.variables.names[variable] for variable in rows["variable"].tolist()],
+                "variable": [names[variable] for variable in rows["variable"].tolist()],
                 "source": [sources[source] for source in rows["source"].tolist()],
                 "reason": reasons,
                 **{name: rows[name].copy() for name in ("time", "value", "action", "record")},

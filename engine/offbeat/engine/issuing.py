@@ -7,16 +7,16 @@ from typing import Protocol
 
 import numpy as np
 
-from offbeat.base.arrays import Ints, joined, offsets
+from offbeat.base.arrays import NEVER, Floats, Ints, joined, offsets
 from offbeat.engine.agenda import Agenda
 from offbeat.engine.outside import Outside
 from offbeat.features.series import Queries
 from offbeat.forecasting.forecaster import Forecaster
-from offbeat.forecasting.forecasts import Assessment, Forecasts
+from offbeat.forecasting.forecasts import Assessment, Description, Forecasts
 from offbeat.forecasting.novelty import stale
 from offbeat.forecasting.spans import nest
 from offbeat.monitoring.alerts import AlertTracker
-from offbeat.monitoring.chances import chances, questions
+from offbeat.monitoring.chances import outlook, questions
 from offbeat.monitoring.scoring import Scorer
 from offbeat.settings import Settings
 from offbeat.windows.entities import ENTITY, Entities
@@ -40,6 +40,8 @@ class Issuer(Protocol):
     @property
     def forecaster(self) -> Forecaster: ...
     def windows(self, slots: Ints) -> Windows: ...
+    def descriptions(self, slots: Ints) -> dict[str, Description]: ...
+    def thresholds(self, rule: str, slots: Ints) -> Floats: ...
 
 
 def issue(engines: Sequence[Issuer], now: int, *, throttle: bool = True) -> Forecasts | None:
@@ -78,15 +80,17 @@ def forecasts_of(
         nest(answers.spans[:done], forecaster.spans, len(horizons))
     for (name, rule), own in zip(rules.items(), asked, strict=True):
         quantiles = answers.quantiles[done : (done := done + len(own.time))]
-        window, probability = chances(rule, series, own, quantiles, forecaster.calibration)
-        everywhere, edges = np.zeros(len(names)), offsets(np.array(counts)).tolist()
-        everywhere[window] = probability  # so an alert ends when its variable leaves the window
+        thresholds = np.concatenate([engine.thresholds(name, slots) for engine, slots in chosen])
+        window, found = outlook(rule, series, own, quantiles, thresholds, forecaster.calibration)
+        everywhere, edges = np.zeros(len(names), found.dtype), offsets(np.array(counts)).tolist()
+        everywhere["extreme"], everywhere["crossing"] = np.nan, NEVER
+        everywhere[window] = found  # so an alert ends when its variable leaves the window
         judged = [
             engine.alerts.judge(name, slots, windows.origin[begin:end], everywhere[begin:end])
             for (engine, slots), begin, end in zip(chosen, edges, edges[1:], strict=False)
         ]
         raised, last = (np.concatenate(parts)[window] for parts in zip(*judged, strict=True))
-        assessments.append(Assessment(name, window, last, probability, raised))
+        assessments.append(Assessment(name, window, last, thresholds[window], found["chance"].copy(), raised))
     table = joined([engine.entities.table.take(slots) for engine, slots in chosen], ENTITY)
     # A station that uploads in batches is not silent between them.
     unheard = (now - table["arrived"] - 2 * table["lull"]).clip(0)
@@ -107,7 +111,7 @@ def forecasts_of(
         stale=stale(series, silence, first.settings.forecast.longest),
         alerts={name: told for name, home in zip(names, homes, strict=False) if (told := home.alerts.episodes(name))},
         assessments=assessments,
-        labels={name: label for engine, slots in chosen for name, label in engine.outside.labels(slots).items()},
+        descriptions={name: own for engine, slots in chosen for name, own in engine.descriptions(slots).items()},
     )
 
 

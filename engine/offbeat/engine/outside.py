@@ -4,14 +4,16 @@ All of it comes through the journal. A neighbour that another partition owns is 
 and a window and nothing more.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import NEVER, Flags, Ints, Ragged, Records, keys_of
+from offbeat.base.arrays import NEVER, Flags, Ints, Ragged, Records, key_of, keys_of
 from offbeat.features.neighbours import nearby, summarise, without_self
+from offbeat.forecasting.forecasts import Description
 from offbeat.intake.entity_table import NOBODY, EntityTable, Neighbourhood, panel_size
 from offbeat.intake.journal import COPY, TablePart
 from offbeat.settings import Settings
@@ -21,7 +23,9 @@ from offbeat.windows.entities import Entities
 from offbeat.windows.grid import CONSTANTS, GUIDANCE, NEARBY, Windows
 from offbeat.windows.store import WindowStore
 from offbeat.windows.variables import Variables
-from offbeat_connectors.readings import CLOSE, SET
+from offbeat_connectors.readings import CLOSE, MERGE, SET
+
+_DESCRIBING = frozenset(Description._fields[:3])  # columns of the entity table
 
 
 class Copies:
@@ -34,16 +38,20 @@ class Copies:
     def take(self, names: pl.Series, rows: Records) -> None:
         """Their owners count them, and say why any is rejected."""
         rows["slot"] = self.entities.admit(names)
+        rows["action"][rows["action"] == MERGE] = CLOSE
         rows = rows.compress((rows["slot"] >= 0) & ((rows["variable"] >= 0) | (rows["action"] == CLOSE)))
         self.clocks.judge_all(rows, self._enact)
 
     def age(self, patience: int) -> None:
         used, table = self.entities.used(), self.entities.table
         table["idle"][used] += 1
-        if len(expired := used[table["idle"][used] > patience]):
-            self._enact(self.clocks.forget(expired))
-            self.store.clear(expired)
-            self.entities.release(expired)
+        self.forget(used[table["idle"][used] > patience])
+
+    def forget(self, slots: Ints) -> None:
+        if len(slots):
+            self._enact(self.clocks.forget(slots))
+            self.store.clear(slots)
+            self.entities.release(slots)
 
     def _enact(self, verdict: Verdict) -> None:
         self.store.write(verdict.changes)
@@ -72,9 +80,19 @@ class Outside:
         self.ahead = AheadStore(settings.limits.entities, settings.limits.entity_readings)
         self._panel: Ints | None = None  # until the entities may have changed
 
-    def take_table(self, part: TablePart) -> None:
-        if self._settings.entities.table and not self.table.part(part.number, part.parts).equals(part.rows):
+    def take_table(self, part: TablePart) -> bool:
+        """Says whether it changed anything."""
+        if changed := not self.table.part(part.number, part.parts).equals(part.rows) and self._settings.entities.table:
             self.table = self.table.with_part(*part)
+        return bool(changed)
+
+    def erase(self, names: Collection[str]) -> None:
+        copied = self.copies.entities.slots
+        self.copies.forget(np.array([copied[name] for name in sorted(names) if name in copied], np.int64))
+        for key in map(key_of, names):
+            self.ahead.issues.pop(key, None)
+            self.ahead.idle.pop(key, None)
+        self._panel = None
 
     def take(self, frame: pl.DataFrame, rows: Records) -> Taken:
         """Takes the copies and the readings ahead. `rows` are the frame's as ROW, with no slots yet."""
@@ -128,11 +146,13 @@ class Outside:
             found[NEARBY] = nearby(windows, near, until, self._summaries, self._variables, settings.forecast)
         return replace(windows, outside=found)
 
-    def labels(self, slots: Ints) -> dict[str, str]:
-        if "label" not in self.table.rows.columns:
+    def descriptions(self, slots: Ints) -> dict[str, Description]:
+        if not len(self.table) or _DESCRIBING.isdisjoint(self.table.rows.columns):
             return {}
-        labels = zip(slots.tolist(), self.table.column("label", self._entities.table["key"][slots]), strict=True)
-        return {self._entities.names[slot]: label for slot, label in labels if label}
+        keys = self._entities.table["key"][slots]
+        columns = (self.table.column(name, keys).to_list() for name in Description._fields[:3])
+        rows = zip(slots.tolist(), *columns, strict=True)
+        return {self._entities.names[slot]: Description(*own) for slot, *own in rows if any(own)}
 
     def lots(self, keys: Ints) -> Ints:
         """Numbers by which to sample entities for training, so that each one's informants are sampled with it."""

@@ -1,10 +1,10 @@
 """A batch of forecasts, and its two outward forms: messages and a table."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import compress, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from offbeat_connectors.readings import TIME
 
 NUMBERS = ("value", "lower", "upper")
 AMOUNT_NUMBERS = ("mean", "chance")
-ALERT_FIELDS = ("id", "rule", "variable", "cause", "value", "unit", "chance")
+ALERT_FIELDS = ("id", "rule", "severity", "variable", "cause", "value", "unit", "chance")
 FORECAST_TABLE = pl.Schema(
     {"entity": pl.String(), "origin": TIME, "variable": pl.String(), "time": TIME}
     | dict.fromkeys(NUMBERS, pl.Float64())
@@ -49,6 +49,7 @@ class _Entry(msgspec.Struct, omit_defaults=True, gc=False):
     value: list[float]
     lower: list[float]
     upper: list[float]
+    unit: str | None = None
     doubted: dict[str, Any] | None = None
     mean: list[float] | None = None
     chance: list[float] | None = None
@@ -66,12 +67,23 @@ class _Message(msgspec.Struct, omit_defaults=True, gc=False):
     times: list[datetime]
     variables: dict[str, _Entry]
     label: str | None = None
+    ward: str | None = None
+    bed: str | None = None
     alerts: list[dict[str, Any]] | None = None
     omitted: int | None = None
 
 
 def _datetimes(micros: Ints) -> list[datetime]:
     return list(map(EPOCH.__add__, micros.astype("timedelta64[us]").tolist()))
+
+
+class Description(NamedTuple):
+    """What is known of an entity besides its readings."""
+
+    label: str | None = None
+    ward: str | None = None
+    bed: str | None = None
+    units: Mapping[str, str] = {}  # of its series whose variables declare none
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,7 @@ class Assessment:
     rule: str
     window: Ints
     last: Floats
+    threshold: Floats
     chance: Floats
     open: Flags
 
@@ -103,7 +116,7 @@ class Forecasts:
     stale: Flags  # per series
     alerts: dict[str, list[Episode]]  # those open, by entity
     assessments: list[Assessment]
-    labels: dict[str, str]  # from the entity table
+    descriptions: dict[str, Description]
 
     def __len__(self) -> int:
         return len(self.entities)
@@ -122,7 +135,10 @@ class Forecasts:
         series, answers, count = self.series, self.answers, len(self.horizons)
         seen = _datetimes(series.time[series.start[1:] - 1])
         columns = (column.reshape(-1, count).tolist() for column in (answers.value, answers.lower, answers.upper))
-        entries = list(map(_Entry, seen, self.stale.tolist(), *columns))
+        units = {
+            number: series.variables.unit(series.variables.names[number]) for number in set(series.variable.tolist())
+        }
+        entries = list(map(_Entry, seen, self.stale.tolist(), *columns, map(units.get, series.variable.tolist())))
         for place, time, value in series.newest_doubted().tolist() if len(series.doubted) else ():
             entries[place].doubted = {"time": to_datetime(time), "value": value}
         amounts = series.variables.is_amount(series.variable).nonzero()[0]
@@ -154,8 +170,11 @@ class Forecasts:
                 self.entities, self.offsets.tolist(), counts, range(0, len(times), width), strict=True
             )
         ]
-        for message in messages if self.labels or self.alerts else ():
-            opened, message.label = self.alerts.get(message.entity, ()), self.labels.get(message.entity)
+        for message in messages if self.descriptions or self.alerts else ():
+            opened, known = self.alerts.get(message.entity, ()), self.descriptions.get(message.entity, Description())
+            message.label, message.ward, message.bed = known[:3]
+            for name in known.units.keys() & message.variables.keys():
+                message.variables[name].unit = message.variables[name].unit or known.units[name]
             message.alerts = [{name: getattr(one, name) for name in ALERT_FIELDS} for one in opened] or None
         return messages
 

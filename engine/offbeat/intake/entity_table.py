@@ -11,7 +11,7 @@ import polars as pl
 
 from offbeat.base.arrays import Floats, Ints, Ragged, key_of, keys_of, offsets, places_in
 from offbeat.settings import Settings
-from offbeat_connectors.files.entities import EntityFile
+from offbeat_connectors.files.entities import THRESHOLD, EntityFile
 
 if TYPE_CHECKING:
     from scipy.spatial import KDTree
@@ -31,7 +31,7 @@ class Neighbourhood(NamedTuple):
 
 def entity_file(settings: Settings) -> EntityFile | None:
     path = settings.entities.table
-    return EntityFile(path, settings.dialect(), settings.limits.entities) if path else None
+    return EntityFile(path, settings.dialect(), settings.limits.entities, tuple(settings.alerts)) if path else None
 
 
 class EntityTable:
@@ -76,7 +76,13 @@ class EntityTable:
     @cached_property
     def numbers(self) -> dict[str, Floats]:
         """The constants that are numbers, by row. NaN for a blank."""
-        return {column.name: column.to_numpy() for column in self.rows if column.dtype == pl.Float64}
+        numeric = (column for column in self.rows if column.dtype == pl.Float64)
+        return {column.name: column.to_numpy() for column in numeric if not column.name.startswith(THRESHOLD)}
+
+    def thresholds(self, rule: str, keys: Ints, default: float) -> Floats:
+        if THRESHOLD + rule not in self.rows.columns:
+            return np.full(len(keys), default)
+        return self.column(THRESHOLD + rule, keys).fill_null(default).to_numpy(writable=True)
 
     def constants(self, keys: Ints) -> Ragged:
         """Of CONSTANT."""

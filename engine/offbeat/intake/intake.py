@@ -13,12 +13,13 @@ from offbeat.base.arrays import Flags, Ints, offsets
 from offbeat.base.durations import HOUR
 from offbeat.intake.copies import CopyRouter
 from offbeat.intake.entity_table import EntityTable
-from offbeat.intake.journal import COPY, ENTRIES, NOTES, JournalBatch, TablePart, partitions_of
+from offbeat.intake.journal import COPY, ENTRIES, NOTES, WINDOW, JournalBatch, TablePart, partitions_of
 from offbeat.intake.normaliser import MAX_NAME_BYTES, Normaliser
 from offbeat.settings import Settings
 from offbeat_connectors import readings as faults
 from offbeat_connectors.decoding import decode
-from offbeat_connectors.readings import OR, SET, Skip, blank
+from offbeat_connectors.formats.hl7_ack import acknowledgement
+from offbeat_connectors.readings import MERGE, OR, SET, Skip, blank
 
 TABLE_PART_BYTES = 2**18
 # Each completes "the record ...".
@@ -31,6 +32,7 @@ ADVICE = faults.ADVICE | {
     "future": "is dated ahead of this host's clock; check the sender's clock and input.timezone",
     "derived_variable": 'is of a variable that the settings derive; to send it yourself, give it derive = ""',
     "closed": "is dated at or before its entity's close",
+    "nothing_to_reopen": "undoes a close that never came, or came longer ago than entities.reopen_within",
     "clock_jump": "is far ahead of its entity's other readings, and none bore it out; check the sender's clock",
     "too_many_entities": "names a new entity past limits.entities",
     "too_many_variables": "names a new variable past limits.variables",
@@ -72,6 +74,11 @@ class Receipt(NamedTuple):
     unconfirmed: int  # of those accepted, how many an Engine may yet reject
     advice: dict[str, str]  # for each reason in `rejected`
 
+    def acknowledgement(self, message: bytes, *, always: bool = False) -> bytes | None:
+        """In HL7. A message of which any reading stands must not be sent again."""
+        text = f"rejected as {', '.join(self.rejected)}" if self.rejected else ""
+        return acknowledgement(message, "E" if self.rejected and not self.accepted else "A", text, always=always)
+
 
 def advice_for(rejected: Mapping[str, Any]) -> str:
     """For one rejected row. It completes "the record ..."."""
@@ -92,6 +99,13 @@ def _too_long(names: pl.Series) -> Flags | bool:
     if len(names) < 1000 and max(map(len, filter(None, names.to_list())), default=0) <= MAX_NAME_BYTES // 4:
         return False  # with no query, whose fixed cost is far more
     too_long: Flags = names.str.len_bytes().to_numpy() > MAX_NAME_BYTES
+    return too_long
+
+
+def _target_too_long(columns: Mapping[str, pl.Series]) -> Flags | bool:
+    if "detail" not in columns or not columns["detail"].count():
+        return False
+    too_long: Flags = (columns["action"].to_numpy() == MERGE) & _too_long(columns["detail"])
     return too_long
 
 
@@ -137,7 +151,7 @@ class Intake:
         is_set, times = columns["action"].to_numpy() == SET, columns["time"].cast(pl.Int64).to_numpy()
         cases = {
             Skip.IGNORED: found.ignored,
-            "name_too_long": found.too_long | _too_long(columns["entity"]),
+            "name_too_long": found.too_long | _too_long(columns["entity"]) | _target_too_long(columns),
             Skip.MISSING: is_set & found.missing,
             Skip.NO_SIGNAL: is_set & found.no_signal,
             "bad_unit": is_set & found.bad_unit,
@@ -171,7 +185,7 @@ class Intake:
         given = {column.name: column for column in readings.get_columns()}
         if absent := {name: kind for name, kind in ENTRIES.items() if name not in given}:
             given |= zip(absent, blank(absent, len(readings)), strict=True)
-        notes = [name for name in NOTES if name in given and given[name].null_count() < len(readings)]
+        notes = [name for name in (*NOTES, WINDOW) if name in given and given[name].null_count() < len(readings)]
         rows = pl.DataFrame([given[name] for name in (*ENTRIES, *notes)])
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}

@@ -1,6 +1,7 @@
 """The journal's unit: checked readings for one partition, with the wall-clock time at which they arrived."""
 
 import io
+import json
 import struct
 import zlib
 from collections.abc import Sequence
@@ -12,18 +13,18 @@ import polars as pl
 
 from offbeat.base.arrays import Ints
 from offbeat.base.errors import StateError
-from offbeat_connectors.readings import PROVENANCE, READINGS
+from offbeat_connectors.readings import NAMESAKE, PROVENANCE, READINGS
 
-FORMAT = 3  # 2 added NOTES; 3 added known_at, COPY and parts of the entity table
+FORMAT = 4  # 2 added NOTES; 3 known_at, COPY and parts of the entity table; 4 the events after CLOSE, and erasures
 _HEAD = struct.Struct(">4sHq")  # magic, format, arrival
-_MAGIC, _TABLE_MAGIC = b"OBJL", b"OBJT"
+_MAGIC, _TABLE_MAGIC, _ERASE_MAGIC = b"OBJL", b"OBJT", b"OBJE"
 _PART = struct.Struct(">II")
 # `record` is a row's position in its `source`, such as a Kafka offset. It rises within a source, which lets the
 # Engine drop repeats. Rows with a null source are never taken for repeats.
 ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
 NOTES = pl.Schema({"unit": pl.String(), **PROVENANCE})  # a batch has only those of these that some row of it uses
 COPY = "copy"  # a column, likewise: true for a reading that another partition owns, and an entity here needs
-NAMESAKE = "@@"  # between an id and its authority, for the second of two patients who have the same id
+WINDOW = "window"  # and another: for an ABSORB, a SavedWindow
 
 
 def partitions_of(entities: Sequence[str], partitions: int) -> Ints:
@@ -49,9 +50,12 @@ class JournalBatch:
     rows: pl.DataFrame  # ENTRIES, and any NOTES
     offset: int | None = None  # position in the journal; None means the next one
     table: TablePart | None = None  # only in a batch with no rows
+    erase: Sequence[str] | None = None  # likewise. If it is empty, it asks for a snapshot at once.
 
     def encode(self, max_bytes: int) -> list[bytes]:
         """One record, or several if the rows do not fit in one."""
+        if self.erase is not None:
+            return [_HEAD.pack(_ERASE_MAGIC, FORMAT, self.arrival) + json.dumps(self.erase).encode()]
         if self.table:
             return [
                 _HEAD.pack(_TABLE_MAGIC, FORMAT, self.arrival) + _PART.pack(*self.table[1:]) + packed(self.table.rows)
@@ -66,13 +70,15 @@ class JournalBatch:
 
     @classmethod
     def decode(cls, data: bytes | None, offset: int) -> Self:
-        if not data or len(data) < _HEAD.size or not data.startswith((_MAGIC, _TABLE_MAGIC)):
+        if not data or len(data) < _HEAD.size or not data.startswith((_MAGIC, _TABLE_MAGIC, _ERASE_MAGIC)):
             raise StateError(
                 f"journal record {offset} was not written by Offbeat; nothing else may write to that topic"
             )
         magic, version, arrival = _HEAD.unpack_from(data)
         if version > FORMAT:
             raise StateError(f"journal record {offset} has format {version}, newer than this Offbeat; upgrade Offbeat")
+        if magic == _ERASE_MAGIC:
+            return cls(arrival, ENTRIES.to_frame(), offset, erase=json.loads(data[_HEAD.size :]))
         if magic == _TABLE_MAGIC:
             part = TablePart(unpacked(data[_HEAD.size + _PART.size :]), *_PART.unpack_from(data, _HEAD.size))
             return cls(arrival, ENTRIES.to_frame(), offset, part)

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from offbeat.intake.journal import NAMESAKE, NOTES
+from offbeat.intake.journal import NOTES
 from offbeat.intake.units import conversion
 from offbeat_connectors.dialect import folded
-from offbeat_connectors.readings import CLOSE, OR, SET, Fault
+from offbeat_connectors.readings import CLOSE, NAMESAKE, OR, SET, Fault
 
 MAX_CORRECTIONS = 256  # per entity; the oldest is forgotten
 Sorted = tuple[pl.DataFrame, pl.DataFrame]  # the readings kept, and those rejected, with `reason`
@@ -64,6 +64,11 @@ class Reconciler:
 
     def keep(self, entities: Collection[str]) -> None:
         self._entities = {name: past for name, past in self._entities.items() if name in entities}
+
+    def units(self, entity: str) -> dict[str, str]:
+        """Of its series whose variables declare none."""
+        past = self._entities.get(entity)
+        return {name: unit.partition(OR)[0] for name, unit in past.units.items()} if past else {}
 
     def __bool__(self) -> bool:
         return bool(self._entities)

@@ -5,12 +5,14 @@ training runs started before it arrived. So one wrong timestamp can neither star
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import Ints
+from offbeat.base.arrays import Ints, keys_of
 from offbeat.base.episodes import Episode
 from offbeat.base.errors import StateError
 from offbeat.base.fairness import limit_of, weighted
@@ -245,6 +247,18 @@ class Learner:
             self._note("failed", catalogue.serving, outcome.failure)
         elif outcome.candidate and outcome.student:
             self.models |= {CANDIDATE: outcome.candidate, STUDENT: outcome.student}
+
+    def erase(self, entities: Sequence[str]) -> list[str]:
+        """Gives those that it had readings of. A run that is under way has them too, so its outcome is dropped."""
+        stored = np.isin(keys := keys_of(entities), self.replay.rows()["entity"])
+        self.replay.erase(keys)
+        self.calibrator.records[np.isin(self.calibrator.records["key"] - self.calibrator.records["kind"], keys)] = 0
+        for key in keys.tolist():
+            self.progress.new_origins.pop(key, None)
+            self.progress.paces.pop(key, None)
+        self.drift.erase(entities, keys.tolist())
+        self._running = None if stored.any() else self._running
+        return list(compress(entities, stored))
 
     def give(self, model: TrainedModel) -> None:
         """An operator's model serves, unless another is pinned. Given twice running, what was learned goes on."""

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from offbeat.base.arrays import Ints, Records, joined
+from offbeat.base.arrays import Flags, Ints, Records, joined
 from offbeat.base.fairness import limit_of
 from offbeat.history.log import LOGGED, SEGMENT_LOOKBACKS, is_ahead, settle
 from offbeat.settings import Settings
 from offbeat.windows.variables import Variables, renumbered
+from offbeat_connectors.readings import CLOSE, MERGE
 
 KEPT_SHARE = 0.8  # of the limit, after making room
 FLOOD_LEAD = 2.0
@@ -22,6 +23,27 @@ class ReplayStore:
         self.size = 0
 
     def add(self, rows: Records) -> None:
+        """A reopening takes its entity's last close away, and a merge gives its entity's readings to the survivor."""
+        first = 0
+        for place in np.flatnonzero(rows["action"] > CLOSE).tolist():
+            self._append(rows[first:place])
+            stored, event, first = self.rows(), rows[place], place + 1
+            own = stored["entity"] == event["entity"]
+            if event["action"] == MERGE and own.any():
+                self._parts = [stored := stored.copy()]
+                stored["entity"][own] = event["delay"]
+            elif (closes := own & (stored["action"] == CLOSE)).any():
+                self._drop(closes & (stored["time"] == stored["time"][closes].max()))
+        self._append(rows[first:])
+
+    def erase(self, keys: Ints) -> None:
+        self._drop(np.isin(self.rows()["entity"], keys))
+
+    def _drop(self, chosen: Flags) -> None:
+        self._parts = [self.rows().compress(~chosen)]
+        self.size = len(self._parts[0])
+
+    def _append(self, rows: Records) -> None:
         self._parts.append(rows)
         self.size += len(rows)
         if len(self._parts) > 1000:

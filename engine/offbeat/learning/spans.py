@@ -18,7 +18,7 @@ from offbeat.forecasting.calibration import RULE_LOG_ODDS, rule_key, span_key
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.history import History
 from offbeat.learning.calibrator import STRETCHES, stretch_for, stretch_needed
-from offbeat.monitoring.chances import ASKED, log_odds_of, logit, questions
+from offbeat.monitoring.chances import ASKED, chances_past, log_odds_of, logit, questions
 from offbeat.monitoring.rules import resolved
 from offbeat.settings import AlertSettings, Settings
 
@@ -115,7 +115,8 @@ def _tally_rule(
 ) -> Iterator[tuple[str, list[list[float]]]]:
     series, spans = sample.series, sample.spans
     asked = questions(rule, series, series.newest)
-    log_odds, past = log_odds_of(rule, series, asked, forecaster.answer(series, asked).quantiles)
+    raw = chances_past(rule, forecaster.answer(series, asked).quantiles, rule.threshold)
+    log_odds, past = log_odds_of(rule, series, asked, raw, rule.threshold)
     own = np.isin(spans.variable, asked.variable[:1]) & np.isin(spans.span, asked.span[ASKED - 1 : ASKED])
     extreme, window = np.full(len(series.newest), np.nan), asked.window[::ASKED]
     extreme[spans.window[own]] = sample.actual[own]

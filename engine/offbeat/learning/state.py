@@ -1,6 +1,7 @@
 """The Learner's state as bytes."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ import numpy as np
 
 from offbeat.base.archive import Pieces, pack_in_place, unpack, upgraded
 from offbeat.base.arrays import Records
+from offbeat.base.sealing import seal, unseal
 from offbeat.forecasting.calibration import BASELINE
 from offbeat.history.log import LOGGED
 from offbeat.learning.calibrator import from_format_1
@@ -17,28 +19,34 @@ from offbeat.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def dump(learner: Learner, offset: int, term: int = 0) -> bytes:
-    return b"".join(dump_in_place(learner, offset, term))
+def dump(learner: Learner, offset: int, term: int = 0, secret: bytes | None = None) -> bytes:
+    return b"".join(dump_in_place(learner, offset, term, secret))
 
 
-def dump_in_place(learner: Learner, offset: int, term: int) -> Pieces:
-    """`offset` is that of the last evidence record observed. The pieces hold until the Learner next changes."""
+def dump_in_place(learner: Learner, offset: int, term: int, secret: bytes | None) -> Pieces:
+    """`offset` is that of the last evidence record observed. The pieces hold until the Learner next changes.
+
+    With a `secret`, all that is about entities is sealed.
+    """
     forecast = learner.settings.forecast
     header = {"offset": offset, "term": term, "variables": learner.variables.names, "models": list(learner.models)}
     header |= {"horizons": forecast.horizons, "interval": forecast.interval}
-    arrays: dict[str, Records | bytes] = {
+    private: dict[str, Records | bytes] = {
         "progress": msgspec.json.encode(learner.progress),
-        "kinds": learner.variables.kind,
         "log": learner.replay.rows(),
-        "sums": learner.calibrator.sums,
         "records": learner.calibrator.records.compress(learner.calibrator.records["count"] > 0),
     }
+    if secret:
+        private = {"sealed": np.frombuffer(seal(secret, pack_in_place("replay", {}, private)), np.uint8)}
+    arrays = private | {"kinds": learner.variables.kind, "sums": learner.calibrator.sums}
     return pack_in_place("learner", header, arrays | {f"model_{name}": data for name, data in learner.models.items()})
 
 
-def load(data: bytes, settings: Settings) -> Learner:
+def load(data: bytes, settings: Settings, secrets: Sequence[bytes] = ()) -> Learner:
     """What changed settings have outdated is left out, with a notice."""
     header, arrays = unpack(data, "learner")
+    if "sealed" in arrays:
+        arrays = {**arrays, **unpack(unseal(secrets, arrays["sealed"].tobytes()), "replay")[1]}
     progress = msgspec.json.decode(arrays["progress"].tobytes())
     if header["format"] == 1:
         _progress_from_format_1(progress)

@@ -5,6 +5,8 @@ Readings are watched as they are applied, so that none is missed between two for
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Protocol
+from weakref import proxy
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Record, Rec
 from offbeat.base.durations import format_duration
 from offbeat.base.episodes import Episode
 from offbeat.features.counters import rises
+from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.forecasts import Description
 from offbeat.monitoring.chances import LEADS
 from offbeat.monitoring.rules import resolved
 from offbeat.settings import Settings
@@ -30,16 +34,27 @@ WATCH = np.dtype(
         ("run", np.int64),  # readings in a row past the threshold; negative, of those that are not
         ("crossed", np.int64),  # time of the latest reading past the threshold
         ("likely", np.int64),  # the latest origin at which the forecast reached the rule's probability
-        ("chance", np.float64),
+        ("chance", np.float64),  # this and the next two are the latest OUTLOOK
+        ("extreme", np.float64),
+        ("crossing", np.int64),
         ("start", np.int64),  # of the open alert
     ]
 )
-_UNWATCHED = np.array((NEVER, np.nan, 0, NEVER, NEVER, np.nan, NEVER), WATCH)
+_UNWATCHED = np.array((NEVER, np.nan, 0, NEVER, NEVER, np.nan, np.nan, NEVER, NEVER), WATCH)
+
+
+class Host(Protocol):
+    """What alerts ask of their Engine."""
+
+    @property
+    def forecaster(self) -> Forecaster: ...
+    def descriptions(self, slots: Ints) -> dict[str, Description]: ...
+    def thresholds(self, rule: str, slots: Ints) -> Floats: ...
 
 
 class AlertTracker:
-    def __init__(self, settings: Settings, entities: Entities, variables: Variables) -> None:
-        self.rules = resolved(settings)
+    def __init__(self, settings: Settings, entities: Entities, variables: Variables, host: Host) -> None:
+        self.rules, self._host = resolved(settings), proxy(host)  # an Engine that is dropped is then freed at once
         self._entities, self._variables, self._lookback = entities, variables, settings.forecast.lookback
         self._watches: dict[str, Records] = {name: np.empty(0, WATCH) for name in self.rules}
         self._open: dict[str, dict[str, Episode]] = {name: {} for name in self.rules}  # by rule, then entity
@@ -50,7 +65,8 @@ class AlertTracker:
         unsure = np.zeros(len(self._entities.names), bool)
         for name, rule in self.rules.items():
             number, counter = self._variable(name, COUNTER)
-            terms = number, counter, rule.side, rule.threshold, rule.readings, self._lookback
+            thresholds = self._host.thresholds(name, changes["slot"])
+            terms = number, counter, rule.side, thresholds, rule.readings, self._lookback
             for change in changes.compress(_watch(changes, self._table(name), *terms, unsure)):
                 if change["action"] == CLOSE:
                     self._end(name, self._entities.names[change["slot"]], int(change["before"]))
@@ -63,16 +79,18 @@ class AlertTracker:
         for name, rule in self.rules.items():
             (number, counter), table = self._variable(name, COUNTER), self._table(name)
             max_rate = self._variables.max_rate[number] if counter else np.nan
-            _recount(windows.start, windows.cells, slots, table, number, max_rate, rule.side, rule.threshold)
+            thresholds = self._host.thresholds(name, slots)
+            _recount(windows.start, windows.cells, slots, table, number, max_rate, rule.side, thresholds)
             for slot in slots[(table["run"][slots] >= rule.readings) & (table["start"][slots] == NEVER) & opening]:
                 table["start"][slot] = time = table["time"][slot]
                 self._begin(name, int(slot), int(time), "reading", float(table["value"][slot]))
 
-    def judge(self, name: str, slots: Ints, origins: Ints, chances: Floats) -> tuple[Flags, Floats]:
-        """Opens and ends one rule's alerts, given a forecast of each entity. Gives which stand, and the readings."""
+    def judge(self, name: str, slots: Ints, origins: Ints, outlooks: Records) -> tuple[Flags, Floats]:
+        """Opens and ends one rule's alerts, given each entity's OUTLOOK. Gives which stand, and the readings."""
         rule, table = self.rules[name], self._table(name)
-        table["chance"][slots] = chances
-        own = table.take(slots)
+        for field in outlooks.dtype.names or ():
+            table[field][slots] = outlooks[field]
+        own, chances = table.take(slots), outlooks["chance"]
         was, run = own["start"] != NEVER, own["run"]
         present = (own["time"] > origins - self._lookback) | (self._variable(name, STATIC)[1] & (run != 0))
         fact = run >= rule.readings
@@ -122,13 +140,21 @@ class AlertTracker:
             else:
                 self._news.append(replace(episode, end=episode.start))
 
+    def relocate(self, entity: str) -> None:
+        """Its open alerts are published again, so that whoever answers them goes to the right bed."""
+        for alerts in (alerts for alerts in self._open.values() if entity in alerts):
+            known = self._description(entity)
+            alerts[entity] = replace(self._present(alerts[entity]), ward=known.ward, bed=known.bed)
+            self._news.append(replace(alerts[entity], update=True))
+
     def take_news(self) -> list[Episode]:
         """The alerts that have opened or ended. One that a reading opened gets the chance of the forecast after it."""
         news, self._news = self._news, []
         for place, one in enumerate(news):
             alerts = self._open.get(one.rule or "", {})
             if one.chance is None and alerts.get(entity := one.entity or "") is one:
-                news[place] = alerts[entity] = replace(one, chance=self._present(one).chance)
+                now = self._present(one)
+                news[place] = alerts[entity] = replace(one, chance=now.chance, forecast=now.forecast)
         return news
 
     def opened(self) -> list[Episode]:
@@ -158,28 +184,53 @@ class AlertTracker:
 
     def _present(self, episode: Episode) -> Episode:
         name, rule = episode.rule or "", self.rules[episode.rule or ""]
-        _, value, run, crossed, _, chance, _ = self._table(name)[self._entities.slots[episode.entity or ""]].item()
+        watch = self._table(name)[self._entities.slots[episode.entity or ""]]
+        value, run, crossed, chance = watch[["value", "run", "crossed", "chance"]].item()
         if not run or (np.isnan(chance) and crossed < episode.start):  # restored, and not yet judged again
             return episode
         on_reading = run >= rule.readings or (crossed >= episode.start and not chance >= rule.clears_at)
         return self._stated(episode, "reading" if on_reading else "forecast", value, chance)
 
+    def _description(self, entity: str) -> Description:
+        found: Description = self._host.descriptions(np.array([self._entities.slots[entity]])).get(
+            entity, Description()
+        )
+        return found
+
     def _stated(self, episode: Episode, cause: str, value: float, chance: float) -> Episode:
-        rule = self.rules[episode.rule or ""]
-        unit = self._variables.unit(rule.variable)
-        crossing = f"{'above' if rule.side > 0 else 'below'} {rule.threshold:g}"
+        name, rule, entity = episode.rule or "", self.rules[episode.rule or ""], episode.entity or ""
+        slot, about, side = (
+            self._entities.slots[entity],
+            self._description(entity),
+            "above" if rule.side > 0 else "below",
+        )
+        unit, watch = self._variables.unit(rule.variable) or about.units.get(rule.variable), self._table(name)[slot]
+        crossing = f"{side} {(threshold := float(self._host.thresholds(name, np.array([slot]))[0])):g}"
         if cause == "forecast":
             outlook = f"and {chance:.0%} likely to be {crossing} within {format_duration(rule.within)}"
         else:
-            outlook = crossing if rule.side * (value - rule.threshold) > 0 else f"and was lately {crossing}"
+            outlook = crossing if rule.side * (value - threshold) > 0 else f"and was lately {crossing}"
         description = f"{rule.variable} is {value:g}{f' {unit}' if unit else ''}, {outlook}."
-        known = None if np.isnan(chance) else round(chance, 3)
-        return replace(episode, description=description, cause=cause, value=value, unit=unit, chance=known)
+        judged, crossed = not np.isnan(chance), episode.crossing_at if episode.cause == "reading" else None
+        time = int(watch["crossing"]) if cause == "forecast" else crossed or max(int(watch["crossed"]), episode.start)
+        return replace(
+            episode,
+            **{"description": description, "cause": cause, "value": value, "unit": unit, side: threshold},  # type: ignore[arg-type]
+            chance=round(chance, 3) if judged else None,
+            forecast=float(f"{watch['extreme']:.5g}") if judged and np.isfinite(watch["extreme"]) else None,
+            crossing_at=None if time == NEVER else time,
+            severity=rule.severity,
+            model=self._host.forecaster.name,
+            label=about.label,
+            ward=about.ward,
+            bed=about.bed,
+        )
 
     def _begin(self, name: str, slot: int, time: int, cause: str, value: float) -> None:
         entity, chance = self._entities.names[slot], float(self._watches[name]["chance"][slot])
         probability = 1.0 if cause == "reading" else round(chance, 3)
-        episode = Episode("forecast", self.rules[name].variable, entity, time, None, "", name, probability)
+        episode = Episode("forecast", self.rules[name].variable, entity, time, None, "", name, probability, cause)
+        episode = replace(episode, crossing_at=time)
         self._open[name][entity] = self._stated(episode, cause, value, np.nan if cause == "reading" else chance)
         self._news.append(self._open[name][entity])
 
@@ -209,7 +260,7 @@ def _watch(
     variable: int,
     counter: bool,
     side: int,
-    threshold: float,
+    thresholds: Floats,
     needed: int,
     lookback: int,
     unsure: Flags,
@@ -233,7 +284,7 @@ def _watch(
                 continue
             if change.time - watch.time >= lookback:  # a run does not reach across a whole window
                 _unread(watch)
-            _read(watch, change.time, change.value, side, threshold)
+            _read(watch, change.time, change.value, side, thresholds[i])
             if watch.run >= needed and watch.start == NEVER:
                 acts[i], watch.start = True, change.time
     return acts
@@ -248,7 +299,7 @@ def _recount(
     variable: int,
     max_rate: float,
     side: int,
-    threshold: float,
+    thresholds: Floats,
 ) -> None:
     """`max_rate` is NaN unless the variable is a counter, whose rules are about its rises."""
     for w in range(len(slots)):
@@ -258,4 +309,4 @@ def _recount(
             time, value = time[1:], rises(time, value, max_rate)[1:]
         _unread(table[slots[w]])
         for i in range(len(time)):
-            _read(table[slots[w]], time[i], value[i], side, threshold)
+            _read(table[slots[w]], time[i], value[i], side, thresholds[w])

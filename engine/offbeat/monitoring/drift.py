@@ -5,6 +5,7 @@ found again by a slower signal.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -102,6 +103,12 @@ class Drift:
                 continue
             episodes.append(_sensor_episode(change))
         return episodes
+
+    def erase(self, entities: Sequence[str], keys: list[int]) -> None:
+        for identity in [identity for identity in self._faults if json.loads(identity)[0] in entities]:
+            del self._faults[identity]
+        for blocks in (blocks for watch in self.watches.values() for blocks in watch.blocks.values()):
+            blocks.parts = {key: sums for key, sums in blocks.parts.items() if key not in keys}
 
     def open_faults(self) -> tuple[int, int]:
         """How many sensors have failed, and how many whole entities are silent."""

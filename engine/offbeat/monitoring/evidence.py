@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from offbeat.base.archive import pack, upgraded
-from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Records, joined
+from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Records, joined, key_of
 from offbeat.features.series import Series
 from offbeat.history import origin_gap
 from offbeat.history.log import ARCHIVED, LOGGED
@@ -110,6 +110,12 @@ class EvidenceCollector:
             rows[column] = changes[column]
         rows["cycle"] = np.where(changes["past"], ARCHIVED, 0)
         self._tables["readings"].append(rows.compress(rows["time"] != NEVER))
+
+    def see_event(self, action: int, slot: int, survivor: str | None) -> None:
+        """A REOPEN or a MERGE. The survivor's key goes in `delay`."""
+        row = np.zeros(1, LOGGED)
+        row["entity"], row["action"], row["delay"] = self._entities.table["key"][slot], action, key_of(survivor or "")
+        self._tables["readings"].append(row)
 
     def see_ahead(self, keys: Ints, issued: Records, arrival: Ints) -> None:
         """`issued` are AHEAD. Each was known no earlier than it came, unless it is from an old file being replayed."""

@@ -13,7 +13,7 @@ from itertools import groupby
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.ingest.journal_writer import Delivery, JournalWriter
 from offbeat.service.ingest.sources import Sources, mqtt_access
-from offbeat.service.serving.mqtt_output import MqttOutput
+from offbeat.service.outputs.mqtt_output import MqttOutput
 from offbeat.settings import MqttSettings
 from offbeat_connectors.mqtt.client import MqttClient
 from offbeat_connectors.mqtt.publisher import Publisher
@@ -46,7 +46,7 @@ class MqttBridge:
                 if filters:
                     clients.append(subscriber := await stack.enter_async_context(Subscriber(access, filters, name)))
                     work.append(tasks.create_task(self._receive(subscriber)))
-                if self._mqtt.output or self._mqtt.alerts:
+                if self._mqtt.prefixes:
                     clients.append(publisher := await stack.enter_async_context(Publisher(access, f"{name}-out")))
                     work.append(tasks.create_task(self.output.run(publisher)))
                 await self._watch(clients)

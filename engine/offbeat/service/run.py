@@ -6,8 +6,9 @@ import os
 import signal
 import threading
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 from offbeat import warm_up
 from offbeat.base.durations import SECOND
@@ -15,17 +16,21 @@ from offbeat.base.errors import StateError
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.intake.entity_table import entity_file
 from offbeat.metrics import Metrics
-from offbeat.service import alerts, lag
-from offbeat.service.context import Context, log
-from offbeat.service.ingest import entity_table
+from offbeat.service import alerts, erasures, lag
+from offbeat.service.audit import ForecastArchive
+from offbeat.service.context import Context, log, while_leading
+from offbeat.service.eraser import Eraser
+from offbeat.service.ingest import entity_table, mllp
 from offbeat.service.ingest.intake_loop import IntakeLoop
 from offbeat.service.ingest.journal_writer import JournalWriter
 from offbeat.service.ingest.posts import Posts
+from offbeat.service.ingest.schemas import open_registry
 from offbeat.service.ingest.sources import Sources, mqtt_access
 from offbeat.service.learning.active_model import ActiveModel
 from offbeat.service.learning.learner_loop import LearnerLoop
 from offbeat.service.learning.releases import ReleaseReader
 from offbeat.service.mqtt_bridge import MqttBridge
+from offbeat.service.outputs.webhooks import Courier, webhook_for, with_webhooks
 from offbeat.service.serving.engine_loop import EngineLoop
 from offbeat.service.serving.owners import Owner
 from offbeat.service.storage import open_log
@@ -46,12 +51,14 @@ REMIND_SECONDS, RECOVERED_SECONDS = 60.0, 10.0
 UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and is redone"
 
 
-async def run(settings: Settings, model: TrainedModel | None) -> None:
+async def run(settings: Settings, model: TrainedModel | None, stop: asyncio.Event | None = None) -> None:
     """Serves until SIGTERM or SIGINT. A stop that overruns `kafka.stop_timeout` ends the process, with status 1."""
-    active, stop, kafka = ActiveModel(settings, model), asyncio.Event(), settings.topics
+    active, stop, kafka = ActiveModel(settings, model), stop or asyncio.Event(), settings.topics
     table = entity_file(settings)
     if settings.mqtt:
         mqtt_access(settings.mqtt).tls_context()  # so that a file that cannot be read stops start-up
+    for name, rule in with_webhooks(settings).items():
+        webhook_for(name, rule)
     # On a thread, and with no clean-up: whatever is stuck could hold up either.
     stopped = threading.Event()
     deadline = threading.Timer(kafka.stop_timeout / SECOND, _abandon, [stopped])
@@ -66,7 +73,7 @@ async def run(settings: Settings, model: TrainedModel | None) -> None:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     backend, outages = Backend(settings, Metrics(settings)), _Outages()
     log.addFilter(outages)
-    async with serving(backend) as address:
+    async with serving(backend) as address, mllp.listening(backend, settings.mllp) if settings.mllp else nullcontext():
         log.info("page, metrics and API at %s", address)
         log.info("models run on %s", device_name(choose_device(settings.model.device)))
         await asyncio.to_thread(warm_up.for_serving, settings, active.forecaster)
@@ -129,6 +136,8 @@ async def _work(
     async with AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(open_log(settings))
         context = Context(settings, kafka, cluster, backend.metrics, await ensure_topics(cluster, settings))
+        context.erased = await erasures.Erased.read(cluster, settings)
+        registry = await stack.enter_async_context(open_registry(settings))
         session = kafka.session_timeout // 1000
         timing = {"session_timeout_ms": session, "heartbeat_interval_ms": min(session // 3, 1000)}
         inputs = await stack.enter_async_context(cluster.consumer(kafka.group, **timing))
@@ -145,10 +154,15 @@ async def _work(
         journal_writer = JournalWriter(context, keeper.offer)
         if table:
             await entity_table.announce(context, table, journal_writer)
-        posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer)
-        engines = EngineLoop(context, keeper, active, owner, posts)
+        posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer, registry)
+        engines = EngineLoop(context, keeper, active, owner, posts, journal_writer)
         if bridge := settings.mqtt and MqttBridge(context, settings.mqtt, journal_writer, intake.leading):
             await bridge.output.note_ends()
+        couriers = [Courier(context, name, rule) for name, rule in with_webhooks(settings).items()]
+        for courier in couriers:
+            await courier.take_place()
+        retained = bridge.output.clear if bridge and settings.mqtt and settings.mqtt.prefixes else None
+        leaders = [Eraser(context, journal_writer, retained).run, *(courier.run for courier in couriers)]
         learner = LearnerLoop(context, student, active, lambda: backend.status().status in ("joining", "restoring"))
         stack.callback(learner.close)
         stack.callback(engines.close)
@@ -166,6 +180,8 @@ async def _work(
             partial(owner.peers, context),
             lambda: active.catalogue,
         )
+        backend.published = ForecastArchive(cluster, kafka, context.erased).newest
+        backend.erase, backend.receipt = partial(_erase, context), partial(_receipt, context)
         log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, active.forecaster.name)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -174,6 +190,8 @@ async def _work(
                     tasks.create_task(posts.run()),
                     tasks.create_task(releases.follow(active.update)),
                     tasks.create_task(alerts.follow(context, backend.book.add)),
+                    tasks.create_task(context.erased.follow(cluster, kafka)),
+                    *(tasks.create_task(while_leading(intake.leading, work)) for work in leaders),
                 ]
                 if table:
                     helpers.append(tasks.create_task(entity_table.follow(context, table, journal_writer)))
@@ -185,6 +203,17 @@ async def _work(
                     helper.cancel()
         except ExceptionGroup as failures:
             raise _first(failures) from None
+
+
+async def _erase(context: Context, entity: str, seconds: float) -> dict[str, Any]:
+    number, receipt = await erasures.erase(context.cluster, context.kafka, entity, seconds)
+    if receipt:
+        context.erased.add(receipt)
+    return receipt.shown() if receipt else {"id": number}
+
+
+def _receipt(context: Context, number: str) -> dict[str, Any] | None:
+    return receipt.shown() if (receipt := context.erased.receipts.get(number)) else None
 
 
 def _first(failure: Exception) -> Exception:

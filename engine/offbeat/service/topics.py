@@ -3,13 +3,13 @@
 import logging
 
 from offbeat.base.durations import DAY
-from offbeat.base.errors import StateError
+from offbeat.base.errors import StateError, UsageError
+from offbeat.service.erasures import SEGMENT_SECONDS
 from offbeat.settings import Settings
 from offbeat_connectors.log.interface import Log, Topic
 
 log = logging.getLogger("offbeat")
 WEEK = {"retention.ms": str(7 * DAY // 1000)}
-SMALL = {"retention.bytes": str(2**28)}  # for the embedded journal, whose disk may be a memory card
 KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 # Offbeat trims these itself. Small segments let the broker free what was trimmed.
 TRIMMED = KEPT | {"segment.bytes": str(64 * 2**20), "segment.ms": str(5 * 60 * 1000)}
@@ -17,19 +17,35 @@ TRIMMED = KEPT | {"segment.bytes": str(64 * 2**20), "segment.ms": str(5 * 60 * 1
 EVIDENCE = TRIMMED | {"retention.bytes": str(4 * 2**30)}
 
 
-async def ensure_topics(cluster: Log, settings: Settings) -> int:
+async def insist_on_topics(cluster: Log, settings: Settings) -> None:
+    """For a command. It adds those that a deployment of an earlier release lacks, and creates no new deployment."""
+    if settings.topics.own("journal") not in await cluster.topics():
+        raise UsageError(f'the group "{settings.topics.group}" has no journal; `offbeat run` has never used it')
+    await ensure_topics(cluster, settings, only_create=True)
+
+
+async def ensure_topics(cluster: Log, settings: Settings, *, only_create: bool = False) -> int:
     """Returns the journal's number of partitions, which is fixed when it is created."""
     kafka, sources = settings.topics, [source.topic for source in settings.sources.values() if source.topic]
-    written = WEEK if settings.kafka else WEEK | SMALL
+    # The embedded journal's disk may be a memory card. Receipts must outlast all that they hide.
+    audit, keep = settings.audit, settings.audit.keep // 1000
+    sized = (
+        {}
+        if settings.kafka and "max_bytes" not in audit.model_fields_set
+        else {"retention.bytes": str(audit.max_bytes)}
+    )
+    written, receipts = {"retention.ms": str(keep)} | sized, {"retention.ms": str(2 * keep + 1000 * SEGMENT_SECONDS)}
     journal, snapshots = kafka.own("journal"), kafka.own("snapshots")
     found = await cluster.ensure(
         [
             *(Topic(name, kafka.partitions, WEEK) for name in {kafka.input, *sources}),
-            Topic(kafka.output, kafka.partitions, written),
+            *(Topic(name, kafka.partitions, written) for name in filter(None, (kafka.output, kafka.fhir))),
             *(Topic(name, 1, written) for name in (kafka.dead_letter_topic, kafka.alerts_topic)),
             Topic(journal, kafka.partitions, TRIMMED),
             Topic(kafka.own("evidence"), 1, EVIDENCE),
-            *(Topic(kafka.own(name), 1, TRIMMED) for name in ("learner-snapshots", "versions")),
+            *(Topic(kafka.own(name), 1, TRIMMED) for name in ("learner-snapshots", "versions", "erasures")),
+            Topic(kafka.own("receipts"), 1, receipts),
+            Topic(kafka.own("secret"), 1, KEPT),
         ]
     )
     if await cluster.ensure([Topic(snapshots, found[journal], TRIMMED)]) != {snapshots: found[journal]}:
@@ -37,7 +53,13 @@ async def ensure_topics(cluster: Log, settings: Settings) -> int:
             f"{journal} and {snapshots} have different numbers of partitions, which would part entities from their "
             "windows; to start afresh, delete both topics"
         )
-    for name in (journal, snapshots, kafka.own("learner-snapshots"), kafka.own("versions")):
+    if only_create:
+        return found[journal]
+    if audit.model_fields_set or not settings.kafka:  # otherwise a Kafka topic's retention is its owner's affair
+        for name, configs in (dict.fromkeys(kafka.published, written) | {kafka.own("receipts"): receipts}).items():
+            if not await cluster.configure(name, configs):
+                log.warning("[audit] is not applied to the topic %s: workers need AlterConfigs on it", name)
+    for name in (journal, snapshots, *map(kafka.own, ("learner-snapshots", "versions", "secret"))):
         configs = await cluster.configs(name)
         if wrong := [f"{key}={value}" for key, value in KEPT.items() if configs.get(key, value) != value]:
             log.warning(

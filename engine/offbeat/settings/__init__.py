@@ -14,11 +14,12 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from offbeat.base.durations import format_duration
+from offbeat.base.durations import DAY, format_duration
 from offbeat.base.errors import UsageError
 from offbeat.settings.base import Table
 from offbeat.settings.engine import (
     AlertSettings,
+    AuditSettings,
     BatchSettings,
     EntitySettings,
     ForecastSettings,
@@ -30,7 +31,7 @@ from offbeat.settings.engine import (
 )
 from offbeat.settings.expressions import Derivation, parse
 from offbeat.settings.feeds import InputSettings, SourceSettings, Spelling, VariableSettings, under_preset
-from offbeat.settings.links import OWN_TOPICS, HttpSettings, KafkaSettings, MqttSettings
+from offbeat.settings.links import OWN_TOPICS, HttpSettings, KafkaSettings, MllpSettings, MqttSettings, RegistrySettings
 from offbeat_connectors.dialect import Dialect, folded
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "ForecastSettings",
     "HttpSettings",
     "KafkaSettings",
+    "MllpSettings",
     "MqttSettings",
     "Settings",
     "VariableSettings",
@@ -66,7 +68,10 @@ class Settings(Table):
     limits: LimitSettings = LimitSettings()
     batch: BatchSettings = BatchSettings()
     kafka: KafkaSettings | None = None
+    registry: RegistrySettings | None = None
     mqtt: MqttSettings | None = None
+    mllp: MllpSettings | None = None
+    audit: AuditSettings = AuditSettings()
     http: HttpSettings = HttpSettings()
 
     @model_validator(mode="after")
@@ -91,8 +96,17 @@ class Settings(Table):
                 raise ValueError(f"alerts.{name}: {rule.variable} is not forecast, and a rule needs its forecast")
         if self.entities.ahead_from and not self.known_ahead:
             raise ValueError("entities.ahead_from needs a variable with ahead = true")
+        if self.reopen_within > self.forecast.idle_limit:
+            raise ValueError("entities.reopen_within must be at most forecast.forget_after")
+        if self.mllp and (name := self.mllp.source or "") and getattr(self.sources.get(name), "format", "") != "hl7":
+            raise ValueError(f'mllp.source needs a table [sources.{name}], with format = "hl7"')
         self.derivations()
         return self
+
+    @property
+    def reopen_within(self) -> int:
+        given = self.entities.reopen_within
+        return min(DAY, self.forecast.idle_limit) if given is None else given
 
     @property
     def known_ahead(self) -> list[str]:
@@ -163,6 +177,13 @@ class Settings(Table):
             "blanks": {name: (*table.missing, *table.no_signal) for name, table in self.variables.items()},
         }
         return Dialect(**keys, max_bytes=self.limits.record_bytes)
+
+    def hl7_dialect(self, source: str | None) -> Dialect:
+        """For what can only be HL7. Where its table is for another format, that gives just the time zone."""
+        if (own := self.dialect(source)).format == "hl7":
+            return own
+        spelling = InputSettings(format="hl7", timezone=own.timezone)
+        return self.model_copy(update={"input": spelling}).dialect()
 
     def reading(self, source: str | None) -> Self:
         """With a source's table in the place of [input]'s."""

@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
@@ -21,12 +22,24 @@ def _mqtt_filter(wanted: str) -> str:
     return wanted
 
 
+def _web_address(url: SecretStr) -> SecretStr:
+    try:
+        parts = urlsplit(text := url.get_secret_value())
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"\s", text)
+    except ValueError:
+        sound = False
+    if not sound:
+        raise ValueError("expected an address that starts with http:// or https://")
+    return url
+
+
 Duration = Annotated[int, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[Duration, Field(gt=0)]
 TopicName = Annotated[str, AfterValidator(_topic_name)]
 MqttFilter = Annotated[str, Field(max_length=1000), AfterValidator(_mqtt_filter)]
 MqttTopic = Annotated[str, Field(pattern=r"^[^+#\x00$][^+#\x00]*$", max_length=1000)]
 Secret = Annotated[SecretStr, Field(min_length=1)]
+Url = Annotated[SecretStr, AfterValidator(_web_address)]  # which often holds a password or a token
 
 
 class Table(BaseModel):

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from offbeat.base.durations import HOUR, SECOND
-from offbeat.settings.base import Duration, PositiveDuration, Table
+from offbeat.base.durations import DAY, HOUR, SECOND
+from offbeat.settings.base import Duration, PositiveDuration, Secret, Table, Url
 
 
 class ForecastSettings(Table):
@@ -93,11 +93,19 @@ class LearningSettings(Table):
     every: PositiveDuration | None = None
     replay_readings: int = Field(default=1_000_000, ge=1000)
     keep_versions: int = Field(default=10, ge=2, le=100)
+    secret_key: Secret | None = None
+    secret_key_file: Path | None = None
 
 
 class EntitySettings(Table):
     table: Path | None = None
     ahead_from: str | None = Field(default=None, min_length=1)
+    reopen_within: Duration | None = None
+
+
+class AuditSettings(Table):
+    keep: PositiveDuration = 7 * DAY
+    max_bytes: int = Field(default=2**28, ge=2**20)
 
 
 class NeighbourSettings(Table):
@@ -124,6 +132,12 @@ class AlertSettings(Table):
     probability: float = Field(default=0.5, ge=0.02, le=0.98)
     clear: float | None = Field(default=None, ge=0.01)
     readings: int = Field(default=1, ge=1, le=1000)
+    severity: Literal["info", "warning", "critical"] = "warning"
+    webhook: Url | None = None
+    webhook_format: Literal["offbeat", "alertmanager"] | None = None
+    webhook_secret: Secret | None = None
+    webhook_secret_file: Path | None = None
+    webhook_cafile: Path | None = None
 
     @model_validator(mode="after")
     def _one_threshold(self) -> Self:
@@ -131,6 +145,8 @@ class AlertSettings(Table):
             raise ValueError("give either below or above")
         if self.clears_at > self.probability:
             raise ValueError("clear must be at most the probability")
+        if not self.webhook and any(name.startswith("webhook_") for name in self.model_fields_set):
+            raise ValueError("the webhook_ settings need a webhook")
         return self
 
     @property

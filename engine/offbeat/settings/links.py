@@ -1,16 +1,16 @@
-"""How to reach Kafka and MQTT, and how to be reached."""
+"""How to reach Kafka, its schema registry and MQTT, and how to be reached."""
 
 import ipaddress
 import re
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, IPvAnyNetwork, field_validator, model_validator
 
 from offbeat.base.durations import SECOND
-from offbeat.settings.base import MqttFilter, MqttTopic, PositiveDuration, Secret, Table, TopicName
+from offbeat.settings.base import MqttFilter, MqttTopic, PositiveDuration, Secret, Table, TopicName, Url
 
-OWN_TOPICS = ("journal", "snapshots", "evidence", "learner-snapshots", "versions")
+OWN_TOPICS = ("journal", "snapshots", "evidence", "learner-snapshots", "versions", "erasures", "receipts", "secret")
 
 
 def is_loopback(host: str | None) -> bool:
@@ -27,6 +27,7 @@ class KafkaSettings(Table):
     group: TopicName = "offbeat"
     dead_letter: TopicName | None = None
     alerts: TopicName | None = None
+    fhir: TopicName | None = None
     partitions: int = Field(default=4, ge=1, le=1024)
     snapshot_interval: PositiveDuration = 60 * SECOND
     session_timeout: PositiveDuration = 6 * SECOND
@@ -37,10 +38,15 @@ class KafkaSettings(Table):
     ssl_keyfile: Path | None = None
     ssl_key_password: Secret | None = None
     ssl_key_password_file: Path | None = None
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] | None = None
     sasl_username: str | None = None
     sasl_password: Secret | None = None
     sasl_password_file: Path | None = None
+    oauth_url: Url | None = None
+    oauth_scope: str | None = None
+    oauth_cafile: Path | None = None
+    oauth_token_file: Path | None = None
+    oauth_extensions: dict[str, str] = {}
 
     @field_validator("bootstrap")
     @classmethod
@@ -61,7 +67,12 @@ class KafkaSettings(Table):
     @model_validator(mode="after")
     def _whole_credentials(self) -> Self:
         sasl = [self.sasl_mechanism, self.sasl_username, self.sasl_password or self.sasl_password_file]
-        if (any(sasl) or self.protocol.startswith("SASL")) and not all(sasl):
+        oauth = self.sasl_mechanism == "OAUTHBEARER"
+        if not oauth and any(name.startswith("oauth_") for name in self.model_fields_set):
+            raise ValueError('the oauth_ settings need sasl_mechanism = "OAUTHBEARER"')
+        if oauth and bool(self.oauth_url) == bool(self.oauth_token_file):
+            raise ValueError("OAUTHBEARER needs either oauth_url or oauth_token_file")
+        if (any(sasl) or self.protocol.startswith("SASL")) and not (all(sasl) or self.oauth_token_file):
             raise ValueError("SASL needs sasl_mechanism, sasl_username, and sasl_password or sasl_password_file")
         if any(sasl) and not self.protocol.startswith("SASL"):
             raise ValueError(f'security_protocol = "{self.protocol}" would ignore the sasl_ settings')
@@ -88,11 +99,26 @@ class KafkaSettings(Table):
     @property
     def written(self) -> list[str]:
         """The topics that the service writes."""
-        return [self.output, self.dead_letter_topic, self.alerts_topic, *map(self.own, OWN_TOPICS)]
+        return [*self.published, *map(self.own, OWN_TOPICS)]
+
+    @property
+    def published(self) -> list[str]:
+        """Those of them that are for others to read."""
+        return [self.output, self.dead_letter_topic, self.alerts_topic, *filter(None, [self.fhir])]
 
     def own(self, name: str) -> str:
         """The name of one of this deployment's own topics or consumer groups."""
         return f"{self.group}.{name}"
+
+
+class RegistrySettings(Table):
+    url: Url
+    username: str | None = None
+    password: Secret | None = None
+    password_file: Path | None = None
+    ssl_cafile: Path | None = None
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
 
 
 class MqttSettings(Table):
@@ -101,6 +127,9 @@ class MqttSettings(Table):
     input: MqttFilter | None = None
     output: MqttTopic | Literal[""] = "offbeat/forecasts"
     alerts: MqttTopic | Literal[""] = "offbeat/alerts"
+    rules: MqttTopic | Literal[""] = "offbeat/rules"
+    discovery: MqttTopic | Literal[""] = ""
+    retain: bool = True
     client_id: str | None = Field(default=None, min_length=1, max_length=200)
     tls: bool | None = None
     ssl_cafile: Path | None = None
@@ -114,9 +143,16 @@ class MqttSettings(Table):
     def _whole_credentials(self) -> Self:
         if (self.password or self.password_file) and not self.username:
             raise ValueError("a password needs a username")
+        if self.discovery and not self.output:
+            raise ValueError("discovery needs an output")
         if self.tls is False and (self.ssl_cafile or self.ssl_certfile):
             raise ValueError("tls = false would ignore the ssl_ settings")
         return self
+
+    @property
+    def prefixes(self) -> list[str]:
+        """Of the topics that Offbeat writes."""
+        return list(filter(None, (self.output, self.alerts, self.rules, self.discovery and f"{self.discovery}/device")))
 
     @property
     def encrypted(self) -> bool:
@@ -133,3 +169,33 @@ class HttpSettings(Table):
     token: Secret | None = None
     token_file: Path | None = None
     advertise: str | None = Field(default=None, pattern=r"^https?://[\w.:\[\]/~-]+$", max_length=500)
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_cafile: Path | None = None
+
+    @model_validator(mode="after")
+    def _whole_certificate(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile needs ssl_certfile")
+        return self
+
+
+class MllpSettings(Table):
+    host: str = "127.0.0.1"
+    port: int = Field(default=2575, ge=0, le=65535)
+    source: str | None = None
+    allow: tuple[IPvAnyNetwork, ...] = ()
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_cafile: Path | None = None
+    frame_timeout: PositiveDuration = 30 * SECOND
+    idle_timeout: PositiveDuration = 3600 * SECOND
+    max_connections: int = Field(default=256, ge=1)
+
+    @model_validator(mode="after")
+    def _knows_its_senders(self) -> Self:
+        if (self.ssl_keyfile or self.ssl_cafile) and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile and ssl_cafile need ssl_certfile")
+        if not (is_loopback(self.host) or self.ssl_cafile or self.allow):
+            raise ValueError("beyond loopback, give ssl_cafile to ask for client certificates, or addresses in allow")
+        return self

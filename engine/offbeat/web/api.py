@@ -4,86 +4,34 @@ import asyncio
 import json
 import logging
 from collections import Counter
-from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable
+from offbeat.base.errors import UsageError
+from offbeat.forecasting import renditions
+from offbeat.intake.intake import Receipt
+from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable, Way
 from offbeat.web.guard import TOKEN_PARAMETERS, Guard, Screen
 from offbeat.web.page import horizon_from, page_routes
 from offbeat.web.rates import RecentRates
+from offbeat.web.replies import ErasureReply, ForecastReply, ReadingsReply
+from offbeat_connectors.errors import Outage
+from offbeat_connectors.times import one_time
 
 log = logging.getLogger("offbeat")
 STATIC = Path(__file__).with_name("static")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+BODY_SECONDS, SEARCH_SECONDS, ERASE_SECONDS = 30.0, 20.0, 60.0
+When = Annotated[str | None, Query(description="A time, such as 2026-03-01T03:00Z.")]
 Source = Annotated[str | None, Query(description="One of [sources]. Default: as [input] says.")]
-
-
-class DoubtedReading(BaseModel):
-    time: datetime
-    value: float
-
-
-class OpenAlert(BaseModel):
-    id: str
-    rule: str
-    variable: str
-    cause: str | None = Field(description='What it now rests on: "reading" or "forecast".')
-    value: float | None = Field(description="The variable's newest reading.")
-    unit: str | None
-    chance: float | None = Field(description="That the forecast now gives the crossing.")
-
-
-class SpanForecast(BaseModel):
-    """Of the readings from the origin up to each of `times`."""
-
-    value: list[float]
-    lower: list[float]
-    upper: list[float]
-
-
-class VariableForecast(BaseModel):
-    last_seen: datetime
-    stale: bool = Field(description="Its next reading is long overdue.")
-    doubted: DoubtedReading | None = Field(default=None, description="A wild newest reading, which awaits a second.")
-    value: list[float]
-    lower: list[float]
-    upper: list[float]
-    mean: list[float] | None = Field(default=None, description="For amounts and counters.")
-    chance: list[float] | None = Field(default=None, description="Of more than zero, for amounts and counters.")
-    min: SpanForecast | None = None
-    max: SpanForecast | None = None
-    total: SpanForecast | None = None
-
-
-class ForecastReply(BaseModel):
-    entity: str
-    origin: datetime
-    issued_at: datetime
-    model: str
-    offset: int
-    times: list[datetime]
-    variables: dict[str, VariableForecast]
-    label: str | None = Field(default=None, description="From the entity table.")
-    alerts: list[OpenAlert] | None = None
-    stale: bool = Field(description="No new reading has arrived for longer than the longest horizon.")
-
-
-class ReadingsReply(BaseModel):
-    accepted: int = Field(description="Readings now in the journal, less any that their Engine rejected.")
-    unconfirmed: int = Field(description="Of those accepted, how many an Engine may yet reject.")
-    rejected: dict[str, int]
-    skipped: dict[str, int]
-    advice: dict[str, str] = Field(description="For each reason in `rejected`.")
 
 
 def create_app(backend: Backend) -> FastAPI:
@@ -98,8 +46,13 @@ def create_app(backend: Backend) -> FastAPI:
         if (status := backend.status().status) != "ready":
             raise Unavailable(f"this worker is {status}")
 
+    @app.exception_handler(UsageError)
+    async def mistaken(request: Request, reason: UsageError) -> Response:
+        return JSONResponse({"detail": str(reason)}, 422)
+
+    @app.exception_handler(Outage)
     @app.exception_handler(Unavailable)
-    async def unavailable(request: Request, reason: Unavailable) -> Response:
+    async def unavailable(request: Request, reason: Exception) -> Response:
         return JSONResponse({"detail": str(reason)}, 503, {"Retry-After": "1"})
 
     @app.exception_handler(ClientDisconnect)
@@ -130,12 +83,42 @@ def create_app(backend: Backend) -> FastAPI:
         response.status_code = 200 if status.status == "ready" else 503
         return status
 
-    @app.get("/api/forecast", dependencies=private, response_model_exclude_none=True)
+    @app.get("/api/forecast", dependencies=private, response_model=ForecastReply)
     async def forecast(
         request: Request,
         entity: str,
         horizon: Annotated[str | None, Query(description='Such as "90m". Default: the configured ones.')] = None,
-    ) -> ForecastReply:
+        at: When = None,
+        origin: When = None,
+        form: Annotated[Literal["rows", "fhir"] | None, Query(alias="format")] = None,
+    ) -> Response:
+        """The present one; or as it was published: the newest `at` a time, or from an `origin` up to one."""
+        if sum(given is not None for given in (horizon, at, origin)) > 1:
+            raise HTTPException(422, "give only one of horizon, at and origin")
+        data = await (present(request, entity, horizon) if at is origin is None else published(entity, at, origin))
+        if form == "rows":
+            return JSONResponse(list(renditions.rows(json.loads(data))))
+        if form == "fhir":
+            return JSONResponse(
+                renditions.fhir_bundles(json.loads(data), settings)[0], media_type="application/fhir+json"
+            )
+        return Response(data, media_type="application/json")
+
+    async def published(entity: str, at: str | None, origin: str | None) -> bytes:
+        try:
+            time = one_time(at or origin or "", settings.input.timezone)
+        except ValueError as error:
+            raise HTTPException(422, f"{'origin' if at is None else 'at'}: {error}. In a URL, + is %2B.") from None
+        try:
+            async with asyncio.timeout(SEARCH_SECONDS):
+                data = await backend.published(entity, time, "origin" if at is None else "issued_at")
+        except TimeoutError:
+            raise Unavailable("none was found in time; `offbeat export` can search everything") from None
+        if data is None:
+            raise HTTPException(404, "no forecast for that entity by that time is kept")
+        return data
+
+    async def present(request: Request, entity: str, horizon: str | None) -> bytes:
         horizons = settings.forecast.horizons if horizon is None else (horizon_from(horizon, settings),)
         ready()
         try:
@@ -146,31 +129,68 @@ def create_app(backend: Backend) -> FastAPI:
         if found is None:
             raise HTTPException(404, "there is no window for that entity")
         stale = found.issued_at - int(found.heard_at[0]) > settings.forecast.longest
-        return ForecastReply(**next(found.messages()), stale=stale)
+        return ForecastReply(**next(found.messages()), stale=stale).model_dump_json(exclude_none=True).encode()
 
-    async def accept(body: bytes, source: str | None) -> Response:
+    erasing: dict[str, Any] = {"dependencies": private, "response_model": ErasureReply}
+
+    @app.post("/api/erase", responses={202: {"model": ErasureReply}}, **erasing)
+    async def erase(entity: str) -> Response:
+        """Removes an entity from every store. If that takes over a minute, the status is 202, and it goes on."""
+        ready()
+        receipt = await backend.erase(entity, ERASE_SECONDS)
+        return JSONResponse(receipt, 200 if "finished" in receipt else 202)
+
+    @app.get("/api/erase", **erasing)
+    async def receipt(number: Annotated[str, Query(alias="id")]) -> Response:
+        """The receipt of an erasure."""
+        if found := backend.receipt(number):
+            return JSONResponse(found)
+        raise HTTPException(404, "no erasure with that id has finished")
+
+    async def submit(body: bytes, source: str | None, way: Way) -> Receipt:
         if source is not None and source not in settings.sources:
             raise HTTPException(404, "the settings have no such source")
         ready()
-        receipt = await backend.submit(body, source)
+        return await backend.submit(body, source, way)
+
+    async def accept(body: bytes, source: str | None) -> Response:
+        receipt = await submit(body, source, "http")
         reply = receipt._asdict() | {"advice": {reason: f"a record {text}" for reason, text in receipt.advice.items()}}
         return JSONResponse(reply, 422 if receipt.rejected and not receipt.accepted else 200)
+
+    async def body_of(request: Request) -> bytes:
+        guard.admit_sender(request)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > settings.limits.record_bytes:
+                        raise HTTPException(
+                            413, f"the body is over limits.record_bytes, {settings.limits.record_bytes}"
+                        )
+        except TimeoutError:
+            raise HTTPException(408, f"the body took over {BODY_SECONDS:g} seconds", {"Connection": "close"}) from None
+        return bytes(body)
+
+    @app.post("/api/hl7", response_class=PlainTextResponse)
+    async def hl7(request: Request, source: Source = None) -> Response:
+        """The body is an HL7 v2 message, and the reply is its ACK."""
+        body = await body_of(request)
+        _refuse_others(request, {"source", *TOKEN_PARAMETERS})
+        receipt = await submit(body, source, "hl7")
+        return Response(receipt.acknowledgement(body, always=True), media_type="application/hl7-v2")
 
     sending: dict[str, Any] = {"response_model": ReadingsReply, "responses": {422: {"model": ReadingsReply}}}
 
     @app.post("/api/readings", **sending)
     async def readings(request: Request, source: Source = None) -> Response:
         """The body is one record, which may hold many readings. The reply comes once they are in the journal."""
-        guard.admit_sender(request)
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > settings.limits.record_bytes:
-                raise HTTPException(413, f"the body is over limits.record_bytes, {settings.limits.record_bytes}")
+        body = await body_of(request)
         if not body and _form_of(request):
             return await accept(_form_of(request), source)
         _refuse_others(request, {"source", *TOKEN_PARAMETERS})
-        return await accept(bytes(body), source)
+        return await accept(body, source)
 
     async def readings_directly(request: Request) -> Response:
         return await readings(request, request.query_params.get("source"))

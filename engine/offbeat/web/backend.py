@@ -16,6 +16,7 @@ from offbeat_errors import OffbeatError
 
 KEPT_OPEN, KEPT_DRIFTS = 20_000, 500
 Waiting = Literal["waiting for Kafka", "waiting for its disk"]
+Way = Literal["http", "hl7", "mllp"]  # by which a record was posted; the last two take only HL7
 
 
 class Status(BaseModel):
@@ -69,7 +70,11 @@ class Backend:
     status: Callable[[], Status] = lambda: Status(status="starting")
     visit: Callable[[str, Callable[[Engine, int], Any]], Awaitable[Any]] = _not_yet  # the one that owns an entity
     visit_all: Callable[[Callable[[list[Engine], int], Any]], Awaitable[Any]] = _not_yet  # those of this worker
-    submit: Callable[[bytes, str | None], Awaitable[Receipt]] = _not_yet
+    submit: Callable[[bytes, str | None, Way], Awaitable[Receipt]] = _not_yet
+    # An entity's newest forecast as it was published, of those whose "issued_at" or "origin" is up to a time.
+    published: Callable[[str, int, Any], Awaitable[bytes | None]] = _not_yet
+    erase: Callable[[str, float], Awaitable[dict[str, Any]]] = _not_yet  # only an `id`, if it takes longer than that
+    receipt: Callable[[str], dict[str, Any] | None] = lambda number: None
     peers: Callable[[], Awaitable[list[str]]] = _no_peers  # the base URLs of the other workers that own partitions
     catalogue: Callable[[], Catalogue] = Catalogue
     book: AlertBook = field(default_factory=AlertBook)

@@ -1,6 +1,7 @@
 """The API behind the page. A worker asks its peers for their parts, so any one of them shows the whole deployment."""
 
 import asyncio
+import ssl
 from collections import Counter
 from dataclasses import asdict
 from functools import cache, partial
@@ -15,10 +16,11 @@ from offbeat.engine.engine import Engine
 from offbeat.intake.intake import ADVICE
 from offbeat.monitoring.rules import unable_to_fire
 from offbeat.monitoring.scoreboard import Tally, coverage, headline, relative_mae
-from offbeat.settings import Settings
+from offbeat.settings import HttpSettings, Settings
 from offbeat.web import views
 from offbeat.web.backend import Backend, Elsewhere, Unavailable
 from offbeat.web.rates import RecentRates, combined
+from offbeat_connectors.tls import tls_context
 
 MAX_ALERTS, MAX_ROWS = 50, 2000
 MIN_SCORES = 20  # for a variable to count in the headline ratio
@@ -41,7 +43,7 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
 
     async def gathered(request: Request, own: dict[str, Any]) -> tuple[list[dict[str, Any]], int]:
         """Every worker's part, and how many did not answer."""
-        replies = await asyncio.gather(*(_ask(peer, request) for peer in await backend.peers()))
+        replies = await asyncio.gather(*(_ask(peer, request, settings.http) for peer in await backend.peers()))
         parts = [reply.json() for reply in replies if reply and reply.is_success]
         return [own, *parts], len(replies) - len(parts)
 
@@ -100,7 +102,7 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
         try:
             found: dict[str, Any] | None = await backend.visit(entity, partial(views.entity, name=entity, horizon=lead))
         except Elsewhere as owner:
-            reply = None if local else await _ask(str(owner), request)
+            reply = None if local else await _ask(str(owner), request, settings.http)
             if reply is None or reply.status_code not in (200, 404):
                 raise Unavailable("the worker that owns that entity is not answering") from None
             found = reply.json() if reply.is_success else None
@@ -158,15 +160,20 @@ def _quality(parts: list[dict[str, Any]], settings: Settings) -> dict[str, Any]:
 
 
 @cache
-def _tls() -> Any:
-    return httpx.create_ssl_context(trust_env=False)
+def _tls(http: HttpSettings) -> ssl.SSLContext:
+    """Workers that share one certificate trust it, whoever signed it."""
+    context = tls_context("http", http.ssl_cafile, None, None)
+    if http.ssl_certfile:
+        context.load_verify_locations(http.ssl_certfile)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
 
 
-async def _ask(peer: str, request: Request) -> httpx.Response | None:
+async def _ask(peer: str, request: Request, http: HttpSettings) -> httpx.Response | None:
     """The same question, with the same token, for the peer's own part."""
     token = {name: request.headers[name] for name in ("authorization",) if name in request.headers}
     try:
-        async with httpx.AsyncClient(timeout=PEER_SECONDS, trust_env=False, verify=_tls()) as client:
+        async with httpx.AsyncClient(timeout=PEER_SECONDS, trust_env=False, verify=_tls(http)) as client:
             return await client.get(
                 peer + request.url.path, params={**request.query_params, "local": "1"}, headers=token
             )

@@ -96,6 +96,23 @@ class MemoryStore:
         self._links["next"][start[1:] - 1] = _END
         self._heads, self._free, self._used = np.where(counts > 0, start[:-1], _END), _END, len(rows) + 1
 
+    def put(self, slot: int, rows: Records) -> None:
+        """Where it has a variable's already, the one that reaches further back stays."""
+        self._have_slots(slot + 1)
+        for row in rows if self.fading else ():
+            own = self.rows_of(np.array([slot]))[1]
+            if len(same := own[self.table["variable"][own] == row["variable"]]):
+                if not UNSEEN != self.table["first"][same[0]] <= row["first"]:
+                    self.table[same[0]] = row
+                continue
+            if (at := self._free) != _END:
+                self._free = int(self._links["next"][at])
+            else:
+                if (at := self._used) == len(self.table):
+                    self._have_rows(at + at // 2 + 64)
+                self._used += 1
+            self.table[at], self._links[at], self._heads[slot] = row, (self._heads[slot], row["variable"]), at
+
     def renumber(self, numbers: Ints) -> None:
         """Forgets the variables whose number is -1."""
         self._free = _renumber(self.table, self._links, self._heads, self._free, numbers)

@@ -40,6 +40,16 @@ CHANGE = np.dtype(
 _STRETCH = np.dtype([("start", np.int64), ("stop", np.int64), ("limit", np.int64)])
 
 
+def as_changes(cells: Records, slots: Ints | int, clock: Ints | int = NEVER) -> Records:
+    """That set these cells, and move no clock. With no clock, every cell stays."""
+    changes = np.zeros(len(cells), CHANGE)
+    changes["slot"], changes["action"], changes["clock"], changes["before"] = slots, SET, clock, clock
+    changes["source"] = changes["record"] = -1
+    for column in ("time", "variable", "value"):
+        changes[column] = cells[column]
+    return changes
+
+
 class WindowStore:
     def __init__(self, lookback: int, variables: Variables, most: int, remembered: int, beyond: int = 0) -> None:
         """No window grows past `most` cells. They are kept for `beyond` longer than the look-back."""
@@ -131,6 +141,11 @@ class WindowStore:
         sizes = self.sizes(slots.clip(0)) * (slots >= 0)
         begin = self._stretches["start"][slots.clip(0)]
         return self._arena, begin, begin + sizes
+
+    def cells_of(self, slot: int) -> Records:
+        """A copy of all that it holds."""
+        arena, begin, end = self.stretches(np.array([slot]))
+        return arena[begin[0] : end[0]].copy()
 
     def freeze(self, slots: Ints) -> FrozenCells:
         """Copies nothing yet."""

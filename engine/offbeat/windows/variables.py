@@ -120,8 +120,8 @@ class Variables:
 
 
 def renumbered(rows: Records, numbers: Ints) -> Records:
-    """A copy whose variables have their new `numbers`, without the rows for which that is -1. A close has none."""
-    rows, closes = rows.copy(), rows["action"] == CLOSE if "action" in (rows.dtype.names or ()) else False
+    """A copy whose variables have their new `numbers`, without the rows for which that is -1. An event has none."""
+    rows, closes = rows.copy(), rows["action"] >= CLOSE if "action" in (rows.dtype.names or ()) else False
     rows["variable"] = np.where(closes, 0, np.append(numbers, 0).take(rows["variable"], mode="clip"))
     return rows[rows["variable"] >= 0]
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,18 @@ from offbeat.intake.intake import ADVICE, Intake, advice_for
 from offbeat.intake.reconcile import Reconciler
 from offbeat.intake.review import review
 from offbeat.monitoring.rules import unable_to_fire, unread_inputs, with_derived
+from offbeat.service.ingest.schemas import open_registry
 from offbeat.service.ingest.sources import Sources, mqtt_access
 from offbeat.service.storage import open_log
 from offbeat.settings import Settings
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.dialect import Dialect
-from offbeat_connectors.formats.rows import Message
+from offbeat_connectors.formats.rows import Message, Payload
 from offbeat_connectors.log.embedded import FILE_NAME
 from offbeat_connectors.mqtt.subscriber import Subscriber
 from offbeat_connectors.readings import SET
 
+_value = attrgetter("value")
 SAMPLE_RECORDS, MAX_LISTED = 1000, 40
 Sample = tuple[str, pl.DataFrame | None]  # its name; decoded rows, with an `example` that says where each is
 
@@ -66,7 +69,7 @@ async def _from_log(settings: Settings) -> AsyncIterator[Sample]:
     if not (settings.kafka or (settings.state_dir / FILE_NAME).exists()):
         return
     sources = Sources(settings)
-    async with open_log(settings) as log:
+    async with open_log(settings) as log, open_registry(settings) as registry:
         existing, wanted = await log.topics(), sources.subscription
         for topic in sorted(
             {*sources.topics, *(name for name in existing if not isinstance(wanted, list) and wanted.match(name))}
@@ -80,7 +83,11 @@ async def _from_log(settings: Settings) -> AsyncIterator[Sample]:
                 partitions = [partition for partition in partitions if partition not in lost]
             each = SAMPLE_RECORDS // max(len(partitions), 1) + 1
             records = [record for partition in partitions async for record in log.read_all(partition, -each)]
-            yield f'The topic "{topic}"', _decoded(list(sources.runs(topic, records)))
+            while registry and (ready := registry.ready(records))[1]:
+                if registry.problem:
+                    raise UsageError(registry.problem)
+                await asyncio.sleep(0.05)
+            yield f'The topic "{topic}"', _decoded(list(sources.runs(topic, records)), ready[2] if registry else _value)
 
 
 async def _from_mqtt(settings: Settings, seconds: float) -> AsyncIterator[Sample]:
@@ -100,15 +107,15 @@ async def _from_mqtt(settings: Settings, seconds: float) -> AsyncIterator[Sample
     runs = groupby(messages, lambda message: sources.of_mqtt(message.topic))
     yield (
         f"MQTT {', '.join(filters)}, for up to {seconds:g} s",
-        _decoded([(own, list(run)) for own, run in runs if own]),
+        _decoded([(own, list(run)) for own, run in runs if own], _value),
     )
 
 
-def _decoded(runs: Sequence[tuple[Dialect, Sequence[Any]]]) -> pl.DataFrame | None:
+def _decoded(runs: Sequence[tuple[Dialect, Sequence[Any]]], unwrap: Callable[[Any], Payload]) -> pl.DataFrame | None:
     """Examples say where a record is and not what it holds, since stations send passwords in theirs."""
     frames = []
     for dialect, records in runs:
-        decoded = decode([record.value for record in records], dialect, records)
+        decoded = decode(list(map(unwrap, records)), dialect, records)
         places = [
             f"partition {one.partition} offset {one.offset}" if hasattr(one, "offset") else one.topic for one in records
         ]
@@ -132,7 +139,7 @@ def _show(
     good, others = checked.readings.filter(action=SET), checked.readings.filter(pl.col("action") != SET)
     screen.print(
         f"{printable(name)}: {len(good):,} readings of {good['entity'].n_unique():,} entities understood, "
-        f"{len(others):,} retractions and closes, {len(checked.rejected):,} rejected, "
+        f"{len(others):,} retractions and events, {len(checked.rejected):,} rejected, "
         f"{checked.skipped.total():,} left out.",
         soft_wrap=True,
     )

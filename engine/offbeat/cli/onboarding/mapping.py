@@ -7,7 +7,7 @@ import polars as pl
 from offbeat.cli.onboarding.names import ENTITIES, UNITS, VALUES, VARIABLES, is_label, named
 from offbeat.cli.onboarding.samples import Sample
 from offbeat.cli.onboarding.times import time_keys
-from offbeat_connectors.dialect import Dialect
+from offbeat_connectors.dialect import OWN_FIELDS, Dialect
 from offbeat_connectors.files.tables import is_numeric
 
 _ROWS = ("fields", "payload.after", "after", "payload")  # where Telegraf, Debezium and Kafka Connect put the readings
@@ -23,11 +23,7 @@ def infer_mapping(sample: Sample, given: Dialect, stated: dict[str, Any]) -> dic
         sample.columns = columns = {name: own for name, own in columns.items() if name.startswith(f"{home}.")}
     keys, fields = sample.keys | time_keys(sample, given), home if home == "fields" else given.fields
     times = {name: columns[name] for name in keys["time"] if name in columns}
-    rest = {
-        name: own
-        for name, own in columns.items()
-        if name not in (*times, "retract", "close") and not given.ignores(name)
-    }
+    rest = {name: own for name, own in columns.items() if name not in (*times, *OWN_FIELDS) and not given.ignores(name)}
     if fields == "fields":
         rest = {name: own for name, own in rest.items() if name.startswith("tags.")}
     numeric = [name for name, own in rest.items() if is_numeric(own, name, given)]

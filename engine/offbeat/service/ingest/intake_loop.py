@@ -7,21 +7,29 @@ between the two repeats those batches; Engines drop the repeated rows by their s
 import asyncio
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.ingest.batch_sizer import BatchSizer
 from offbeat.service.ingest.journal_writer import Delivery, JournalWriter
 from offbeat.service.ingest.sources import Sources
 from offbeat.windows.ticks import tick_period
+from offbeat_connectors.formats.rows import Payload
 from offbeat_connectors.log.group import Member
-from offbeat_connectors.log.interface import Partition, Polled
+from offbeat_connectors.log.interface import Partition, Polled, Record
+
+if TYPE_CHECKING:
+    from offbeat_connectors.registry.client import Registry
 
 COMMIT_SECONDS, ANSWER_SECONDS = 0.5, 3.0
 
 
 class IntakeLoop:
-    def __init__(self, context: Context, member: Member, journal_writer: JournalWriter) -> None:
+    def __init__(
+        self, context: Context, member: Member, journal_writer: JournalWriter, registry: "Registry | None" = None
+    ) -> None:
+        self._registry, self._awaited = registry, dict[Partition, str]()  # the schema that each waits for
         self._context, self._member, self._journal_writer = context, member, journal_writer
         self._sources = Sources(context.settings)
         # A token kept in the group's offset commits. If the topic is recreated or an operator resets the offsets, it
@@ -73,12 +81,13 @@ class IntakeLoop:
 
     async def handle(self, polled: Polled) -> None:
         context, consumer = self._context, self._member.consumer
+        unwraps = self._await_schemas(self._registry, polled) if self._registry else {}
         # These also pass a transaction's markers and aborted records, which no poll shows.
         reached = {part: await consumer.position(part) for part in self._member.active & consumer.assignment()}
         reached |= {part: max(records[-1].offset + 1, reached.get(part, 0)) for part, records in polled.items()}
         if polled:
             deliveries = [
-                Delivery(f"{part.topic}/{part.partition}/{self._lineage[part]}", *run)
+                Delivery(f"{part.topic}/{part.partition}/{self._lineage[part]}", *run, unwrap=unwraps.get(part))
                 for part in sorted(polled)
                 for run in self._sources.runs(part.topic, polled[part])
             ]
@@ -97,6 +106,21 @@ class IntakeLoop:
             self._tick = tick
             await self._journal_writer.mark_time(now)
         self._member.hold(await self._journal_writer.backlogged())
+
+    def _await_schemas(self, registry: "Registry", polled: Polled) -> dict[Partition, Callable[[Record], Payload]]:
+        """Cuts each partition's records short at the first whose schema is not here yet. Only that partition waits."""
+        member, unwraps = self._member, {}
+        member.waiting = {part for part in member.waiting & member.active if not registry.knows(self._awaited[part])}
+        for part, records in list(polled.items()):
+            count, awaited, unwraps[part] = registry.ready(records)
+            if awaited:
+                self._awaited[part] = awaited
+                member.put_back(part, records[count].offset)
+                del records[count:]
+            if not records:
+                del polled[part]
+        self._context.metrics.registry_down.set(bool(member.waiting and registry.problem))
+        return unwraps
 
     async def release(self, *, stopping: bool) -> None:
         await self._commit_progress()

@@ -1,8 +1,8 @@
-"""The one way into the journal, for records from Kafka, MQTT and HTTP."""
+"""The one way into the journal, for records from Kafka, MQTT, HTTP and MLLP."""
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from offbeat.service.ingest.host_clock import HostClock
 from offbeat_connectors.decoding import MAX_ROWS, decode
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.formats import influx
+from offbeat_connectors.formats.rows import Payload
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Record
 
 # Sources wait while any journal partition has this many records that no Engine has committed.
@@ -34,6 +35,7 @@ class Delivery(NamedTuple):
     dialect: Dialect
     records: Sequence[Any]
     tickets: Sequence[int] = ()  # for those with no offsets: numbers below -1, by which an Engine's verdicts are known
+    unwrap: Callable[[Any], Payload] | None = None  # takes a schema registry's framing off a record
 
 
 class Written(NamedTuple):
@@ -71,15 +73,18 @@ class JournalWriter:
             return Written(checked, seconds, await self._append(outgoing))
 
     async def mark_time(self, now: int) -> None:
-        (record,), context = JournalBatch(now, ENTRIES.to_frame()).encode(MAX_RECORD_BYTES), self._context
-        await self._append([Outgoing(context.kafka.own("journal"), record, None, n) for n in range(context.partitions)])
+        await self.announce(JournalBatch(now, ENTRIES.to_frame()))
+
+    async def announce(self, batch: JournalBatch, partitions: Iterable[int] = ()) -> dict[Partition, int]:
+        """A batch with no rows, to these partitions or else to all."""
+        (record,), topic = batch.encode(MAX_RECORD_BYTES), self._context.kafka.own("journal")
+        numbers = partitions or range(self._context.partitions)
+        return await self._append([Outgoing(topic, record, None, number) for number in numbers])
 
     async def use_table(self, table: EntityTable, now: int) -> None:
-        context, topic = self._context, self._context.kafka.own("journal")
         await asyncio.to_thread(self._intake.use_table, table)
         for batch in await asyncio.to_thread(table_batches, table, now):
-            (record,) = batch.encode(MAX_RECORD_BYTES)
-            await self._append([Outgoing(topic, record, None, number) for number in range(context.partitions)])
+            await self.announce(batch)
 
     async def backlogged(self) -> bool:
         """Back-pressure: a backlog waits at its source, so the journal stays small."""
@@ -102,16 +107,20 @@ class JournalWriter:
         for dialect, run in groupby(deliveries, lambda delivery: delivery.dialect):
             frames.append(_decode(list(run), dialect, records))
         checked = self._check(frames[0] if len(frames) == 1 else pl.concat(frames))
-        outgoing = [
-            Outgoing(context.kafka.own("journal"), data, partition=owner)
-            for owner, batch in self._intake.route(checked.readings, arrival).items()
-            for data in batch.encode(MAX_RECORD_BYTES)
-        ]
+        outgoing = self.routed(checked.readings, arrival)
+        named = _entities_named(checked) if len(checked.rejected) else {}
         for place, reason in dict.fromkeys(zip(checked.rejected["place"], checked.rejected["reason"], strict=True)):
             bad = records[place]
             where = bad.topic, getattr(bad, "partition", -1), getattr(bad, "offset", -1)
-            outgoing.append(context.dead_letter(bad.value, reason, *where, key=bad.key))
+            outgoing.append(context.dead_letter(bad.value, reason, *where, key=bad.key, entities=named.get(place)))
         return outgoing, checked, time.thread_time() - began
+
+    def routed(self, rows: pl.DataFrame, arrival: int) -> list[Outgoing]:
+        return [
+            Outgoing(self._context.kafka.own("journal"), data, partition=owner)
+            for owner, batch in self._intake.route(rows, arrival).items()
+            for data in batch.encode(MAX_RECORD_BYTES)
+        ]
 
     def _check(self, decoded: pl.DataFrame) -> Checked:
         metrics, known = self._context.metrics, self._host_clock.fault
@@ -140,10 +149,21 @@ class JournalWriter:
         return offsets
 
 
+def _entities_named(checked: Checked) -> dict[int, list[str]]:
+    """By record, for those with a rejected row, unless a row's entity is not known."""
+    parts = (checked.rejected, checked.readings, checked.left_out.drop_nulls("entity"))
+    rows = pl.concat(part.select("place", "entity") for part in parts).filter(
+        pl.col("place").is_in(checked.rejected["place"].implode())
+    )
+    named = rows.group_by("place").agg(pl.col("entity").unique().sort())
+    return {place: names for place, names in named.iter_rows() if all(names)}
+
+
 def _decode(deliveries: list[Delivery], dialect: Dialect, earlier: list[Any]) -> pl.DataFrame:
     """With `source`, `record`, and `place` among the `earlier` records, to which these are added."""
     records = [record for delivery in deliveries for record in delivery.records]
-    decoded = decode([record.value for record in records], dialect, records)
+    values = [one.unwrap(record) if one.unwrap else record.value for one in deliveries for record in one.records]
+    decoded = decode(values, dialect, records)
     place, lengths = decoded["place"].to_numpy(), np.array([len(delivery.records) for delivery in deliveries])
     numbers = np.full(len(place), -1)
     if hasattr(records[0], "offset"):  # each row of a record needs a number of its own

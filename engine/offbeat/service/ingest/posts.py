@@ -1,10 +1,11 @@
-"""Readings from HTTP. Requests that wait together share one batch, and each is told what became of its own."""
+"""Readings from HTTP and MLLP. Requests that wait together share one batch, and each is told what became of its own."""
 
 import asyncio
 import secrets
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count, groupby
 
 import polars as pl
@@ -14,7 +15,8 @@ from offbeat.intake.intake import ADVICE, Receipt, advice_for
 from offbeat.intake.journal import partitions_of
 from offbeat.service.context import Context, wall_clock
 from offbeat.service.ingest.journal_writer import Delivery, JournalWriter, Written
-from offbeat.web.backend import Unavailable
+from offbeat.web.backend import Unavailable, Way
+from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.errors import Outage
 from offbeat_connectors.formats.rows import Message
 from offbeat_connectors.log.interface import Partition
@@ -29,7 +31,7 @@ OVERLOADED = "this worker is overloaded: readings are arriving faster than it ca
 @dataclass(eq=False)
 class _Post:
     message: Message
-    source: str | None
+    dialect: Dialect
     ticket: int
     reply: asyncio.Future[Receipt]
     rejected: Counter[str] = field(default_factory=Counter)  # by an Engine
@@ -38,23 +40,24 @@ class _Post:
 class Posts:
     def __init__(self, context: Context, writer: JournalWriter) -> None:
         self._context, self._writer = context, writer
-        self._dialects = {name: context.settings.dialect(name) for name in (None, *context.settings.sources)}
+        self._dialect, self._hl7_dialect = cache(context.settings.dialect), cache(context.settings.hl7_dialect)
         self._waiting, self._waiting_bytes, self._arrived = deque[_Post](), 0, asyncio.Event()
         self._tickets = count(-2 - secrets.randbelow(2**62), -1)  # which no other worker has
         self._journalled: dict[int, _Post] = {}  # by ticket
         self._engines: dict[Partition, tuple[Engine, int]] = {}  # this worker's, and the offsets that they have applied
         self._applied, self._ended = asyncio.Event(), False
 
-    async def submit(self, body: bytes, source: str | None) -> Receipt:
+    async def submit(self, body: bytes, source: str | None, way: Way) -> Receipt:
         if self._ended:
             raise Unavailable(STOPPING)
         if len(self._waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES:
             raise Unavailable(OVERLOADED)
         message, reply = (
-            Message(body, source or SOURCE, wall_clock() // 1000),
+            Message(body, source or way, wall_clock() // 1000),
             asyncio.get_running_loop().create_future(),
         )
-        self._waiting.append(_Post(message, source, next(self._tickets), reply))
+        dialect = (self._dialect if way == "http" else self._hl7_dialect)(source)
+        self._waiting.append(_Post(message, dialect, next(self._tickets), reply))
         self._waiting_bytes += len(body)
         self._arrived.set()
         receipt: Receipt = await reply
@@ -95,7 +98,7 @@ class Posts:
             posts.append(self._take())
         if not self._waiting:
             self._arrived.clear()
-        return sorted(posts, key=lambda post: post.source or "")
+        return sorted(posts, key=lambda post: id(post.dialect))
 
     def _take(self) -> _Post:
         self._waiting_bytes -= len(self._waiting[0].message.value or b"")
@@ -103,10 +106,9 @@ class Posts:
 
     async def _write(self, posts: list[_Post]) -> Written | None:
         self._journalled |= {post.ticket: post for post in posts}
-        runs = [list(run) for _, run in groupby(posts, lambda post: post.source)]
+        runs = [list(run) for _, run in groupby(posts, lambda post: post.dialect)]
         deliveries = [
-            Delivery(SOURCE, self._dialects[run[0].source], [one.message for one in run], [one.ticket for one in run])
-            for run in runs
+            Delivery(SOURCE, run[0].dialect, [one.message for one in run], [one.ticket for one in run]) for run in runs
         ]
         try:
             return await self._writer.admit(deliveries, wall_clock(), WRITE_SECONDS)

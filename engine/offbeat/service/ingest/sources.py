@@ -58,7 +58,7 @@ class Sources:
 
     def of_mqtt(self, topic: str) -> Dialect | None:
         """None for Offbeat's own messages, and for a subscription left in the session by earlier settings."""
-        if self._mqtt and any(own and topic.startswith(f"{own}/") for own in (self._mqtt.output, self._mqtt.alerts)):
+        if self._mqtt and any(own and topic.startswith(f"{own}/") for own in self._mqtt.prefixes):
             return None
         return next((dialect for wanted, dialect in self.filters if topic_matches_sub(wanted, topic)), None)
 

@@ -18,6 +18,7 @@ from offbeat.learning import state
 from offbeat.learning.jobs import Job, Outcome
 from offbeat.learning.learner import Learner
 from offbeat.monitoring.evidence import Evidence
+from offbeat.service import erasures
 from offbeat.service.alerts import outgoing
 from offbeat.service.context import Compute, Context, log, wall_clock
 from offbeat.service.learning.active_model import ActiveModel
@@ -43,6 +44,7 @@ class LearnerLoop:
         self._partition = Partition(context.kafka.own("evidence"), 0)
         self._learner: Learner | None = None
         self._parked: Learner | None = None  # during a rebalance, so that a training run can outlast one
+        self._erased: list[str] = []  # whose readings it had, and has yet to say so
 
     def patience(self) -> float:
         return 0.5
@@ -74,7 +76,11 @@ class LearnerLoop:
         self._running: tuple[Job, Future[Outcome]] | None = None
         self._released, self._released_at, self._finished_at = self._offset, 0.0, 0.0
         log.info("this worker now hosts the Learner")
-        return await self._compute(state.load, restored.data, settings) if restored.data else Learner(settings)
+        return (
+            await self._compute(state.load, restored.data, settings, context.erased.secrets)
+            if restored.data
+            else Learner(settings)
+        )
 
     async def handle(self, polled: Polled) -> None:
         learner = self._learner
@@ -117,6 +123,9 @@ class LearnerLoop:
             elif header["command"] == "give":
                 if whole := self._gifts.add(record.offset, arrays["chunk"].tobytes()):
                     self._give(learner, whole[1])
+            elif header["command"] == "erase":
+                self._settled = False
+                self._erased += learner.erase(header["entities"]) if header["entities"] else []
             elif header["command"] == "unpin":
                 learner.unpin()
             else:
@@ -140,7 +149,9 @@ class LearnerLoop:
         """Alerts, then the commit, then a snapshot if one is due, then a release if one is due."""
         context, news, now = self._context, list(learner.news), time.monotonic()
         await context.cluster.send(alerts := outgoing(context, (item for item in news if isinstance(item, Episode))))
+        await context.cluster.send(erasures.found(context.kafka, ((name, name) for name in self._erased)))
         learner.news.clear()
+        self._erased = []
         context.metrics.count_news(news, wall_clock())
         for event in news:
             if not isinstance(event, Episode):
@@ -156,7 +167,9 @@ class LearnerLoop:
             return
         if save:
             await self._snapshots.save(
-                lambda: state.dump_in_place(learner, self._offset, self._term), self._offset, urgent=leaving
+                lambda: state.dump_in_place(learner, self._offset, self._term, context.erased.secrets[0]),
+                self._offset,
+                urgent=leaving,
             )
         if release:
             await self._writer.publish(await self._compute(learner.release, self._term))

@@ -72,6 +72,12 @@ class ReleaseReader:
         return True
 
 
+async def send_erasure(cluster: Log, kafka: KafkaSettings, entities: list[str]) -> None:
+    """Even with none, the Learner then takes a snapshot."""
+    record = pack("command", {"command": "erase", "entities": entities}, {})
+    await cluster.send([Outgoing(kafka.own("evidence"), record, partition=0)])
+
+
 async def send_command(cluster: Log, kafka: KafkaSettings, command: Command, version: str) -> None:
     """It queues with the evidence, so it takes effect once, in order, even if no Learner is running now."""
     record = pack("command", {"command": command, "version": version}, {})

@@ -14,15 +14,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import polars as pl
+
 from offbeat import snapshot
 from offbeat.base.archive import Pieces
 from offbeat.base.durations import SECOND
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Applied, Engine
 from offbeat.forecasting.forecasts import Forecasts
-from offbeat.service import alerts
+from offbeat.service import alerts, erasures
 from offbeat.service.context import Context, log, wall_clock
-from offbeat.service.ingest.journal_writer import origin
+from offbeat.service.ingest.journal_writer import JournalWriter, origin
 from offbeat.service.serving.owners import Owner
 from offbeat.service.snapshots import Snapshots
 from offbeat_connectors.formats import json as json_format
@@ -50,6 +52,8 @@ class PartitionState:
     published: list[Episode] = field(default_factory=list)  # alerts for the Engine to take on once it is restored
     unsaved: float = 0.0  # seconds of work since the last snapshot
     reported_at: float = 0.0
+    awaited: bool = False  # another partition, or an erasure, is waiting for its next report
+    save_asked: bool = False  # by an erasure
 
     @property
     def restored(self) -> bool:
@@ -74,8 +78,8 @@ class _Report(NamedTuple):
 
 
 class Checkpointer:
-    def __init__(self, context: Context, member: Member, owner: Owner) -> None:
-        self._context, self._member, self._owner = context, member, owner
+    def __init__(self, context: Context, member: Member, owner: Owner, writer: JournalWriter) -> None:
+        self._context, self._member, self._owner, self._writer = context, member, owner, writer
         self._reporting: asyncio.Task[None] | None = None
         self._publishing: asyncio.Future[None] = asyncio.Future()
         self._publishing.set_result(None)
@@ -92,11 +96,14 @@ class Checkpointer:
             records = applied.evidence.encode(partition.partition, MAX_RECORD_BYTES)
             owned.unsent += [Outgoing(context.kafka.own("evidence"), data, partition=0) for data in records]
         if len(applied.rejected):
-            origins = applied.rejected.select("reason", "source", "record").iter_rows()
-            owned.unsent += [
-                context.dead_letter(data, reason, *origin(source, record))
-                for data, (reason, source, record) in zip(json_format.encode(applied.rejected), origins, strict=True)
-            ]
+            origins = applied.rejected.select("entity", "reason", "source", "record").iter_rows()
+            for data, (entity, reason, *place) in zip(json_format.encode(applied.rejected), origins, strict=True):
+                owned.unsent.append(context.dead_letter(data, reason, *origin(*place), entities=[entity]))
+        for rows in applied.transfers:
+            source = pl.lit(f"{partition.topic}/{partition.partition}/{owned.engine.began:x}")
+            owned.unsent += self._writer.routed(rows.with_columns(source=source), wall_clock())
+        owned.unsent += erasures.found(context.kafka, applied.linked)
+        owned.awaited |= bool(applied.transfers)
 
     async def publish(self, forecasts: Forecasts | None, records: list[Outgoing]) -> None:
         """Waits only for the ones before. A report waits for these, so no snapshot gets ahead of its forecasts."""
@@ -111,7 +118,8 @@ class Checkpointer:
 
     async def take_turn(self, owned: Mapping[Partition, PartitionState]) -> bool:
         """Starts a report if one is due and the last has ended, and says whether a turn has passed."""
-        now, pressing = time.monotonic(), [part for part, own in owned.items() if own.unreported >= MAX_UNREPORTED]
+        now = time.monotonic()
+        pressing = [part for part, own in owned.items() if own.unreported >= (1 if own.awaited else MAX_UNREPORTED)]
         if (self._reporting and not self._reporting.done()) or (now - self._turn_at < TURN_SECONDS and not pressing):
             return False
         await self._finish(everything=False)
@@ -149,7 +157,9 @@ class Checkpointer:
 
     def _due(self, owned: PartitionState, sharing: int) -> bool:
         costly = owned.unsaved >= max(CATCH_UP_SECONDS / sharing, owned.snapshots.size / SAVED_BYTES_PER_SECOND)
-        return owned.can_save and (costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND)
+        return owned.can_save and (
+            owned.save_asked or costly or owned.snapshots.age() >= self._context.kafka.snapshot_interval / SECOND
+        )
 
     async def _start(
         self, owned: Mapping[Partition, PartitionState], to_save: list[Partition], *, urgent: bool = False
@@ -178,6 +188,7 @@ class Checkpointer:
             frozen = snapshot.freeze(own.engine) if partition in to_save else None
             reports[partition] = _Report(own, own.engine.offset, outgoing, len(own.uncounted), frozen)
             own.unsent, own.unsaved, own.reported_at = [], 0 if frozen else own.unsaved, time.monotonic()
+            own.awaited, own.save_asked = False, own.save_asked and not frozen
         return reports
 
     async def _deliver(self, reports: dict[Partition, _Report], *, urgent: bool) -> None:

@@ -8,14 +8,18 @@ import time
 from collections.abc import Callable, Collection
 from itertools import compress
 
+import msgspec
+
 from offbeat import snapshot
 from offbeat.base.durations import SECOND
 from offbeat.engine.engine import Engine
 from offbeat.engine.issuing import issue
 from offbeat.forecasting.forecasts import Forecasts
+from offbeat.forecasting.renditions import fhir_bundles
 from offbeat.intake.journal import JournalBatch, partitions_of
 from offbeat.service import alerts
 from offbeat.service.context import Compute, Context, Result, log, wall_clock
+from offbeat.service.ingest.journal_writer import JournalWriter
 from offbeat.service.ingest.posts import Posts
 from offbeat.service.learning.active_model import ActiveModel
 from offbeat.service.serving.checkpoints import Checkpointer, PartitionState
@@ -28,17 +32,20 @@ from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partiti
 POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
 FORECAST_SECONDS = 0.25
+FHIR_ENTRIES = 200  # in a bundle, so that it fits in a record
 Issued = tuple[Forecasts | None, list[Outgoing]]
 
 
 class EngineLoop:
-    def __init__(self, context: Context, member: Member, active: ActiveModel, owner: Owner, posts: Posts) -> None:
+    def __init__(
+        self, context: Context, member: Member, active: ActiveModel, owner: Owner, posts: Posts, writer: JournalWriter
+    ) -> None:
         self._posts = posts
         self._context, self._member, self._active, self._owner = context, member, active, owner
         self.owned: dict[Partition, PartitionState] = {}
         self._parked: dict[Partition, PartitionState] = {}  # during a rebalance, which gives most partitions back
         self._awaited = 0  # partitions assigned and not yet loaded
-        self._patience, self._checkpointer = POLL_SECONDS, Checkpointer(context, member, owner)
+        self._patience, self._checkpointer = POLL_SECONDS, Checkpointer(context, member, owner, writer)
         self._packer = Compute("snapshots")
 
     def progress(self) -> Status:
@@ -155,6 +162,8 @@ class EngineLoop:
     def _apply(self, partition: Partition, records: list[Record]) -> None:
         owned, began = self.owned[partition], time.thread_time()
         batches = [JournalBatch.decode(record.value, record.offset) for record in records]
+        for names in (batch.erase for batch in batches if batch.erase is not None):
+            owned.awaited, owned.save_asked = True, owned.save_asked or not names
         reported = sum(record.offset < owned.committed for record in records)
         promised = max(sum(record.offset <= owned.promised for record in records), reported)
         if reported:
@@ -173,10 +182,16 @@ class EngineLoop:
         records = (
             [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
         )
+        if fhir := self._context.kafka.fhir:
+            records += [Outgoing(fhir, data, one.key) for one in records for data in self._as_fhir(one.value)]
         records += [record for engine in engines for record in alerts.take_from(self._context, engine)]
         waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
         self._patience = max(min([*waits, POLL_SECONDS]), 0)
         return forecasts, records
+
+    def _as_fhir(self, message: bytes) -> list[bytes]:
+        bundles = fhir_bundles(msgspec.json.decode(message), self._context.settings, FHIR_ENTRIES)
+        return list(map(msgspec.json.encode, bundles))
 
     async def _publish(self, issued: Issued, *, throttle: bool) -> None:
         """Does not wait for the last pass to be acknowledged."""

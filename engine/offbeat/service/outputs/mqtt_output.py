@@ -2,16 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
-from urllib.parse import quote
+from collections.abc import Collection, Iterable
 
 from offbeat.base.episodes import Episode
 from offbeat.service.alerts import TAIL
 from offbeat.service.context import Context, log, wall_clock
+from offbeat.service.outputs.mqtt_messages import MqttMessages
 from offbeat.settings import MqttSettings
 from offbeat_connectors.errors import ConnectorError, Outage
 from offbeat_connectors.log.interface import OffsetsGone, Partition, Reader, Record
-from offbeat_connectors.mqtt.publisher import Publisher
+from offbeat_connectors.mqtt.publisher import Outgoing, Publisher
 
 BATCH = 500
 COMMIT_SECONDS, REMIND_SECONDS = 1.0, 60.0
@@ -21,16 +21,27 @@ BEHIND_MS = 60_000  # a forecast that has waited longer is sent only if it is st
 class MqttOutput:
     def __init__(self, context: Context, mqtt: MqttSettings) -> None:
         self._context, self._group, self._told_at = context, context.kafka.own("mqtt"), -REMIND_SECONDS
-        prefixes = {context.kafka.alerts_topic: mqtt.alerts, context.kafka.output: mqtt.output}
-        self._prefixes = {topic: prefix for topic, prefix in prefixes.items() if prefix}
+        wanted = {context.kafka.alerts_topic: mqtt.alerts or mqtt.rules, context.kafka.output: mqtt.output}
+        self._topics, self._messages = list(filter(wanted.get, wanted)), MqttMessages(context.settings, mqtt)
+        self._to_clear: list[tuple[Collection[str], asyncio.Future[bool]]] = []
+        self._cleared: dict[str, int] = {}  # when, in milliseconds, for those whose receipts are still to come
         self._ends: dict[Partition, int] = {}
 
     async def note_ends(self) -> None:
         """Before this worker forecasts anything. If output is new, it starts here and leaves the past unsent."""
         cluster = self._context.cluster
-        if partitions := [part for topic in self._prefixes for part in await cluster.partitions(topic)]:
+        if partitions := [part for topic in self._topics for part in await cluster.partitions(topic)]:
             async with cluster.consumer() as reader:
                 self._ends = await reader.end_offsets(partitions)
+
+    async def clear(self, entities: Collection[str]) -> bool:
+        """Takes their retained messages away, once the broker can be reached, and says whether it agreed."""
+        done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._to_clear.append(request := (entities, done))
+        try:
+            return await done
+        finally:
+            self._to_clear.remove(request)
 
     async def run(self, publisher: Publisher) -> None:
         while True:
@@ -64,6 +75,7 @@ class MqttOutput:
             bytes | None, list[Record]
         ] = {}  # by entity, while catching up; a large forecast has several parts
         while True:
+            await self._clear(publisher)
             try:
                 polled = await reader.poll(0.5, BATCH)
             except OffsetsGone as gone:
@@ -89,12 +101,26 @@ class MqttOutput:
                 await reader.commit(read)
                 read, committed_at = {}, time.monotonic()
 
+    async def _clear(self, publisher: Publisher) -> None:
+        erased, now = self._context.erased, wall_clock() // 1000
+        self._cleared = {name: time for name, time in self._cleared.items() if not erased.hides(name, time)}
+        for entities, done in list(self._to_clear):
+            self._cleared |= dict.fromkeys(entities, now)
+            refused = await publisher.publish([one for entity in entities for one in self._messages.clearing(entity)])
+            if not done.done():
+                done.set_result(not refused)
+
     async def _publish(self, publisher: Publisher, records: Iterable[Record]) -> None:
-        # Escaped, so that a name cannot add levels or wildcards.
-        messages = [
-            (f"{self._prefixes[one.topic]}/{quote(one.key or b'', safe=':@=,')}", one.value or b"") for one in records
-        ]
-        self._context.metrics.mqtt_refused.inc(refused := await publisher.publish(messages))
+        messages, context = list[Outgoing](), self._context
+        for record in records:
+            alert = record.topic == context.kafka.alerts_topic
+            episode = Episode.from_message(record.value) if alert else None
+            entity = episode.entity if episode else (record.key or b"").decode(errors="replace")
+            if record.timestamp > self._cleared.get(entity or "", -1) and not context.erased.hides(
+                entity, record.timestamp
+            ):
+                messages += self._messages.of_alert(record, episode) if alert else self._messages.of_forecast(record)
+        context.metrics.mqtt_refused.inc(refused := await publisher.publish(messages))
         if refused and time.monotonic() - self._told_at >= REMIND_SECONDS:
             self._told_at = time.monotonic()
             log.warning(

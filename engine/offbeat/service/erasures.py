@@ -1,0 +1,146 @@
+"""Asking for an erasure, and its receipt. Both are records, so neither depends on who asked or who carries it out.
+
+The erasures topic has the requests, and what Engines and the Learner say they found. It is trimmed once they are done.
+A receipt names nobody: it has keyed hashes, by which what Kafka cannot delete is at least kept out of sight.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from offbeat.base.durations import SECOND
+from offbeat.base.errors import UsageError
+from offbeat.base.sealing import fingerprint
+from offbeat.intake.normaliser import MAX_NAME_BYTES
+from offbeat.settings import KafkaSettings, Settings
+from offbeat_connectors.columns import tidy_names
+from offbeat_connectors.log.interface import Log, Outgoing, Partition
+
+POLL_SECONDS = 0.25
+SEGMENT_SECONDS = 7 * 86_400  # for which Kafka, by default, may keep a record past its retention
+ENTITIES = (
+    "offbeat.entities"  # a dead letter's header, by which it is found: a JSON list, if each of its rows named one
+)
+
+
+class Request(msgspec.Struct, tag=True):
+    id: str
+    entity: str
+
+
+class Found(msgspec.Struct, tag=True):
+    """Pairs of names of one entity. A name is paired with itself where it was known, and empty ones mean "not yet"."""
+
+    pairs: list[tuple[str, str]]
+
+
+class Receipt(msgspec.Struct):
+    id: str
+    finished: datetime
+    found: bool  # whether anything was held under that name
+    names: int  # with those that it was merged from or into
+    erased: list[str]
+    out_of_reach: list[str]
+    fingerprints: list[str]
+
+    def shown(self) -> dict[str, Any]:
+        return {name: own for name, own in msgspec.to_builtins(self).items() if name != "fingerprints"}
+
+
+def requests_in(kafka: KafkaSettings) -> Partition:
+    return Partition(kafka.own("erasures"), 0)
+
+
+def receipts_in(kafka: KafkaSettings) -> Partition:
+    return Partition(kafka.own("receipts"), 0)
+
+
+def found(kafka: KafkaSettings, pairs: Iterable[tuple[str, str]]) -> list[Outgoing]:
+    pairs = list(pairs)
+    return [Outgoing(kafka.own("erasures"), msgspec.json.encode(Found(pairs)), partition=0)] if pairs else []
+
+
+async def read_secrets(cluster: Log, settings: Settings) -> list[bytes]:
+    """The one to use, and then any that was used before it. Unless one is given, the first worker draws it."""
+    home, given = Partition(settings.topics.own("secret"), 0), settings.learning.secret("secret_key")
+    stored = [record.value or b"" async for record in cluster.read_all(home)]
+    if not (stored or given):
+        await cluster.send([Outgoing(home.topic, secrets.token_bytes(32), partition=0)])
+        stored = [record.value or b"" async for record in cluster.read_all(home)]
+    return [*([given.encode()] if given else []), *stored[:1]]
+
+
+class Erased:
+    """The receipts that are still kept."""
+
+    def __init__(self, keys: Iterable[bytes] = (), keep: int = 0) -> None:
+        self.secrets, self._keep = list(keys), keep / SECOND
+        self.receipts: dict[str, Receipt] = {}
+        self._times: dict[str, float] = {}  # by fingerprint, in seconds
+        self._next = 0
+
+    @classmethod
+    async def read(cls, cluster: Log, settings: Settings) -> "Erased":
+        erased = cls(await read_secrets(cluster, settings), settings.audit.keep)
+        async for record in cluster.read_all(receipts_in(settings.topics)):
+            erased._take(record.offset, record.value)
+        return erased
+
+    async def follow(self, cluster: Log, kafka: KafkaSettings) -> None:
+        async for record in cluster.tail(receipts_in(kafka), self._next):
+            self._take(record.offset, record.value)
+
+    def add(self, receipt: Receipt) -> None:
+        self.receipts[receipt.id], now = receipt, receipt.finished.timestamp()
+        self._times |= dict.fromkeys(receipt.fingerprints, now)
+        while (
+            now - (oldest := next(iter(self.receipts.values()))).finished.timestamp() > 2 * self._keep + SEGMENT_SECONDS
+        ):
+            del self.receipts[oldest.id]
+            for mark in oldest.fingerprints:
+                if self._times.get(mark) == oldest.finished.timestamp():
+                    del self._times[mark]
+
+    def fingerprint(self, entity: str) -> str:
+        return fingerprint(self.secrets[0], entity)
+
+    def hides(self, entity: str | None, written: float) -> bool:
+        """Whether a record of this entity, written at a time in milliseconds, is from before its erasure."""
+        marks = (fingerprint(secret, entity) for secret in self.secrets) if entity and self._times else ()
+        return any(written <= 1000 * self._times.get(mark, -1) for mark in marks)
+
+    def _take(self, offset: int, record: bytes | None) -> None:
+        self._next = offset + 1
+        with suppress(msgspec.MsgspecError):
+            self.add(msgspec.json.decode(record or b"", type=Receipt))
+
+
+def entity_named(text: str) -> str:
+    """As Intake would have it."""
+    if not (name := tidy_names(pl.Series([text.encode(errors="replace").decode()]))[0].strip()):
+        raise UsageError("give an entity's name")
+    if len(name.encode()) > 2 * MAX_NAME_BYTES + 100:  # a namesake's has its authority's too
+        raise UsageError("no entity has so long a name")
+    return str(name)
+
+
+async def erase(cluster: Log, kafka: KafkaSettings, entity: str, seconds: float) -> tuple[str, Receipt | None]:
+    """The request's id, and its receipt if that comes in time. It is carried out all the same."""
+    request, home = Request(secrets.token_hex(8), entity_named(entity)), requests_in(kafka)
+    start = (await cluster.bounds([receipts_in(kafka)]))[receipts_in(kafka)].stop
+    (offset,) = await cluster.send([Outgoing(home.topic, msgspec.json.encode(request), partition=0)])
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds), cluster.consumer() as reader:
+            while (await reader.beginning_offsets([home]))[home] <= offset:  # noqa: ASYNC110
+                await asyncio.sleep(POLL_SECONDS)
+            await cluster.scrub()
+            receipts = [record.value or b"" async for record in cluster.read_all(receipts_in(kafka), start)]
+            own = (data for data in receipts if request.id.encode() in data)
+            return request.id, next((msgspec.json.decode(data, type=Receipt) for data in own), None)
+    return request.id, None

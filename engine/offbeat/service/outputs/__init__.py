@@ -1,0 +1,1 @@
+"""From the forecasts and alerts topics to MQTT and to webhooks. One worker does this for the whole group."""

@@ -1,0 +1,102 @@
+"""The MQTT messages that a forecast or an alert becomes, and those that take an entity's away."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from offbeat.base.durations import SECOND, format_duration
+from offbeat.base.episodes import Episode
+from offbeat.settings import MqttSettings, Settings
+from offbeat_connectors.log.interface import Record
+from offbeat_connectors.mqtt.publisher import Outgoing
+
+KEPT_DEVICES = 10_000
+
+
+def _level(name: str | bytes) -> str:
+    """Escaped, so that a name cannot add levels or wildcards."""
+    return quote(name, safe=":@=,")
+
+
+def _identity(*names: str) -> str:
+    return hashlib.sha256(repr(names).encode()).hexdigest()[:20]
+
+
+class MqttMessages:
+    def __init__(self, settings: Settings, mqtt: MqttSettings) -> None:
+        self._settings, self._mqtt = settings, mqtt
+        # A retained forecast lapses with its horizons, so that a closed entity's does not stay for ever.
+        self._life = max(settings.forecast.longest // SECOND, 60)
+        self._announced: dict[str, dict[str, str | None]] = {}  # by entity: the unit of each variable
+
+    def of_forecast(self, record: Record) -> Iterator[Outgoing]:
+        if self._mqtt.discovery:
+            yield from self._discovery(record)
+        yield Outgoing(
+            f"{self._mqtt.output}/{_level(record.key or b'')}", record.value or b"", self._mqtt.retain, self._life
+        )
+
+    def of_alert(self, record: Record, episode: Episode | None) -> Iterator[Outgoing]:
+        if self._mqtt.alerts:
+            yield Outgoing(f"{self._mqtt.alerts}/{_level(record.key or b'')}", record.value or b"")
+        if self._mqtt.rules and episode and episode.rule and episode.entity:
+            life = None if episode.end is None else self._life
+            yield Outgoing(self._rule_topic(episode.rule, episode.entity), record.value or b"", self._mqtt.retain, life)
+
+    def clearing(self, entity: str) -> Iterator[Outgoing]:
+        """An empty message takes the retained one away."""
+        mqtt, topics = (
+            self._mqtt,
+            [self._rule_topic(rule, entity) for rule in self._settings.alerts if self._mqtt.rules],
+        )
+        topics += [f"{mqtt.output}/{_level(entity)}"] * bool(mqtt.output) + [self._device_topic(entity)] * bool(
+            mqtt.discovery
+        )
+        self._announced.pop(entity, None)
+        return (Outgoing(topic, b"", retain=True) for topic in topics)
+
+    def _rule_topic(self, rule: str, entity: str) -> str:
+        return f"{self._mqtt.rules}/{_level(rule)}/{_level(entity)}"
+
+    def _device_topic(self, entity: str) -> str:
+        return f"{self._mqtt.discovery}/device/offbeat_{_identity(self._mqtt.output, entity)}/config"
+
+    def _discovery(self, record: Record) -> Iterator[Outgoing]:
+        """Home Assistant's: a device for the entity, with a sensor for each variable and horizon, and for each rule."""
+        try:
+            message = json.loads(record.value or b"")
+            entity, units = message["entity"], {name: own.get("unit") for name, own in message["variables"].items()}
+        except (ValueError, KeyError, TypeError, AttributeError):  # something else has written to the topic
+            return
+        if units.items() <= (known := self._announced.get(entity, {})).items():
+            return
+        self._announced[entity], mqtt, parts = known | units, self._mqtt, {}
+        if len(self._announced) > KEPT_DEVICES:
+            del self._announced[next(iter(self._announced))]
+        for variable, unit in (known | units).items():
+            entry = f"value_json['variables'].get({json.dumps(variable)})"
+            for place, horizon in enumerate(map(format_duration, self._settings.forecast.horizons)):
+                number = f"own['value'][{place}] | round(2)"
+                parts[_identity(mqtt.output, entity, variable, horizon)] = {
+                    "platform": "sensor",
+                    "name": f"{variable} in {horizon}",
+                    "state_topic": f"{mqtt.output}/{_level(entity)}",
+                    "value_template": f"{{% set own = {entry} %}}{{{{ {number} if own else None }}}}",
+                    "expire_after": self._life,
+                } | ({"unit_of_measurement": unit} if unit else {})
+        for rule in self._settings.alerts:
+            # The forecast lists the open alerts, so a rule that has never fired is off, and not unknown.
+            listed = f"value_json.get('alerts', []) | selectattr('rule', 'eq', {json.dumps(rule)}) | list"
+            parts[_identity(mqtt.output, entity, rule)] = {
+                "platform": "binary_sensor",
+                "name": rule,
+                "device_class": "problem",
+                "state_topic": f"{mqtt.output}/{_level(entity)}",
+                "value_template": f"{{{{ 'ON' if {listed} else 'OFF' }}}}",
+                "expire_after": self._life,
+            }
+        device = {"identifiers": [f"offbeat_{_identity(mqtt.output, entity)}"], "name": message.get("label") or entity}
+        components = {key: part | {"unique_id": f"offbeat_{key}"} for key, part in parts.items()}
+        config = {"device": device, "origin": {"name": "Offbeat"}, "components": components}
+        yield Outgoing(self._device_topic(entity), json.dumps(config).encode(), retain=True)

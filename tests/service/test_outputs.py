@@ -1,0 +1,130 @@
+"""Webhooks, retained MQTT messages, Home Assistant's discovery, and FHIR."""
+
+import json
+import subprocess
+import time
+from collections import Counter
+
+import jinja2
+import pytest
+from fhir.resources.R4B.bundle import Bundle
+from standardwebhooks import Webhook
+
+from deployment import HTTP, eventually
+from helpers import ALERT, WARD_TOML, at, record
+from local_kafka import free_port
+from others import web_server
+from wire import read
+
+SECRET = "whsec_b2ZmYmVhdCB0ZXN0IGtleSBvbmx5ISEh"
+
+
+def close(hours, entity):
+    return json.dumps({"entity": entity, "time": at(hours).isoformat(), "close": True}).encode()
+
+
+def test_alerts_arrive_in_order_and_signed_whatever_other_receivers_do(alone):
+    taken, tries, late_port = {"/good": [], "/late": []}, Counter(), free_port()
+
+    def receive(request):
+        alert = json.loads(request.body)
+        tries[request.path] += 1
+        if request.path == "/hangs":
+            time.sleep(3)
+            return request.wfile.write(b"not HTTP") and None
+        if alert["entity"] == "poison":
+            return 400, {}
+        if request.path == "/good":
+            Webhook(SECRET).verify(request.body, dict(request.headers))
+            if tries["/good"] % 3 == 0:
+                return 503, b"\xff"
+        taken[request.path].append((alert["entity"], alert["state"]))
+        request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n" + b"x" * 5_000_000)  # a reply need not be sensible
+
+    with web_server(receive) as url:
+        hooks = {"good": f'{url}/good"\nwebhook_secret = "{SECRET}', "hangs": f"{url}/hangs"}
+        hooks["late"] = f"http://user:hush-11@127.0.0.1:{late_port}/late"
+        alone.configure(
+            WARD_TOML + "".join(f'{ALERT.replace("low", name, 1)}webhook = "{hook}"\n' for name, hook in hooks.items())
+        )
+        worker, expected = alone.start(), []
+        for name in ("a", "poison", "b"):
+            worker.post(record(0, 50, "MAP", name)), worker.post(close(1, name))
+            expected += [(name, "open"), (name, "ended")] * (name != "poison")
+        eventually(lambda: taken["/good"] == expected, "the good receiver's alerts")
+        assert worker.metric("webhook_refused_total", rule="good") == 2
+        assert worker.metric("webhook_delay_seconds", rule="late") > 0
+        assert "hush" not in worker.log
+        worker.kill()
+        with web_server(receive, late_port):
+            worker = alone.start()
+            eventually(lambda: taken["/late"] == expected, "those that waited through a crash")
+        assert list(dict.fromkeys(taken["/good"])) == expected
+        assert "Traceback" not in worker.log
+
+
+def test_a_new_webhook_gets_what_is_open_and_not_the_past(alone):
+    alone.configure(WARD_TOML + ALERT)
+    worker, taken = alone.start(), []
+    worker.post(b"[%s,%s,%s]" % (record(0, 50, "MAP", "past"), close(1, "past"), record(0, 50, "MAP", "present")))
+    assert worker.stop() == 0
+    with web_server(lambda request: taken.append(json.loads(request.body)["entity"]) or (204, b"")) as url:
+        alone.configure(f'{WARD_TOML}{ALERT}webhook = "{url}"\n')
+        alone.start().post(record(0, 50, "MAP", "next"))
+        eventually(lambda: len(taken) > 1, "alerts")
+    assert taken == ["present", "next"]
+
+
+def retained(mosquitto):
+    try:
+        listing = mosquitto.client("sub", "-t", "#", "-v", "--retained-only", "-W", "1")
+    except subprocess.CalledProcessError as timeout:
+        listing = timeout.stdout
+    return {topic: json.loads(text) for topic, text in (line.split(" ", 1) for line in listing.splitlines())}
+
+
+def test_mqtt_keeps_each_entitys_state_for_home_assistant_until_it_is_erased(alone, mosquitto):
+    table = "".join(f"{key} = {json.dumps(value)}\n" for key, value in mosquitto.table.items())
+    alone.configure(
+        f'{WARD_TOML}{ALERT}[variables.MAP]\nunit = "mmHg"\n[mqtt]\n{table}input = "#"\ndiscovery = "homeassistant"\n'
+    )
+    worker, odd = alone.start(), 'it\'s {{ 7 }} "é"'
+    worker.post(b"[%s,%s,%s]" % (record(0, 50, "MAP", "bed/1"), record(0, 3, odd, "bed/1"), record(0, 90, "MAP", "b")))
+    kept = eventually(lambda: len(found := retained(mosquitto)) == 5 and found, "retained messages")
+    assert kept["offbeat/rules/low/bed%2F1"]["state"] == "open"
+    states = {}
+    for config in (own for topic, own in kept.items() if topic.startswith("homeassistant/device/")):
+        assert config["origin"]["name"]
+        for part in config["components"].values():
+            shown = jinja2.Template(part["value_template"]).render(value_json=kept[part["state_topic"]])
+            states[config["device"]["name"], part["name"]] = shown, part.get("unit_of_measurement")
+    assert (states["bed/1", "low"][0], states["b", "low"][0]) == ("ON", "OFF")
+    assert (float(states["b", "MAP in 4h"][0]), states["b", "MAP in 4h"][1]) == (pytest.approx(90, abs=5), "mmHg")
+    assert float(states["bed/1", f"{odd} in 1h"][0]) == pytest.approx(3, abs=0.5)
+
+    receipt = HTTP.post(f"http://127.0.0.1:{worker.port}/api/erase", params={"entity": "bed/1"}).json()
+    assert "retained MQTT messages" in receipt["erased"]
+    assert len(left := retained(mosquitto)) == 2
+    assert "bed" not in json.dumps(left)
+    assert not worker.metric("rejected_total")
+
+
+def test_forecasts_as_fhir_are_valid_and_are_never_read_back(deployment):
+    deployment.configure(f'preset = "icu"\n{WARD_TOML}', kafka=f'fhir = "{deployment.name}-fhir"\n')
+    worker = deployment.start()
+    worker.post(record(0, 70, "HR", "p1"))
+    (sent,) = eventually(lambda: deployment.read(deployment.kafka.fhir), "a bundle")
+    asked = worker.get("/api/forecast", entity="p1", origin=at(0).isoformat(), format="fhir")
+    assert asked.json() == json.loads(sent.value)
+    first, _ = (entry.resource for entry in Bundle.model_validate_json(sent.value).entry)
+    (message,) = deployment.latest().values()
+    assert (float(first.valueQuantity.value), first.effectiveDateTime) == (
+        message["variables"]["HR"]["value"][0],
+        at(1),
+    )
+    assert read(sent.value, preset="icu", format="fhir") == ([], {"own_forecast": 2})
+    rows = worker.get("/api/forecast", entity="p1", format="rows").json()
+    assert [(row["variable"], row["time"], row["upper"]) for row in rows] == [
+        ("HR", time, pytest.approx(upper))
+        for time, upper in zip(message["times"], message["variables"]["HR"]["upper"], strict=True)
+    ]
