@@ -176,8 +176,11 @@ def _of_alerts(trace: Trace, crossings: list[tuple[str, int]]) -> dict[str, int]
     erased, spans = {name + end for name in trace.erased for end in ("", TEMPORARY)}, defaultdict(dict)
     due = {offset for offset, one in trace.alerts.items() if one.get("rule") and one["entity"] not in erased}
     firsts = dict.fromkeys(offset for offset, _ in trace.delivered)
-    for _, one in trace.delivered:
-        spans[one["entity"]][one["id"]] = micros(one["start"]), micros(one["end"]) if one["end"] else np.inf
+    ended = {one["id"] for _, one in trace.delivered if one["end"]}
+    last = {one["id"]: one for _, one in trace.delivered}  # a reopening may open one again
+    for offset, one in trace.delivered:
+        if one["end"] or one["id"] not in ended or last[one["id"]] is one:
+            spans[one["entity"]][offset] = micros(one["start"]), micros(one["end"]) if one["end"] else np.inf
     return {
         "alerts_undelivered": len(due - firsts.keys()),
         "alerts_out_of_order": sum(later < earlier for earlier, later in pairwise(firsts)),

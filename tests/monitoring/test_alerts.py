@@ -205,6 +205,20 @@ def test_what_was_published_after_the_snapshot_is_taken_on_and_a_removed_rule_en
     assert (ended.id, ended.end) == (published[2].id, micros(31))
 
 
+def test_a_brief_crossing_in_a_catch_up_is_not_taken_for_part_of_an_alert_that_had_ended():
+    pipeline = Pipeline(make_settings(alerts={"low": LOW}).without_learning())
+    pipeline.feed([record(0, 50, "MAP")], micros(0))
+    saved, values = snapshot.dump(pipeline.engine), [90, 91] * 6
+    for hour, value in enumerate(values, 1):
+        pipeline.feed([record(hour, value, "MAP")], micros(hour))
+    assert [one.end is None for one in pipeline.news] == [True, False]
+    restored, rows = snapshot.load(saved, pipeline.settings), enumerate([*values, 40, 90], 1)
+    readings = checked(frame(("a", hour, "MAP", value) for hour, value in rows), pipeline.settings)
+    restored.apply([pipeline.intake.route(readings, micros(14))[0]])
+    restored.alerts.adopt_published(pipeline.news)
+    assert [(one.start, one.value) for one in restored.alerts.take_news()] == [(micros(13), 40)]
+
+
 def test_engines_that_share_a_pass_give_what_they_would_alone(ward_model):
     settings = make_settings(alerts={"low": LOW | {"below": 68}, "unseen": LOW | {"variable": "none"}})
     readings, forecaster = checked(ward.readings(beds=12, hours=10), settings), Forecaster(settings, ward_model)

@@ -1,5 +1,6 @@
 """Many workers, stalls, gaps and outages, through a real Apache Kafka."""
 
+import json
 import signal
 from dataclasses import replace
 from functools import partial
@@ -7,9 +8,11 @@ from functools import partial
 import pytest
 from aiokafka.admin import NewPartitions
 
-import chaos
-from audit import audit
 from deployment import eventually
+from faults.audit import RULE, audit
+from faults.receiver import Receiver
+from faults.run import KAFKA, Run
+from faults.script import plain
 from helpers import WARD_TOML, record
 from offbeat.base.archive import pack, unpack
 from offbeat.demo import ward
@@ -28,10 +31,13 @@ ENTITIES = [f"bed {n}&?" for n in range(12)]
 
 
 def test_a_short_chaos_run_passes_an_audit_that_can_fail(broker, deployment, ward_model, model_dir):
-    deployment.configure(WARD_TOML, chaos.KAFKA)
-    readings = chaos.plain(ward.readings(beds=20, hours=400, seed=6), deployment.settings)
-    faults = ["full_disk", "stall", "wipe", "join_or_leave", "broker_kill", "join_or_leave"]
-    trace = chaos.Run(broker, deployment, model_dir, seed=0).play(readings, 60, faults)
+    rule = RULE | {"webhook": (receiver := Receiver()).url}
+    tables = "[alerts.low]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in rule.items())
+    deployment.configure(WARD_TOML + tables, KAFKA)
+    readings = plain(ward.readings(beds=20, hours=400, seed=6), deployment.settings)
+    faults = ["full_disk", "stall", "wipe", "receiver_down", "join_or_leave", "broker_kill", "join_or_leave"]
+    trace = (run := Run(broker, deployment, receiver, model_dir, seed=0, rest=0.8)).play(readings, 200, faults)
+    assert run.events["merges"]
     check = partial(audit, forecaster=Forecaster(deployment.settings, ward_model), recompute=True)
     assert not any(check(trace)["faults"].values()), check(trace)
 
@@ -42,6 +48,9 @@ def test_a_short_chaos_run_passes_an_audit_that_can_fail(broker, deployment, war
     wrong = first | {"variables": {name: one | {"value": one["lower"]} for name, one in first["variables"].items()}}
     assert found(forecasts=[wrong], dead_letters=set(), applied=trace.applied + 1) == {
         *("forecasts_that_differ", "entities_behind", "bad_not_dead_lettered", "applied_less_sent")
+    }
+    assert found(delivered=[], erased=[first["entity"]]) >= {"alerts_undelivered", "crossings_with_no_alert"} | {
+        "erasures_with_no_receipt"
     }
     assert "readings_lost" in found(forecasts=[first], inputs=trace.inputs | {(0, 10**9): record(0, 1)})
 

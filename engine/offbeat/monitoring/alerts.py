@@ -50,6 +50,7 @@ class Host(Protocol):
     def forecaster(self) -> Forecaster: ...
     def descriptions(self, slots: Ints) -> dict[str, Description]: ...
     def thresholds(self, rule: str, slots: Ints) -> Floats: ...
+    def windows(self, slots: Ints) -> Windows: ...
 
 
 class AlertTracker:
@@ -126,11 +127,13 @@ class AlertTracker:
         ]
         ids = {one.id for one in repeats}
         self._news = [one for one in self._news if one.id not in ids]
+        withdrawn = []
         for episode in (*repeats, *(one for one in standing if one.end is not None)):
             alerts, entity = self._open.get(episode.rule or "", {}), episode.entity or ""
             if entity in alerts and alerts[entity].id == episode.id:
                 self._table(episode.rule or "")["start"][self._entities.slots[entity]] = NEVER
                 del alerts[entity]
+                withdrawn.append((episode.rule or "", entity))
         ended = {one.id for one in self._news if one.end is not None}
         for episode in (one for one in standing if one.end is None and one.id not in ended):
             name, entity = episode.rule or "", episode.entity or ""
@@ -139,6 +142,22 @@ class AlertTracker:
                 self._table(name)["start"][self._entities.slots[entity]] = episode.start
             else:
                 self._news.append(replace(episode, end=episode.start))
+        for name, entity in withdrawn:
+            if entity not in self._open[name]:
+                self._open_at_first_crossing(name, self._entities.slots[entity], covered[name, entity])
+
+    def _open_at_first_crossing(self, name: str, slot: int, after: int) -> None:
+        """Of those that the catch-up took for part of an alert which had in fact ended."""
+        rule, (number, counter), slots = self.rules[name], self._variable(name, COUNTER), np.array([slot])
+        cells = self._host.windows(slots).cells
+        time, value = (cells[column][cells["variable"] == number] for column in ("time", "value"))
+        if counter and len(time):
+            time, value = time[1:], rises(time, value, self._variables.max_rate[number])[1:]
+        past = rule.side * (value - self._host.thresholds(name, slots)) > 0
+        run = (count := past.cumsum()) - np.maximum.accumulate(np.where(past, 0, count))
+        for first in np.flatnonzero((run >= rule.readings) & (time > after))[:1]:
+            self._table(name)["start"][slot] = time[first]
+            self._begin(name, slot, int(time[first]), "reading", float(value[first]))
 
     def relocate(self, entity: str) -> None:
         """Its open alerts are published again, so that whoever answers them goes to the right bed."""
