@@ -48,6 +48,16 @@ def program():
     )
 
 
+@pytest.fixture(scope="module")
+def browser(program):
+    """While it is open, Playwright has this thread's event loop."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if "OFFBEAT_DATA" not in os.environ:

@@ -14,10 +14,10 @@ groups:
         expr: >-
           offbeat_ready == 0 or changes(offbeat_ready[15m]) >= 4
           or offbeat_mqtt_disconnected == 1 or changes(offbeat_mqtt_disconnected[15m]) >= 4
-          or offbeat_partitions_leaderless > 0
+          or offbeat_partitions_leaderless > 0 or offbeat_registry_unavailable == 1
         for: 5m
         labels: { severity: critical }
-        annotations: { summary: A worker is not ready or has lost MQTT or a partition. Its log says why. }
+        annotations: { summary: A worker is not ready or has lost MQTT or a partition or its schema registry. Its log says why. }
       - alert: OffbeatLagging
         # Over a minute's worth of input, and not shrinking.
         expr: >-
@@ -54,6 +54,12 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations: { summary: "The alert rule {{ $labels.rule }} cannot fire. The page and the log say why." }
+      - alert: OffbeatAlertsUndelivered
+        expr: >-
+          max by (rule) (offbeat_webhook_delay_seconds) > 120
+          or sum by (rule) (increase(offbeat_webhook_refused_total[30m])) > 0
+        labels: { severity: critical }
+        annotations: { summary: "Alerts of {{ $labels.rule }} are not reaching its webhook. The log says why." }
       - alert: OffbeatTrainerFailing
         expr: sum(increase(offbeat_training_failures_total[6h])) > 1.5
         labels: { severity: warning }

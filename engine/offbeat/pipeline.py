@@ -80,6 +80,15 @@ class Pipeline:
             transfers, applied.scores = merged.transfers, applied.scores + merged.scores
         return applied
 
+    def prime(self, checked: pl.DataFrame, now: int) -> None:
+        """Fills windows with readings that the model has trained on. They are not counted, scored or learned from."""
+        tables = [] if self._new_table is None else table_batches(self._new_table, now)
+        transfers = self.engine.apply([*tables, self.intake.route(checked, now)[0]]).transfers
+        while transfers:
+            transfers = self.engine.apply([self.intake.route(rows, now)[0] for rows in transfers]).transfers
+        while self.engine.forecast(now, throttle=False):
+            pass
+
     def erase(self, entity: str) -> None:
         """From the Engine and the Learner, under every name that it was merged from or into."""
         names, new, now = set[str](), {entity}, self._now or 0

@@ -49,10 +49,22 @@ def test_train_then_backtest(offbeat, tmp_path):
         {"bad_time": 1},
         {"missing_value": 1},
     )
-    assert forecasts.columns == ["entity", "origin", "variable", "time", "value", "lower", "upper"]
+    assert forecasts.columns == [
+        "entity",
+        "origin",
+        "variable",
+        "time",
+        "value",
+        "lower",
+        "upper",
+        "last",
+        "model",
+        "actual",
+        "yesterday",
+    ]
 
     report = (tmp_path / "all/report.html").read_text(encoding="utf-8")
-    assert report.count("<polygon") == 6
+    assert report.count("<figure>") == 6
     assert not re.search(r"<script|https?:|src=|href=", report)
 
     asked = forecasts.sample(20, seed=0).sort(pl.all())
@@ -150,9 +162,7 @@ def test_readings_too_sparse_to_learn_from_are_explained(offbeat):
     assert "nothing to learn from" in offbeat("train one.csv -c ward.toml -o model")
 
 
-@pytest.mark.parametrize(
-    ("feed", "expected"), [("icu", ["SIMULATED", "sim-bed"]), ("weather", ["EWR", "temperature_f"])]
-)
+@pytest.mark.parametrize(("feed", "expected"), [("icu", ["SIMULATED", "sim-bed"]), ("weather", ["EWR", "temperature"])])
 def test_the_demo_shows_forecasts(offbeat, capsys, monkeypatch, feed, expected):
     monkeypatch.setattr("offbeat.demo.run.TRAINING_STEPS", 3)
     assert offbeat(f"demo {feed} --seconds 0.3 --port 0") == 0

@@ -109,7 +109,7 @@ def test_newer_formats_are_refused_by_name(monkeypatch):
     with pytest.raises(StateError, match=f"{release.catalogue.serving}.*upgrade"):
         state.load(joined(folder / "learner"), settings)
     monkeypatch.setattr(archive, "FORMAT", 0)
-    with pytest.raises(StateError, match=r"snapshot has format 3.*upgrade"):
+    with pytest.raises(StateError, match=f"snapshot has format {folder.name}.*upgrade"):
         snapshot.load(joined(folder / "snapshot"), settings)
     monkeypatch.setattr(journal, "FORMAT", 0)
     with pytest.raises(StateError, match=r"journal record 7.*upgrade"):

@@ -18,7 +18,7 @@ from offbeat.forecasting.baseline import NORMAL_SCORES
 from offbeat.forecasting.calibration import Calibration
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.metrics import Metrics
-from offbeat.monitoring.chances import chances, questions
+from offbeat.monitoring.chances import OUTLOOK, outlook, questions
 from offbeat.settings import AlertSettings
 
 LOW = {"variable": "MAP", "below": 65, "within": "2h"}
@@ -39,7 +39,8 @@ def test_the_probability_is_the_spans_unless_one_moment_alone_is_likelier():
     def chance(rule, medians):
         asked = questions(rule, forecasts.series, forecasts.origins)
         quantiles = np.array(medians)[:, None] + 5 * NORMAL_SCORES
-        return chances(rule, forecasts.series, asked, quantiles, Calibration())[1].item()
+        thresholds = np.array([rule.threshold])
+        return outlook(rule, forecasts.series, asked, quantiles, thresholds, Calibration())[1]["chance"].item()
 
     low, high = SETTINGS.alerts["low"], AlertSettings(variable="MAP", above=90, within="1h")
     assert chance(low, [80, 75, 72, 90, 60]) == pytest.approx(0.8413, abs=1e-3)
@@ -52,7 +53,8 @@ def test_an_alert_on_a_forecast_stands_until_its_probability_has_halved_and_stay
     pipeline = Pipeline(SETTINGS)
     pipeline.feed([record(0, 80, "MAP")], micros(0))
     alerts, steps = pipeline.engine.alerts, [(1, 0.49), (2, 0.5), (3, 0.3), (4, 0.6), (4.1, 0.1), (5, 0.24), (6, 0.49)]
-    states = [alerts.judge("low", np.array([0]), np.array([micros(h)]), np.array([p]))[0][0] for h, p in steps]
+    outlooks = [(np.array([micros(h)]), np.array([(p, 60, micros(h + 1))], OUTLOOK)) for h, p in steps]
+    states = [alerts.judge("low", np.array([0]), *own)[0][0] for own in outlooks]
     assert states == [False, True, True, True, True, False, False]
     opened, ended = alerts.take_news()
     assert (opened.id, opened.start, opened.probability, ended.end) == (ended.id, micros(2), 0.5, micros(5))
@@ -238,12 +240,21 @@ def test_precision_recall_and_lead_on_a_known_stay():
     values = [80, 75, 70, 60, 62, 80, 80, 80]
     readings = checked(frame([("a", hour, "MAP", value) for hour, value in enumerate(values)]), SETTINGS)
     assessed = readings.select(
-        "entity", origin=pl.col("time").dt.epoch("us"), last="value", open=pl.int_range(8).is_in([1, 2, 3, 5])
+        "entity",
+        origin=pl.col("time").dt.epoch("us"),
+        last="value",
+        open=pl.int_range(8).is_in([1, 2, 3, 5]),
+        threshold=65,
     )
-    found = judge_rule(SETTINGS.alerts["low"], assessed, readings.with_row_index("place").lazy())
+    found = judge_rule(
+        SETTINGS.alerts["low"], assessed, readings.with_columns(pl.col("time").dt.epoch("us")), 24 * HOUR
+    )
     assert (found["forecasts"], found["followed_by_a_crossing"], found["onsets"]) == (7, 3, 1)
     assert found["rule"] == {
         "alerts": 2,
+        "false_alerts": 1,
+        "false_alerts_per_entity_day": 24 / 7,
+        "warned": 1,
         "precision": 0.75,
         "recall": 1,
         "onsets_warned": 1,
@@ -251,6 +262,9 @@ def test_precision_recall_and_lead_on_a_known_stay():
     }
     assert found["threshold"] == {
         "alerts": 1,
+        "false_alerts": 0,
+        "false_alerts_per_entity_day": 0,
+        "warned": 0,
         "precision": 0.5,
         "recall": 1 / 3,
         "onsets_warned": 0,

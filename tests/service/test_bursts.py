@@ -15,7 +15,7 @@ from helpers import ALERT, WARD_TOML, at, full_disk, record
 from local_kafka import free_port
 from offbeat_connectors.mqtt import client
 from offbeat_connectors.mqtt.client import MqttAccess
-from offbeat_connectors.mqtt.publisher import Publisher
+from offbeat_connectors.mqtt.publisher import Outgoing, Publisher
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_ten_bursts_of_three_thousand_lose_none_on_mosquittos_defaults(alone, mo
 @pytest.mark.parametrize("version", ["5", "3.1.1"])
 @pytest.mark.parametrize("limit", ["max_packet_size 500", "message_size_limit 500"])
 def test_a_message_that_the_broker_refuses_costs_only_itself(mosquitto, version, limit):
-    sent = [(f"out/{n}", b"x" * (900 if n % 4 == 1 else 9)) for n in range(8)]
+    sent = [Outgoing(f"out/{n}", b"x" * (900 if n % 4 == 1 else 9)) for n in range(8)]
 
     async def publish(port):
         publisher = Publisher(MqttAccess("127.0.0.1", port), "test")
@@ -67,7 +67,7 @@ def test_a_message_that_the_broker_refuses_costs_only_itself(mosquitto, version,
         run("sub", *(listen := ["-c", "-i", "listener", "-t", "out/#"]), "-E")
         refused = asyncio.run(publish(port))
         heard = set(run("sub", *listen, "-F", "%t", "-W", "1").stdout.decode().split())
-    assert heard == {topic for topic, payload in sent if len(payload) < 500}
+    assert heard == {one.topic for one in sent if len(one.payload) < 500}
     assert refused == (0 if (version, limit) == ("3.1.1", "message_size_limit 500") else 2)  # which it cannot tell of
 
 
@@ -78,7 +78,7 @@ def test_output_that_is_switched_on_sends_only_what_is_current_and_its_refusals_
     eventually(lambda: len(alone.latest()) == 2 and alone.read(alone.kafka.alerts_topic), "forecasts and an alert")
     assert worker.stop() == 0
     with mosquitto("max_packet_size 2000") as (port, run):
-        run("sub", *(listen := ["-c", "-i", "listener", "-t", "offbeat/#"]), "-E")
+        run("sub", *(listen := ["-c", "-i", "listener", "-t", "offbeat/#", "-T", "offbeat/rules/#"]), "-E")
         alone.configure(f'{WARD_TOML}{ALERT}[mqtt]\nport = {port}\ninput = "in"\n')
         worker = alone.start()
         eventually(lambda: "connected to MQTT" in worker.log, "the subscription")

@@ -68,6 +68,16 @@ def test_a_misspelt_environment_key_is_named(load, monkeypatch):
         load(WARD_TOML)
 
 
-@pytest.mark.parametrize(("text", "shown"), [("1h30m", "90m"), ("1.5 h", "90m"), ("2d", "48h"), ("250ms", "250ms")])
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("1h30m", "90m"),
+        ("1.5 h", "90m"),
+        ("2d", "48h"),
+        ("250ms", "250ms"),
+        ("90 min", "90m"),
+        ("1 Hour 30 mins", "90m"),
+    ],
+)
 def test_durations(text, shown):
     assert format_duration(parse_duration(text)) == shown

@@ -44,6 +44,11 @@ class Scratch:
             where = self._folder or tempfile.gettempdir()
             raise ConnectorError(f"cannot write scratch files in {where}; is the disk full?") from None
 
+    def parts(self) -> Iterator[pl.DataFrame]:
+        for part in self._parts:
+            part.seek(0)
+            yield pl.read_parquet(part)
+
     def scan(self, empty: pl.DataFrame) -> pl.LazyFrame:
         for part in self._parts:
             part.seek(0)

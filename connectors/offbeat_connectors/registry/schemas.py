@@ -29,7 +29,7 @@ def _avro(text: str, references: Sequence[Reference]) -> Reader:
     for _, other in references:
         fastavro.parse_schema(json.loads(other), named)
     # In a record of one field, which adds no bytes: only a record takes the other schemas along to the reader.
-    whole = {"type": "record", "name": "offbeat.Whole", "fields": [{"name": "value", "type": json.loads(text)}]}
+    whole = {"type": "record", "name": "OffbeatWhole", "fields": [{"name": "value", "type": json.loads(text)}]}
     schema = fastavro.parse_schema(whole, named)
     _takes_room(schema, named, {}, 0)
 

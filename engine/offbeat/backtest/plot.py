@@ -1,67 +1,53 @@
-"""Places data on an SVG canvas. The template draws it."""
+"""Places data for the template to draw: across in percent and up in pixels, so text keeps its size at any width."""
 
 from dataclasses import dataclass
-from datetime import UTC
 from typing import Self
 
 import numpy as np
-from matplotlib.dates import AutoDateLocator
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from offbeat.backtest.wording import when
 from offbeat.base.arrays import Floats
-from offbeat.base.durations import DAY, SECOND, to_datetime
-
-LEFT, RIGHT, TOP, BOTTOM = 52, 14, 14, 24  # margins
+from offbeat.base.durations import DAY, HOUR
 
 
 @dataclass(frozen=True)
 class Plot:
-    """Time across, a value up."""
-
-    width: int
     height: int
-    start: float
-    end: float
+    knots: Floats  # times, which are spaced evenly however far apart they are
     low: float
     high: float
 
     @classmethod
-    def around(cls, width: int, height: int, times: ArrayLike, values: ArrayLike) -> Self:
-        start, end, low, high = (float(end(np.asarray(data))) for data in (times, values) for end in (np.min, np.max))
+    def around(cls, height: int, knots: ArrayLike, values: ArrayLike) -> Self:
+        low, high = float(np.min(np.asarray(values))), float(np.max(np.asarray(values)))
         margin = 0.06 * (high - low) or max(abs(low) / 10, 0.5)
-        return cls(width, height, start, max(end, start + 1), low - margin, high + margin)
-
-    @property
-    def box(self) -> tuple[int, int, int, int]:
-        """Left, right, top and bottom of the data's area."""
-        return LEFT, self.width - RIGHT, TOP, self.height - BOTTOM
+        return cls(height, np.asarray(knots, float), low - margin, high + margin)
 
     def x(self, time: ArrayLike) -> Floats:
-        return _place(time, (self.start, self.end), self.box[:2])
+        return _place(time, self.knots, np.linspace(0, 100, len(self.knots)))
 
     def y(self, value: ArrayLike) -> Floats:
-        return _place(value, (self.low, self.high), self.box[:1:-1])
+        return _place(value, np.array([self.low, self.high]), np.array([self.height, 0]))
 
     def points(self, times: ArrayLike, values: ArrayLike) -> str:
         return " ".join(f"{x},{y}" for x, y in zip(self.x(times), self.y(values), strict=True))
 
     def value_ticks(self) -> list[tuple[float, str]]:
-        ticks = np.asarray(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
-        return [(value, f"{value + 0.0:.6g}") for value in ticks[(self.low <= ticks) & (ticks <= self.high)].tolist()]
+        ticks = np.asarray(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
+        return [
+            (value, f"{round(value, 12) + 0.0:.5g}")
+            for value in ticks[(self.low <= ticks) & (ticks <= self.high)].tolist()
+        ]
 
     def time_ticks(self) -> list[tuple[int, str]]:
-        locator = AutoDateLocator(UTC, minticks=2, maxticks=max(self.width // 95, 5))
-        days = locator.tick_values(
-            to_datetime(int(self.start)), to_datetime(int(max(self.end, self.start + 10 * SECOND)))
-        )
-        form = (
-            "%Y-%m-%d" if (step := np.diff(days).min(initial=1)) >= 1 else "%b %d %H:%M" if step > 0.04 else "%H:%M:%S"
-        )
-        ticks = (round(day * DAY / SECOND) * SECOND for day in days)
-        return [(time, to_datetime(time).strftime(form)) for time in ticks if self.start <= time <= self.end]
+        """Percent across, and the time there."""
+        span, even = self.knots[-1] - self.knots[0], np.linspace(0, 100, len(self.knots))
+        form = "%Y-%m-%d" if span > 6 * DAY else "%d %b %H:%M" if span > HOUR else "%H:%M:%S"
+        return [(across, when(int(np.interp(across, even, self.knots)), form)) for across in (0, 50, 100)]
 
 
-def _place(data: ArrayLike, limits: tuple[float, float], pixels: tuple[int, ...]) -> Floats:
-    placed: Floats = np.round(np.interp(np.asarray(data, float), limits, pixels), 1)
+def _place(data: ArrayLike, known: Floats, places: Floats) -> Floats:
+    placed: Floats = np.round(np.interp(np.asarray(data, float), known, places), 2)
     return placed

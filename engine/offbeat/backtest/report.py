@@ -7,102 +7,92 @@ import numpy as np
 import polars as pl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from offbeat.backtest import wording
+from offbeat.backtest.findings import LEAST_SCORES, RIVALS, Findings, Row
+from offbeat.backtest.outcomes import Outcomes
 from offbeat.backtest.plot import Plot
-from offbeat.backtest.recorder import BacktestRecorder, Example
 from offbeat.backtest.summary import episodes_of
-from offbeat.base.durations import format_duration, to_datetime
-from offbeat.features.counters import rises
 from offbeat.learning.versions import Event
-from offbeat.monitoring.rules import unable_to_fire
-from offbeat.monitoring.scoreboard import coverage
 from offbeat.pipeline import Pipeline
-from offbeat.windows.variables import COUNTER, shortest_arc
-from offbeat_connectors.readings import SET
+from offbeat.windows.variables import shortest_arc
 
-MAX_LISTED = 200
-MAX_DOTS = 400
-SHOWN_HORIZONS = 4  # of history before an example's origin
+MOST_VARIABLES, MOST_LISTED, MOST_DOTS = 16, 20, 400
+SHOWN_LEADS = 3  # of history before an example's origin
 
 
 def render(
-    pipeline: Pipeline, recorder: BacktestRecorder, readings: pl.LazyFrame, rules: dict[str, Any], title: str
+    pipeline: Pipeline, findings: Findings | None, summary: Row, forecasts: pl.LazyFrame, outcomes: Outcomes, title: str
 ) -> str:
-    """`readings` are the checked ones, as a Spool has them, for drawing under the examples."""
     environment = Environment(
         loader=PackageLoader("offbeat.backtest", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters["when"] = lambda time: f"{to_datetime(int(time)):%Y-%m-%d %H:%M}"
-    forecast, board = pipeline.settings.forecast, pipeline.scoreboard
-    tallies: dict[str, dict[str, Any]] = {}
-    for variable, horizon, tally in board.tallies():
-        tallies.setdefault(
-            variable, {"all": board.overall(variable), "unusual": board.overall(variable, unusual=True)}
-        )[horizon] = tally
-    episodes, leading = episodes_of(pipeline), board.headline()
+    environment.filters["percent"] = lambda share: f"{share:.0%}"
+    settings, kinds, episodes = pipeline.settings, summary["variables"], episodes_of(pipeline)
     events = [item for item in pipeline.news if isinstance(item, Event)]
-    times, ratios, coverages = recorder.timeline(leading)
-    timeline = len(times) > 1 and {
-        "times": times,
-        "ratios": ratios,
-        "coverages": coverages,
-        "error": Plot.around(1000, 280, times, [*ratios, 1]),
-        "coverage": Plot.around(1000, 150, times, [*coverages, forecast.interval - 0.05, forecast.interval + 0.05]),
-    }
+    persistence = findings.contrasts.get("persistence") if findings else None
     return environment.get_template("report.html").render(
         title=title,
-        pipeline=pipeline,
-        relative_mae=board.relative_mae(),
-        coverage=coverage(leading),
-        leading=leading,
-        unable=unable_to_fire(pipeline.settings, pipeline.engine.variables_read),
-        interval=forecast.interval,
-        horizons=[format_duration(horizon) for horizon in forecast.horizons],
-        tallies=tallies,
-        timeline=timeline,
+        say=wording,
+        found=findings,
+        summary=summary,
+        kinds=kinds,
+        rivals=RIVALS,
+        ratios=persistence.each if persistence else {},
+        sides=Counter(own.side() for own in persistence.each.values()) if persistence else Counter(),
+        shown=_shown(findings) if findings else [],
+        interval=settings.forecast.interval,
+        rules=pipeline.engine.alerts.rules,
+        timeline=_timeline(findings.timeline, settings.forecast.interval) if findings else None,
         drifts=[episode for episode in episodes if episode.entity is None],
         faults=[episode for episode in episodes if episode.entity is not None and not episode.rule],
-        rules=rules,
         changes=[event for event in events if event.action in ("promoted", "rolled back", "failed")],
-        decisions=Counter(event.action for event in events),
-        examples=[_drawn(example, readings) for example in recorder.examples],
-        max_listed=MAX_LISTED,
+        learning=settings.learning.enabled,
+        examples=[
+            _drawn(own, settings.variable(own["variable"]), kinds[own["variable"]]["turn"], forecasts, outcomes)
+            for own in (findings.examples if findings else ())
+        ],
+        most_listed=MOST_LISTED,
+        least_scores=LEAST_SCORES,
     )
 
 
-def _drawn(example: Example, readings: pl.LazyFrame) -> dict[str, Any]:
-    forecasts = example.forecasts
-    variables, number = forecasts.series.variables, forecasts.series.variable[example.place]
-    origin, longest = int(forecasts.origins[0]), forecasts.horizons[-1]
-    own = (
-        readings.filter(entity=forecasts.entities[0], variable=variables.names[number])
-        .sort("place")
-        .select("value", "action", time=pl.col("time").dt.epoch("us"))
-        .filter(pl.col("time").is_between(origin - SHOWN_HORIZONS * longest, origin + longest))
-        .unique("time", keep="last")
-        .filter(action=SET)
-        .sort("time")
-        .collect()
-    )
-    seen, values = own["time"].to_numpy(writable=True), own["value"].to_numpy(writable=True)
-    if variables.kind[number] == COUNTER:
-        seen, values = seen[1:], rises(seen, values, variables.max_rate[number])[1:]
-    value, lower, upper = (
-        column.reshape(-1, len(forecasts.horizons))[example.place]
-        for column in (forecasts.answers.value, forecasts.answers.lower, forecasts.answers.upper)
-    )
-    if turn := variables.turn[number]:  # drawn unwrapped, so that crossing north is not a leap
-        centre = value[0] + shortest_arc(value - value[0], turn)
-        lower, upper = centre - (value - lower) % turn, centre + (upper - value) % turn
-        value, values = centre, value[0] + shortest_arc(values - value[0], turn)
-    times, every = origin + np.array(forecasts.horizons), len(seen) // MAX_DOTS + 1
-    plot = Plot.around(490, 230, [*seen, origin, *times], [*values, *lower, *upper])
+def _shown(findings: Findings) -> list[Row]:
+    """Worst first, but one with few scores, whose figure is mostly luck, never takes the place of one with many."""
+    return sorted(findings.variables, key=lambda own: own["scores"] < LEAST_SCORES)[:MOST_VARIABLES]
+
+
+def _timeline(steps: pl.DataFrame, interval: float) -> dict[str, Any] | None:
+    if len(steps) < 2:
+        return None
+    times, ratios, coverages = (steps[name].to_numpy() for name in ("time", "ratio", "coverage"))
     return {
-        "entity": forecasts.entities[0],
-        "variable": variables.names[number],
-        "model": forecasts.model,
-        "origin": origin,
+        "times": times,
+        "ratios": 100 * ratios,
+        "coverages": 100 * coverages,
+        "error": Plot.around(200, times, [*100 * ratios, 100]),
+        "coverage": Plot.around(110, times, [*100 * coverages, 100 * interval - 5, 100 * interval + 5]),
+    }
+
+
+def _drawn(example: Row, variable: str, turn: float | None, forecasts: pl.LazyFrame, outcomes: Outcomes) -> Row:
+    origin, keys = example["origin"], {name: example[name] for name in ("entity", "origin", "variable")}
+    own = forecasts.with_columns(pl.col("origin", "time").dt.epoch("us")).filter(**keys).drop_nulls("value")
+    made = own.unique("time", keep="last").sort("time").collect()
+    times, value, lower, upper = (made[name].to_numpy() for name in ("time", "value", "lower", "upper"))
+    since, until = origin - SHOWN_LEADS * (lead := int(times[-1]) - origin), origin + lead * 5 // 4
+    readings = outcomes.readings(since, until, entity=example["entity"], variable=variable)
+    kept = (pl.int_range(pl.len()) % (len(readings) // MOST_DOTS + 1) == 0) | (pl.col("value") == example["actual"])
+    seen, values = (readings.filter(kept)[name].to_numpy() for name in ("time", "value"))
+    if turn:  # drawn unwrapped, so that crossing north is not a leap
+        circle = np.array(turn)
+        centre, whole = value[0] + shortest_arc(value - value[0], circle), upper - lower >= turn
+        lower = centre - np.where(whole, turn / 2, (value - lower) % turn)
+        upper = centre + np.where(whole, turn / 2, (upper - value) % turn)
+        value, values = centre, value[0] + shortest_arc(values - value[0], circle)
+    plot = Plot.around(170, [since, until], [*values, *lower, *upper])
+    return example | {
         "plot": plot,
-        "dots": list(zip(plot.x(seen[::every]), plot.y(values[::every]), seen[::every] > origin, strict=True)),
+        "dots": list(zip(plot.x(seen), plot.y(values), seen > origin, strict=True)),
+        "bars": list(zip(plot.x(times), *map(plot.y, (value, lower, upper)), strict=True))[:: len(times) // 24 + 1],
         "line": plot.points(times, value),
-        "band": plot.points([*times, *times[::-1]], [*upper, *lower[::-1]]),
     }

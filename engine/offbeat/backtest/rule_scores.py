@@ -4,23 +4,22 @@ from typing import Any
 
 import polars as pl
 
-from offbeat.base.durations import SECOND
+from offbeat.base.durations import DAY, SECOND
 from offbeat.settings import AlertSettings
-from offbeat_connectors.readings import SET
 
 _NEAREST: dict[str, Any] = {"by": "entity", "allow_exact_matches": False, "check_sortedness": False}
 
 
-def judge_rule(rule: AlertSettings, assessed: pl.DataFrame, readings: pl.LazyFrame) -> dict[str, Any]:
-    """`assessed` has entity, origin, last and open for each forecast. `readings` are as a Spool has them."""
-    sign, time = -1 if rule.below is None else 1, pl.col("time")
-    own = (
-        readings.filter(variable=rule.variable).sort("place").unique(["entity", "time"], keep="last").filter(action=SET)
+def judge_rule(rule: AlertSettings, assessed: pl.DataFrame, readings: pl.DataFrame, lookback: int) -> dict[str, Any]:
+    """`assessed` is as the recorder has it. `readings` are the variable's, as Outcomes gives them."""
+    sign, time = -rule.side, pl.col("time")
+    seen = readings.join(assessed.group_by("entity").agg(pl.last("threshold"), began=pl.min("origin")), "entity").sort(
+        "time"
     )
-    seen = own.select("entity", time.dt.epoch("us"), "value").collect().sort("time")
-    crossings = seen.filter(sign * pl.col("value") < sign * rule.threshold)
+    crossings = seen.filter(sign * pl.col("value") < sign * pl.col("threshold"))
     onsets = crossings.filter(time.diff().over("entity").fill_null(rule.within + 1) > rule.within)
-    rows = assessed.sort("origin")
+    onsets, rows = onsets.filter(time >= pl.col("began")), assessed.sort("origin")
+    days = rows.select(pl.col("origin").diff().over("entity").clip(0, lookback).sum()).item() / DAY
     for name, later in (("read", seen), ("crossed", crossings)):
         rows = rows.join_asof(
             later.select("entity", time.alias(name)),
@@ -32,20 +31,25 @@ def judge_rule(rule: AlertSettings, assessed: pl.DataFrame, readings: pl.LazyFra
         )
     # A forecast that no reading follows cannot be judged.
     rows = rows.filter(pl.col("read").is_not_null()).with_columns(crossed=pl.col("crossed").is_not_null())
-    level, often = sign * pl.col("last"), int(rows["open"].sum())
-    matched = rows.select(level.sort().get(often - 1)).item() if often else sign * rule.threshold
+    margin, often = sign * (pl.col("last") - pl.col("threshold")), int(rows["open"].sum())
+    rows, terms = rows.with_columns(past=margin < 0), (onsets, rule.within, days)
+    matched = rows.select(margin.sort().get(often - 1)).item() if often else 0
     return {
         "forecasts": len(rows),
         "followed_by_a_crossing": int(rows["crossed"].sum()),
         "onsets": len(onsets),
-        "rule": _figures(rows, pl.col("open"), onsets, rule.within),
-        "threshold": _figures(rows, level < sign * rule.threshold, onsets, rule.within),
-        "matched_threshold": {"at": sign * matched} | _figures(rows, level <= matched, onsets, rule.within),
+        "entity_days": days,
+        "rule": _figures(rows, pl.col("open"), *terms),
+        "threshold": _figures(rows, pl.col("past"), *terms),
+        "matched_threshold": {"at": rule.threshold + sign * matched} | _figures(rows, margin <= matched, *terms),
     }
 
 
-def _figures(rows: pl.DataFrame, raised: pl.Expr, onsets: pl.DataFrame, within: int) -> dict[str, float | None]:
-    """An onset is warned of if the alert stood at the last forecast before it; its lead is how long it had stood."""
+def _figures(rows: pl.DataFrame, raised: pl.Expr, onsets: pl.DataFrame, within: int, days: float) -> dict[str, Any]:
+    """An onset is warned of if the alert stood at the last forecast before it; its lead is how long it had stood.
+
+    An alert is false if the threshold was not crossed while it stood, nor within the rule's span afterwards.
+    """
     rows = rows.with_columns(raised=raised)
     opening = pl.col("raised") & ~pl.col("raised").shift(fill_value=False)
     rows = rows.with_columns(
@@ -55,8 +59,13 @@ def _figures(rows: pl.DataFrame, raised: pl.Expr, onsets: pl.DataFrame, within: 
     right, alerts, crossed = (
         int(column.sum()) for column in (rows["raised"] & rows["crossed"], rows["raised"], rows["crossed"])
     )
+    borne_out = rows.filter("raised").group_by("entity", "since").agg((pl.col("crossed") | pl.col("past")).any())
+    false = int((~borne_out["crossed"]).sum())
     return {
         "alerts": int(rows["opening"].sum()),
+        "false_alerts": false,
+        "false_alerts_per_entity_day": false / days if days else None,
+        "warned": len(warned),
         "precision": right / alerts if alerts else None,
         "recall": right / crossed if crossed else None,
         "onsets_warned": len(warned) / len(onsets) if len(onsets) else None,

@@ -34,7 +34,8 @@ def run_backtest(
 
     It goes a period at a time. Within one, entities advance in rounds, each up to its own next origin, so any number
     of distinct origins costs few micro-batches. With neighbours, they advance together. What is learned takes effect
-    only between periods, so no forecast has learned from anything after its origin.
+    only between periods, so no forecast has learned from anything after its origin. With a `recorder`, forecasts
+    have the columns BESIDE, and `model`.
     """
     forecast, done, now = pipeline.settings.forecast, 0, None
     length = stride(forecast) if queries is None else min(tick_period(pipeline.settings), forecast.longest)
@@ -42,23 +43,28 @@ def run_backtest(
         blocks: Iterable[pl.DataFrame] = readings.in_order_of_arrival(length)
     else:
         blocks = [with_arrival(readings).sort("arrival", maintain_order=True)]
+
+    def named(table: pl.DataFrame) -> pl.DataFrame:
+        return table.with_columns(model=pl.lit(pipeline.engine.forecaster.name)) if recorder else table
+
     for period, rows, asked in _turns(blocks, queries, length, pipeline.settings):
         if period != now:
             pipeline.learn()
-        applied = pipeline.apply(rows, now := period)
+        pipeline.apply(rows, now := period)
         if queries is None or pipeline.settings.alerts:
             for forecasts in pipeline.forecasts(now, throttle=False):
                 if recorder:
                     recorder.note_forecasts(forecasts)
                 if queries is None:
-                    yield forecasts.table()
+                    series, forecaster = forecasts.series, pipeline.engine.forecaster
+                    at = series.at_horizons(forecasts.origins, forecasts.horizons)
+                    yield named(forecasts.table(**forecaster.beside(series, at, forecasts.answers) if recorder else {}))
         if asked is not None:
             names = pl.Series(list(map(pipeline.intake.normaliser.variable, asked["variable"])), dtype=pl.String)
-            yield pipeline.engine.answer(asked.with_columns(variable=names)).with_columns(asked["variable"])
+            answers = pipeline.engine.answer(asked.with_columns(variable=names), beside=recorder is not None)
+            yield named(answers.with_columns(asked["variable"]))
         done += len(rows)
         on_progress(done, len(readings))
-        if recorder:
-            recorder.note(pipeline.engine, applied, now, done / max(len(readings), 1))
 
 
 def _turns(

@@ -11,10 +11,12 @@ UNITS = {"w": 7 * DAY, "d": DAY, "h": HOUR, "m": 60 * SECOND, "s": SECOND, "ms":
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 LONGEST = 3660 * DAY
 _PART = r"(\d{1,15}(?:\.\d{1,15})?) ?(ms|us|w|d|h|m|s) ?"
+_WORDS = re.compile(r"(?<![a-z])(?:week|day|hour|hr|minute|min|second|sec)s?(?![a-z])", re.IGNORECASE)
 
 
 def parse_duration(text: object) -> int:
-    if not isinstance(text, str) or not re.fullmatch(f"(?:{_PART})+", text.strip()):
+    text = _WORDS.sub(lambda word: word[0][0].lower(), text) if isinstance(text, str) else None
+    if text is None or not re.fullmatch(f"(?:{_PART})+", text.strip()):
         raise ValueError('expected a duration with a unit (ms, s, m, h, d or w), such as "90m" or "1h30m"')
     total = int(sum(Decimal(number) * UNITS[unit] for number, unit in re.findall(_PART, text)))
     if total > LONGEST:

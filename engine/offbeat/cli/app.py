@@ -178,13 +178,28 @@ def backtest(
     model: ModelDir = None,
     queries: Annotated[Path | None, typer.Option(help="Answer just these: entity, origin, variable, time.")] = None,
     frozen: Annotated[bool, typer.Option("--frozen", help="Turn off all learning.")] = False,
+    train_until: Annotated[
+        str | None, typer.Option(help="Train on the readings before this time, and replay the rest.", metavar="TIME")
+    ] = None,
     source: Source = None,
 ) -> None:
     """Run a file through the engine in time order, and score its forecasts."""
+    if model and train_until is not None:
+        raise UsageError("give either --model or --train-until")
     settings = Settings.load(config).reading(source)
     from offbeat.cli.backtest import backtest
 
-    backtest(file, settings.without_learning() if frozen else settings, model, queries, output)
+    backtest(file, settings.without_learning() if frozen else settings, model, queries, output, train_until)
+
+
+@app.command()
+def compare(
+    folders: Annotated[list[Path], typer.Argument(help="Written by `offbeat backtest`.", metavar="DIR DIR...")],
+) -> None:
+    """Set backtests side by side on the same forecasts, and say whether they differ by more than noise."""
+    from offbeat.cli.compare import compare
+
+    compare(folders)
 
 
 class Exported(StrEnum):

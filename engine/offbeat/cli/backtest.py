@@ -1,67 +1,155 @@
 """`offbeat backtest`."""
 
 import json
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 import torch
 
+from offbeat.backtest import wording
+from offbeat.backtest.findings import findings_of
+from offbeat.backtest.outcomes import Outcomes
 from offbeat.backtest.recorder import BacktestRecorder
 from offbeat.backtest.report import render
 from offbeat.backtest.rule_scores import judge_rule
 from offbeat.backtest.running import run_backtest
+from offbeat.backtest.scores import kind_of
 from offbeat.backtest.summary import alert_table, summarise
+from offbeat.base.durations import to_datetime
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import console, printable, progress
-from offbeat.cli.inputs import listed, nearest_folder, spooled
+from offbeat.cli.inputs import listed, nearest_folder, reconciler_for, spooled
+from offbeat.cli.train import fit
+from offbeat.forecasting.forecaster import BESIDE
 from offbeat.forecasting.forecasts import table_schema
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.monitoring.rules import unread_inputs
 from offbeat.pipeline import Pipeline
-from offbeat.settings import Settings
+from offbeat.settings import Settings, VariableSettings
 from offbeat_connectors.files.reading import read_queries
-from offbeat_connectors.files.spool import Scratch, gathered
+from offbeat_connectors.files.spool import Scratch, Spool, gathered
 from offbeat_connectors.files.writing import RESULTS, is_result, replacing
+from offbeat_connectors.readings import CLOSE
+from offbeat_connectors.times import one_time
+
+BLOCK = 500_000  # forecasts, which go to disk since they can far outnumber the readings
+OPTIONAL = ("mean", "chance", "outside")  # columns that are left out if they are empty
 
 
-def backtest(file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path) -> None:
-    torch.set_num_threads(1)
+def backtest(
+    file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path, train_until: str | None
+) -> None:
     pipeline, recorder = Pipeline(settings, TrainedModel.load(model_dir) if model_dir else None), BacktestRecorder()
-    asked = read_queries(queries, settings.dialect()) if queries else None
-    results = [output / name for name in RESULTS]
+    asked, until = read_queries(queries, settings.dialect()) if queries else None, _time(train_until, settings)
+    if asked is not None and until is not None and (asked["origin"].dt.epoch("us") < until).any():
+        raise UsageError("some queries have an origin before --train-until, so the model would have seen their answers")
+    results, folder = [output / name for name in RESULTS], nearest_folder(output)
     if foreign := [path for path in results if path.exists() and not is_result(path)]:
         raise UsageError(f"{foreign[0]} was not written by Offbeat, and would be replaced; choose another folder")
-    with spooled(file, settings, pipeline.check, output) as readings, Scratch(nearest_folder(output)) as scratch:
-        with progress("Backtesting") as report:  # forecasts go to disk, since they can far outnumber the readings
-            for block in gathered(run_backtest(pipeline, readings, asked, report, recorder), 500_000):
-                scratch.add(block)
-        rules = {
-            name: judge_rule(pipeline.engine.alerts.rules[name], pl.concat(parts), readings.readings())
-            for name, parts in recorder.assessed.items()
-            if any(map(len, parts))
-        }
-        forecasts = scratch.scan(table_schema(pipeline.engine.forecaster.spans).to_frame())
-        unanswered = int(forecasts.select(pl.col("value").null_count()).collect().item())
-        summary: dict[str, Any] = summarise(pipeline) | {"unanswered": unanswered, "alerts": rules}
-        page = render(pipeline, recorder, readings.readings(), rules, file.name)
+    with ExitStack() as held:
+        readings = held.enter_context(spooled(file, settings, pipeline.check, output))
+        outcomes = held.enter_context(Outcomes(pipeline.engine, pipeline.intake.normaliser.variable, folder))
+        made, whole = held.enter_context(Scratch(folder)), held.enter_context(Scratch(folder))
+        if until is not None:
+            readings = held.enter_context(_train_on_first_part(pipeline, readings, until, folder))
+        torch.set_num_threads(1)
+        with progress("Backtesting") as report:
+            for block in gathered(run_backtest(pipeline, readings, asked, report, recorder), BLOCK):
+                made.add(block if until is None else block.filter(pl.col("origin").dt.epoch("us") >= until))
+        empty = table_schema(pipeline.engine.forecaster.spans, BESIDE).to_frame().with_columns(model=pl.lit(""))
+        for block in filter(len, made.parts()):
+            whole.add(outcomes.added_to(block))
+        forecasts = whole.scan(empty.with_columns(actual=pl.lit(0.0), yesterday=pl.lit(0.0)))
+        filled = forecasts.select(pl.col(OPTIONAL).count()).collect().row(0, named=True)
+        forecasts = forecasts.drop(name for name in OPTIONAL if not filled[name])
+        summary = _summary(pipeline, recorder, forecasts, outcomes)
+        findings = findings_of(forecasts, summary["variables"], settings.forecast)
+        summary["trained_until"] = None if until is None else to_datetime(until).isoformat()
+        summary["conclusion"] = findings and findings.conclusion()
+        summary["against"] = {name: asdict(own) for name, own in findings.contrasts.items()} if findings else {}
+        page = render(pipeline, findings, summary, forecasts, outcomes, file.name)
         with replacing(*results) as (forecasts_draft, alerts_draft, chances_draft, report_draft, summary_draft):
             forecasts.sink_parquet(forecasts_draft)
             alert_table(pipeline).write_parquet(alerts_draft)
             recorder.chances().write_parquet(chances_draft)
             report_draft.write_text(page, encoding="utf-8")
             summary_draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    _tell(pipeline, summary)
+    console.print(f"Results are in {output}; open {output / 'report.html'}.")
+
+
+def _time(text: str | None, settings: Settings) -> int | None:
+    try:
+        return None if text is None else one_time(text, settings.input.timezone)
+    except ValueError as error:
+        raise UsageError(f"--train-until: {error}") from None
+
+
+def _train_on_first_part(pipeline: Pipeline, readings: Spool, until: int, folder: Path) -> Spool:
+    """Gives the rest. The Pipeline then has the model, and the windows that a running service would have."""
+    settings, arrival, reconciler = (
+        pipeline.settings,
+        pl.col("arrival").dt.epoch("us"),
+        reconciler_for(pipeline.settings),
+    )
+    first, last = readings.readings().select(first=arrival.min(), last=arrival.max()).collect().row(0)
+    if first is None or not first < until <= last:
+        extent = "" if first is None else f", which run from {wording.when(first)} to {wording.when(last)} UTC"
+        raise UsageError(f"--train-until must fall among the readings{extent}")
+    earlier = (block.filter(arrival < until) for block in readings.in_order_of_arrival())
+    with Spool(folder, (reconciler.reconcile(block)[0] for block in earlier if len(block))) as past:
+        pipeline.learner.give(fit(past, settings)[0])
+    pipeline.learn()
+    before, statics = (
+        readings.readings().filter(arrival < until),
+        [name for name, own in settings.variables.items() if own.kind == "static"],
+    )
+    present = before.filter(arrival >= until - settings.forecast.lookback).select("entity").unique()
+    lasting = pl.col("variable").is_in(statics) | (pl.col("action") >= CLOSE)
+    recent = before.filter((arrival >= until - max(settings.forecast.lookback, settings.forecast.remembered)) | lasting)
+    pipeline.prime(recent.join(present, "entity", "semi").sort("arrival", "place").drop("place").collect(), until - 1)
+    return Spool(folder, (block.filter(arrival >= until) for block in readings.in_order_of_arrival()))
+
+
+def _summary(
+    pipeline: Pipeline, recorder: BacktestRecorder, forecasts: pl.LazyFrame, outcomes: Outcomes
+) -> dict[str, Any]:
+    settings, rules = pipeline.settings, pipeline.engine.alerts.rules
+    names = forecasts.select(pl.col("variable").unique().sort()).collect().to_series()
+    return summarise(pipeline) | {
+        "unanswered": forecasts.select(pl.col("value").null_count()).collect().item(),
+        "variables": {
+            name: kind_of(settings.variables.get(settings.variable(name), VariableSettings())) for name in names
+        },
+        "alerts": {
+            name: judge_rule(
+                rules[name],
+                pl.concat(parts),
+                outcomes.readings(variable=rules[name].variable),
+                settings.forecast.lookback,
+            )
+            for name, parts in recorder.assessed.items()
+            if any(map(len, parts))
+        },
+    }
+
+
+def _tell(pipeline: Pipeline, summary: dict[str, Any]) -> None:
     console.print(f"Accepted {pipeline.accepted:,} readings; rejected {listed(pipeline.rejected)}.")
-    if unanswered:
+    if unanswered := summary["unanswered"]:
         console.print(f"{unanswered:,} queries have no answer: not forecast, or in neither window nor model.")
-    if summary["relative_mae"]:
-        console.print(f"Mean absolute error is {summary['relative_mae']:.3f} of persistence's.")
+    if summary["conclusion"]:
+        console.print(summary["conclusion"])
     for name, reason in summary["rules_unable_to_fire"].items():
         console.print(f"Alert {name} cannot fire: {printable(reason)}.")
-    for doubt in unread_inputs(settings, pipeline.engine.variables_read):
+    for doubt in unread_inputs(pipeline.settings, pipeline.engine.variables_read):
         console.print(f"Check: {printable(doubt, 1000)}.")
-    for name, found in rules.items():
-        shares = [found[side][key] for side in ("rule", "threshold") for key in ("precision", "recall")]
-        texts = ["none" if share is None else f"{share:.0%}" for share in shares]
-        console.print("Alert {}: precision {} and recall {}; a plain threshold has {} and {}.".format(name, *texts))
-    console.print(f"Results are in {output}; open {output / 'report.html'}.")
+    for name, found in summary["alerts"].items():
+        onsets, false = (
+            wording.counted(found["onsets"], "onset"),
+            wording.counted(found["rule"]["false_alerts"], "false alert"),
+        )
+        console.print(f"Alert {name} warned of {found['rule']['warned']:,} of {onsets}, and raised {false}.")

@@ -5,7 +5,7 @@ wall time. It changes which entities are still owed a forecast, which alerts are
 """
 
 from collections import ChainMap
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import chain
@@ -24,7 +24,7 @@ from offbeat.engine.rounds import in_rounds
 from offbeat.engine.stays import Effects, Stays
 from offbeat.features.frame import FEATURE_TABLE, feature_frame
 from offbeat.features.series import Queries
-from offbeat.forecasting.forecaster import Forecaster
+from offbeat.forecasting.forecaster import BESIDE, Forecaster
 from offbeat.forecasting.forecasts import Description, Forecasts, number_columns, table_schema
 from offbeat.intake.journal import COPY, ENTRIES, JournalBatch
 from offbeat.intake.reconcile import Reconciler
@@ -93,6 +93,7 @@ class Engine:
         self.repeats = Repeats()
         self.reconciler = Reconciler(settings.limits.entities, settings.limits.variables)
         self.variables_read: set[str] = set()  # of which a reading has come; kept only for rules and expressions
+        self.on_changes: Callable[[Records], None] = lambda changes: None  # is given every CHANGE that is written
         self._untold: int | None = None  # the first offset whose evidence is still to be given
         self._unscored: list[tuple[Records, Windows, list[bytes]]] = []  # paused changes, and what stood then
         self._scores: list[Scores] = []
@@ -180,7 +181,7 @@ class Engine:
             return None
         return forecasts_of([(self, np.array([self.entities.slots[entity]]))], tuple(horizons), now)
 
-    def answer(self, queries: pl.DataFrame) -> pl.DataFrame:
+    def answer(self, queries: pl.DataFrame, *, beside: bool = False) -> pl.DataFrame:
         """Adds a forecast's numbers to (entity, origin, variable, time). No origin may precede its entity's clock."""
         asked = queries.select("entity", "origin").unique(maintain_order=True).with_row_index("window")
         window = queries.join(asked, ["entity", "origin"], maintain_order="left")["window"].to_numpy().astype(np.int64)
@@ -191,7 +192,7 @@ class Engine:
         # The model may know variables that this engine has not met. Numbering them in a copy leaves the state alone.
         variables = self.variables.renamed([*self.variables.names, *queries["variable"].unique(maintain_order=True)])
         everything = Queries(window, variables.find(queries["variable"]), queries["time"].dt.epoch("us").to_numpy())
-        schema = table_schema(self.forecaster.spans)
+        schema = table_schema(self.forecaster.spans, BESIDE if beside else ())
         columns = {name: np.empty(len(queries)) for name in schema.names()[4:]}
         for part in self.agenda.passes(slots):
             inside = (part.start <= window) & (window < part.stop)
@@ -200,7 +201,8 @@ class Engine:
             series = self.forecaster.describe(windows, variables)
             own = Queries(chosen.window - part.start, chosen.variable, chosen.time)
             answers = self.forecaster.answer(series, own, spanned=len(own.time))
-            for name, column in number_columns(answers, self.forecaster.spans).items():
+            more = self.forecaster.beside(series, own, answers) if beside else {}
+            for name, column in (number_columns(answers, self.forecaster.spans) | more).items():
                 columns[name][inside] = np.where(variables.published[own.variable], column, np.nan)
         return queries.with_columns(**columns).fill_nan(None).select(schema.names())
 
@@ -348,6 +350,7 @@ class Engine:
         changes = self.deriver.expand(verdict.changes)
         if news:
             self.collector.see_changes(changes)
+        self.on_changes(changes)
         self._write(changes, applied)
         if (past := changes["past"]).any():
             applied.archived += news * int((past & (changes["action"] == SET)).sum())

@@ -27,6 +27,7 @@ from offbeat_models.runtime.compiled import compiled
 
 RIVAL_REACH = 1.0  # how far a rival may pull, in widths of the model's whole range of quantiles
 DEAD_ZONE, REPEAT_REACH = 0.04, 0.15  # in widths of the interval
+BESIDE = ("mean", "chance", "last", "outside")
 _LEVELS = np.array(QUANTILES)
 # Each quantile's share of the distribution's mean.
 _SHARES = np.diff([0, *(_LEVELS[1:] + _LEVELS[:-1]) / 2, 1])
@@ -116,6 +117,12 @@ class Forecaster:
             numbers[count:], numbers[place], asked, lead, series.variables, self.calibration
         )
         return replace(answers.first(count), spans=spans)
+
+    def beside(self, series: Series, queries: Queries, answers: Answers) -> dict[str, Floats]:
+        """BESIDE, by query: what a backtest keeps with each forecast."""
+        last = np.append(series.features["last"], np.nan)[series.find(queries.window, queries.variable)]
+        outside = self.guidance.as_issued(series, queries) if self.guidance else np.full(len(last), np.nan)
+        return dict(zip(BESIDE, (answers.mean, answers.chance, last, outside), strict=True))
 
     def unguided(self, series: Series, queries: Queries) -> Floats:
         """The quantiles that guidance corrects."""

@@ -30,8 +30,9 @@ def _span_columns(span: str) -> tuple[str, str, str]:
     return span, f"{span}_lower", f"{span}_upper"
 
 
-def table_schema(spans: Iterable[str]) -> pl.Schema:
-    return pl.Schema({**FORECAST_TABLE} | {name: pl.Float64() for span in spans for name in _span_columns(span)})
+def table_schema(spans: Iterable[str], more: Iterable[str] = ()) -> pl.Schema:
+    numbers = [*(name for span in spans for name in _span_columns(span)), *more]
+    return pl.Schema({**FORECAST_TABLE} | dict.fromkeys(numbers, pl.Float64()))
 
 
 def number_columns(answers: Answers, spans: Iterable[str]) -> dict[str, Floats]:
@@ -189,7 +190,7 @@ class Forecasts:
         message.variables, message.omitted = dict(entries[:fitting]), len(entries) - fitting
         return msgspec.json.encode(message)
 
-    def table(self) -> pl.DataFrame:
+    def table(self, **more: Floats) -> pl.DataFrame:
         series, count = self.series, len(self.horizons)
         window = series.window.repeat(count)
         columns = {
@@ -198,5 +199,7 @@ class Forecasts:
             "variable": pl.Series(series.variables.names, dtype=pl.String).gather(series.variable.repeat(count)),
             "time": (self.origins[series.window, None] + self.horizons).ravel(),
         }
-        table = pl.DataFrame(columns | number_columns(self.answers, self.spans), nan_to_null=True)
-        return table.filter(series.variables.published[series.variable].repeat(count)).cast(table_schema(self.spans))
+        table = pl.DataFrame(columns | number_columns(self.answers, self.spans) | more, nan_to_null=True)
+        return table.filter(series.variables.published[series.variable].repeat(count)).cast(
+            table_schema(self.spans, more)
+        )

@@ -37,6 +37,10 @@ class Pairing:
     offset: float = 0.0
     factor: float = 1.0
 
+    @property
+    def in_one_unit(self) -> bool:
+        return 0.75 < self.factor < 1.33
+
 
 @dataclass(frozen=True)
 class Correction:
@@ -121,11 +125,26 @@ class Guidance:
         _terms(*own, *guides, scales, *paired, *kind, *asked, *out)  # type: ignore[arg-type]
         return out
 
+    def as_issued(self, series: Series, queries: Queries) -> Floats:
+        """The outside forecast for each query, with no correction but for its unit. NaN where there is none."""
+        found, guides, variables = np.full(len(queries.time), np.nan), self.read(series), series.variables
+        for own in self.corrections:
+            if guides and own.span == VALUE and (pairing := own.pairing).guide >= 0:
+                asked = np.flatnonzero(queries.variable == variables.find([own.variable])[0])
+                value, cover = values_at(
+                    guides, pairing.guide, queries.window[asked], queries.time[asked], self.timescale
+                )
+                units = {variables.unit(own.variable), variables.unit(self.guides[pairing.guide].name)}
+                if not pairing.in_one_unit if None in units else len(units) > 1:
+                    value = pairing.offset + pairing.factor * value
+                found[asked] = np.where(cover == 1, variables.confine(queries.variable[asked], value), np.nan)
+        return found
+
     def departures(self, series: Series) -> Floats:
         """Each series' last reading less the guide that forecasts it in the same unit. NaN where there is none."""
         found, guides = np.full(len(series.window), np.nan), self.read(series)
         for own in self.corrections if guides else ():
-            if guides and own.span == VALUE and own.pairing.guide >= 0 and 0.75 < own.pairing.factor < 1.33:
+            if guides and own.span == VALUE and own.pairing.guide >= 0 and own.pairing.in_one_unit:
                 chosen = np.flatnonzero(series.variable == series.variables.find([own.variable])[0])
                 times = series.time[series.start[chosen + 1] - 1]
                 value, cover = values_at(guides, own.pairing.guide, series.window[chosen], times, self.timescale)

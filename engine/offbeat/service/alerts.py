@@ -33,11 +33,11 @@ async def latest(context: Context) -> list[Episode]:
     return list(filter(None, found))
 
 
-async def follow(context: Context, on_episode: Callable[[Episode], None]) -> None:
+async def follow(context: Context, on_episode: Callable[[Episode, float], None]) -> None:
     async def read(partition: Partition) -> None:
         async for record in context.cluster.tail(partition, -TAIL):
             if episode := Episode.from_message(record.value):
-                on_episode(episode)
+                on_episode(episode, record.timestamp)
 
     async with asyncio.TaskGroup() as tasks:
         for partition in await context.cluster.partitions(context.kafka.alerts_topic):

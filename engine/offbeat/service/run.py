@@ -181,6 +181,7 @@ async def _work(
             lambda: active.catalogue,
         )
         backend.published = ForecastArchive(cluster, kafka, context.erased).newest
+        backend.book.hides = context.erased.hides
         backend.erase, backend.receipt = partial(_erase, context), partial(_receipt, context)
         log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, active.forecaster.name)
         try:

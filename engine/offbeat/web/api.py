@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
@@ -35,7 +36,7 @@ Source = Annotated[str | None, Query(description="One of [sources]. Default: as 
 
 
 def create_app(backend: Backend) -> FastAPI:
-    app = FastAPI(title="Offbeat", redoc_url=None)
+    app = FastAPIOffline(title="Offbeat", redoc_url=None)
     settings, guard, app.state.rates = backend.settings, Guard(backend.settings.http), RecentRates(backend.metrics)
     app.add_middleware(Screen, guard=guard)
     private = [Depends(guard.admit), Depends(_only_known_parameters)]

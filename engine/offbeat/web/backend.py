@@ -14,7 +14,7 @@ from offbeat.metrics import Metrics
 from offbeat.settings import Settings
 from offbeat_errors import OffbeatError
 
-KEPT_OPEN, KEPT_DRIFTS = 20_000, 500
+KEPT_OPEN, KEPT_DRIFTS, KEPT_ENDED = 20_000, 500, 5000
 Waiting = Literal["waiting for Kafka", "waiting for its disk"]
 Way = Literal["http", "hl7", "mllp"]  # by which a record was posted; the last two take only HL7
 
@@ -35,12 +35,24 @@ class Unavailable(OffbeatError):
 
 @dataclass
 class AlertBook:
-    """What the Learner has published: sensor faults that are open, and the latest drift episodes."""
+    """From the alerts topic: sensor faults that are open, the latest drift episodes, and the latest ended alerts."""
 
     faults: dict[tuple[str | None, str | None], Episode] = field(default_factory=dict)
     drifts: dict[str, Episode] = field(default_factory=dict)
+    hides: Callable[[str | None, float], bool] = lambda entity, written: False  # as it has since been erased
+    _ended: dict[str, tuple[Episode, float]] = field(default_factory=dict)
 
-    def add(self, episode: Episode) -> None:
+    def ended(self) -> list[Episode]:
+        """Newest first."""
+        self._ended = {key: own for key, own in self._ended.items() if not self.hides(own[0].entity, own[1])}
+        return [episode for episode, _ in reversed(self._ended.values())]
+
+    def add(self, episode: Episode, written: float = 0) -> None:
+        """`written` is in milliseconds."""
+        if episode.rule and episode.end is not None:
+            self._ended[episode.id] = episode, written
+        if len(self._ended) > KEPT_ENDED:
+            del self._ended[next(iter(self._ended))]
         if episode.entity is None:
             self.drifts[episode.id] = episode
         elif episode.end is None and not episode.rule:

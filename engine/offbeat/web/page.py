@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
 from typing import Annotated, Any
@@ -17,14 +18,15 @@ from offbeat.intake.intake import ADVICE
 from offbeat.monitoring.rules import unable_to_fire
 from offbeat.monitoring.scoreboard import Tally, coverage, headline, relative_mae
 from offbeat.settings import HttpSettings, Settings
-from offbeat.web import views
+from offbeat.web import health, roster, views
 from offbeat.web.backend import Backend, Elsewhere, Unavailable
 from offbeat.web.rates import RecentRates, combined
 from offbeat_connectors.tls import tls_context
 
-MAX_ALERTS, MAX_ROWS = 50, 2000
+MAX_ALERTS, MAX_ENDED, MAX_ROWS = 50, 200, 2000
 MIN_SCORES = 20  # for a variable to count in the headline ratio
 PEER_SECONDS = 3.0
+Count = Annotated[int, Query(ge=1, le=MAX_ROWS)]
 Local = Annotated[bool, Query(include_in_schema=False)]
 
 
@@ -70,10 +72,8 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
             "readings": sum(part["readings"] for part in parts),
             "pulse": combined([part["pulse"] for part in parts]),
             "open_alerts": sum(part["open_alerts"] for part in parts) + len(drifts) + len(book.faults),
-            "alerts": sorted(alerts, key=views.urgency)[:MAX_ALERTS],
-            "rules_unable_to_fire": unable_to_fire(
-                settings, {name for part in parts for name in part.get("read", ())} or None
-            ),
+            "alerts": sorted(alerts, key=lambda one: (one["kind"] != "forecast", -one["start"]))[:MAX_ALERTS],
+            "rules_unable_to_fire": _unable(parts, settings),
             **_quality(parts, settings),
             **{
                 kind: [
@@ -84,16 +84,47 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
             },
         }
 
+    @router.get("/health")
+    async def state(request: Request, local: Local = False) -> dict[str, Any]:
+        """Whether readings are arriving, and on time, at every worker."""
+        status, own = backend.status().status, dict[str, Any]()
+        with suppress(Unavailable):
+            own = await backend.visit_all(lambda engines, now: {"feed": health.feed_of(engines, now)} | _read(engines))
+        if local:
+            return own | {"status": status}
+        parts, silent = await gathered(request, own) if status == "ready" else ([own], 0)
+        silent += sum(part.get("status", "ready") != "ready" for part in parts)
+        found = health.health(status, silent, [part.get("feed", {}) for part in parts], settings.forecast)
+        return found | {"title": backend.title, "rules_unable_to_fire": _unable(parts, settings)}
+
     @router.get("/entities")
     async def entities(
-        request: Request, search: str = "", limit: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 50, local: Local = False
+        request: Request, search: str = "", limit: Count = 50, urgent: Count = 10, local: Local = False
     ) -> dict[str, Any]:
-        """Those whose names contain `search`, with the ones that need attention first."""
-        roster: views.Roster = await backend.visit_all(views.Roster)
-        own = await asyncio.to_thread(roster.first, search, limit, list(backend.book.faults.values()))
+        """Those that `search` finds, by name; those that need attention, worst first; and stations' places."""
+        everyone: roster.Roster = await backend.visit_all(partial(roster.Roster, search=search))
+        own = await asyncio.to_thread(everyone.lists, limit, urgent, list(backend.book.faults.values()))
+        rows = [*own["attention"], *own["entities"]]
+        known = await backend.visit_all(partial(roster.details, names={row["entity"] for row in rows}))
+        for row in rows:
+            row |= known.get(row["entity"], {"values": [], "alerts": []})
+            row["alerts"] = [*row["alerts"], *row.pop("faults")]
         parts = [own] if local else (await gathered(request, own))[0]
-        rows = sorted((row for part in parts for row in part["entities"]), key=views.rank)
-        return {"total": sum(part["total"] for part in parts), "entities": rows[:limit]}
+        lists = {
+            name: [row for part in parts for row in part.get(name, ())] for name in ("entities", "attention", "places")
+        }
+        return {
+            "now": own["now"],
+            **{name: sum(part.get(name, 0) for part in parts) for name in ("total", "needing")},
+            "entities": sorted(lists["entities"], key=lambda row: row.get("order", ""))[:limit],
+            "attention": sorted(lists["attention"], key=lambda row: (-row["attention"], row["order"]))[:urgent],
+            "places": sorted(lists["places"], key=lambda row: -row["attention"])[: roster.MOST_PLACES],
+        }
+
+    @router.get("/alerts")
+    async def ended_alerts() -> dict[str, Any]:
+        """The latest of those that have ended."""
+        return {"ended": list(map(views.alert, backend.book.ended()[:MAX_ENDED]))}
 
     @router.get("/entity")
     async def entity(request: Request, entity: str, horizon: str | None = None, local: Local = False) -> dict[str, Any]:
@@ -109,6 +140,9 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
         else:
             if found:
                 found["alerts"] += [views.alert(one) for one in backend.book.faults.values() if one.entity == entity]
+                since = SECOND * (found["closed"] or -np.inf)  # what came before was another stay's
+                ended = [one for one in backend.book.ended() if one.entity == entity and one.start > since]
+                found["ended"] = list(map(views.alert, ended[:MAX_ALERTS]))
         if found is None:
             raise HTTPException(404, "there is no window for that entity")
         return found
@@ -130,8 +164,15 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
 
 def _alerts(engines: list[Engine], now: int) -> dict[str, Any]:
     episodes = sorted((one for engine in engines for one in engine.alerts.episodes()), key=lambda one: -one.start)
-    read = sorted(set().union(*(engine.variables_read for engine in engines)))
-    return {"open_alerts": len(episodes), "alerts": list(map(views.alert, episodes[:MAX_ALERTS])), "read": read}
+    return {"open_alerts": len(episodes), "alerts": list(map(views.alert, episodes[:MAX_ALERTS]))} | _read(engines)
+
+
+def _read(engines: list[Engine]) -> dict[str, Any]:
+    return {"read": sorted(set().union(*(engine.variables_read for engine in engines)))}
+
+
+def _unable(parts: list[dict[str, Any]], settings: Settings) -> dict[str, str]:
+    return unable_to_fire(settings, {name for part in parts for name in part.get("read", ())} or None)
 
 
 def _quality(parts: list[dict[str, Any]], settings: Settings) -> dict[str, Any]:

@@ -1,18 +1,17 @@
-"""What the page shows of Engines, as plain data. Times are seconds since 1970."""
+"""What the page shows of one entity, as plain data. Times are seconds since 1970."""
 
-import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Floats, Ints
+from offbeat.base.arrays import NEVER, Floats, Ints, Records
 from offbeat.base.durations import SECOND, format_duration
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
 from offbeat.features.counters import rises
-from offbeat.windows.variables import COUNTER, KINDS
+from offbeat.forecasting.forecasts import Description
+from offbeat.settings import VariableSettings
+from offbeat.windows.variables import COUNTER, KINDS, Variables
 
 CURVE_POINTS = 16
 MAX_DOTS = 1500  # per variable
@@ -20,46 +19,24 @@ MAX_VARIABLES = 100  # of one entity: those with the most readings
 
 
 def alert(episode: Episode) -> dict[str, Any]:
-    return episode.message() | {"start": episode.start / SECOND, "end": episode.end and episode.end / SECOND}
+    times = {name: getattr(episode, name) for name in ("start", "end", "crossing_at")}
+    return episode.message() | {name: None if time is None else time / SECOND for name, time in times.items()}
 
 
-def urgency(shown: dict[str, Any]) -> tuple[bool, float]:
-    return shown["kind"] != "forecast", -shown["start"]
+def described(engine: Engine, name: str) -> Description:
+    return engine.descriptions(np.array([engine.entities.slots[name]])).get(name, Description())
 
 
-def rank(row: dict[str, Any]) -> tuple[int, str]:
-    return -row["attention"], row["entity"]
-
-
-class Roster:
-    """A copy of the Engines' entities, quick to make, so that searching and sorting do not hold them up."""
-
-    def __init__(self, engines: Sequence[Engine], now: int) -> None:
-        self._parts = [(list(engine.entities.names), engine.entities.table.copy()) for engine in engines]
-        self._alerts = [episode for engine in engines for episode in engine.alerts.episodes()]
-        self._now, self._patience = now, engines[0].settings.forecast.longest if engines else 0
-
-    def first(self, search: str, count: int, faults: Iterable[Episode]) -> dict[str, Any]:
-        """Those with forecast alerts come first, then those with failed sensors, then stale ones."""
-        troubles, wanted, found = defaultdict(list), search.casefold(), []
-        for episode in (*self._alerts, *faults):
-            troubles[episode.entity].append(episode)
-        for names, table in self._parts:
-            for name, clock, heard in zip(names, table["clock"].tolist(), table["arrived"].tolist(), strict=True):
-                if clock != NEVER and wanted in name.casefold():
-                    own, stale = troubles.get(name, ()), self._now - heard > self._patience
-                    attention = (
-                        4 * any(one.rule for one in own) + 2 * any(one.variable for one in own) + stale
-                        if own
-                        else stale
-                    )
-                    found.append((-attention, name, clock, heard, stale))
-        rows = [
-            {"entity": name, "attention": -order, "origin": clock / SECOND, "age": (self._now - heard) / SECOND}
-            | {"stale": stale, "alerts": [alert(episode) for episode in troubles.get(name, ())][:10]}
-            for order, name, clock, heard, stale in heapq.nsmallest(count, found)
-        ]
-        return {"total": len(found), "entities": rows}
+def readings_of(
+    variables: Variables, number: int, cells: Records, about: Description
+) -> tuple[dict[str, Any], Ints, Floats]:
+    """What a variable is, and its times and values. A counter's are its rises."""
+    name, own = variables.names[number], cells["variable"] == number
+    time, value = cells["time"][own], cells["value"][own]
+    if variables.kind[number] == COUNTER:
+        time, value = time[1:], rises(time, value, variables.max_rate[number])[1:]
+    unit, kind = variables.unit(name) or about.units.get(name), list(KINDS)[variables.kind[number]]
+    return {"name": name, "unit": unit, "kind": kind, "turn": float(variables.turn[number])}, time, value
 
 
 def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] | None:
@@ -68,58 +45,69 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
     leads = sorted({horizon, *(forecast.longest * step // CURVE_POINTS for step in range(1, CURVE_POINTS + 1))})
     if (found := engine.peek(name, leads, now)) is None:
         return None
-    slots, origin = np.array([engine.entities.slots[name]]), int(found.origins[0])
-    cells, series, pending = engine.windows(slots).cells, found.series, engine.scorer.pending.of(slots)[0]
-    earlier = [engine.recent.of(int(engine.entities.table["key"][slots[0]])), pending]
+    slots, origin, about = np.array([engine.entities.slots[name]]), int(found.origins[0]), described(engine, name)
+    cells, series, answers, at = engine.windows(slots).cells, found.series, found.answers, leads.index(horizon)
+    earlier = [engine.recent.of(int(engine.entities.table["key"][slots[0]])), engine.scorer.pending.of(slots)[0]]
+    outside = engine.forecaster.beside(series, series.at_horizons(found.origins, found.horizons), answers)["outside"]
     shown, doubted = [], {place: value for place, _, value in series.newest_doubted().tolist()}
     published = np.flatnonzero(variables.published[series.variable])
-    for place in np.sort(
-        published[np.argsort(-series.features["count"][published], kind="stable")[:MAX_VARIABLES]]
-    ).tolist():
+    busiest = published[np.argsort(-series.features["count"][published], kind="stable")[:MAX_VARIABLES]]
+    for place in np.sort(busiest).tolist():
         number, span = int(series.variable[place]), slice(place * len(leads), (place + 1) * len(leads))
-        time, value = (cells[column][cells["variable"] == number] for column in ("time", "value"))
-        if variables.kind[number] == COUNTER:
-            time, value = time[1:], rises(time, value, variables.max_rate[number])[1:]
-        every, past = len(time) // MAX_DOTS + 1, {}
-        for index, lead in enumerate(forecast.horizons):
-            own = [rows[(rows["variable"] == number) & (rows["horizon"] == index)] for rows in earlier]
-            columns = [np.concatenate([rows[column] for rows in own]) for column in ("time", "value", "lower", "upper")]
-            order = np.unique(columns[0], return_index=True)[1]
-            order = order[(origin - forecast.lookback < columns[0][order]) & (columns[0][order] <= origin)]
-            past[format_duration(lead)] = _curve(*(column[order] for column in columns))
-        answers = (column[span] for column in (found.answers.value, found.answers.lower, found.answers.upper))
-        shown.append(
-            {
-                "name": variables.names[number],
-                "unit": variables.unit(variables.names[number]),
-                "kind": list(KINDS)[variables.kind[number]],
-                "stale": bool(found.stale[place]),
-                "last_seen": int(series.time[series.start[place + 1] - 1]) / SECOND,
-                "doubted": doubted.get(place),
-                "turn": float(variables.turn[number]),
-                "readings": {"time": (time[::-every][::-1] / SECOND).tolist(), "value": value[::-every][::-1].tolist()},
-                "forecast": _curve(origin + np.array(leads), *answers),
-                "earlier": past,
-                "thresholds": [
-                    rule.threshold for rule in engine.alerts.rules.values() if rule.variable == variables.names[number]
-                ],
-            }
-        )
-    age = now - int(found.heard_at[0])
+        own, time, value = readings_of(variables, number, cells, about)
+        every, spans = len(time) // MAX_DOTS + 1, zip(found.spans, answers.spans[span][at].tolist(), strict=True)
+        rules = {key: rule for key, rule in engine.alerts.rules.items() if rule.variable == own["name"]}
+        own |= {
+            "derived": engine.settings.variables.get(own["name"], VariableSettings()).derive,
+            "stale": bool(found.stale[place]),
+            "last_seen": int(series.time[series.start[place + 1] - 1]) / SECOND,
+            "doubted": doubted.get(place),
+            "period": float(np.median(np.diff(time))) / SECOND if len(time) > 1 else None,
+            "readings": {"time": (time[::-every][::-1] / SECOND).tolist(), "value": value[::-every][::-1].tolist()},
+            "forecast": _curve(origin + np.array(leads), answers.value[span], answers.lower[span], answers.upper[span]),
+            "chance": _nullable(answers.chance[span]),
+            "outside": _nullable(outside[span]),
+            "spans": {key: numbers for key, numbers in spans if not np.isnan(numbers[0])},
+            "earlier": {
+                format_duration(lead): _scored(earlier, number, index, origin - forecast.lookback, origin)
+                for index, lead in enumerate(forecast.horizons)
+            },
+            "thresholds": [float(engine.thresholds(key, slots)[0]) for key in rules],
+        }
+        shown.append(own)
+    age, closed = now - int(found.heard_at[0]), int(engine.entities.table["closed"][slots[0]])
     return {
         "entity": name,
+        "label": about.label,
+        "ward": about.ward,
+        "bed": about.bed,
+        "now": now / SECOND,
         "origin": origin / SECOND,
+        "closed": None if closed == NEVER else closed / SECOND,
         "age": max(age, 0) / SECOND,
         "stale": age > forecast.longest,
+        "behind": now - origin - min(age, 2 * int(engine.entities.table["gap"][slots[0]])) > forecast.horizons[0],
         "model": found.model,
         "lookback": forecast.lookback / SECOND,
         "horizon": format_duration(horizon),
-        "at": leads.index(horizon),
+        "at": at,
         "interval": forecast.interval,
         "variables": sorted(shown, key=lambda one: (not one["thresholds"], one["name"].casefold())),
         "omitted": len(published) - len(shown),
         "alerts": list(map(alert, engine.alerts.episodes(name))),
     }
+
+
+def _scored(parts: list[Records], variable: int, horizon: int, since: int, until: int) -> dict[str, list[float]]:
+    own = [rows[(rows["variable"] == variable) & (rows["horizon"] == horizon)] for rows in parts]
+    columns = [np.concatenate([rows[column] for rows in own]) for column in ("time", "value", "lower", "upper")]
+    order = np.unique(columns[0], return_index=True)[1]
+    order = order[(since < columns[0][order]) & (columns[0][order] <= until)]
+    return _curve(*(column[order] for column in columns))
+
+
+def _nullable(numbers: Floats) -> list[float | None]:
+    return [None if np.isnan(number) else number for number in numbers.tolist()]
 
 
 def _curve(time: Ints, value: Floats, lower: Floats, upper: Floats) -> dict[str, list[float]]:

@@ -1,6 +1,7 @@
 // uPlot, in the page's colours and at its container's width.
 
-import { h, number, when } from "./dom.js";
+import { h } from "./dom.js";
+import { number, when } from "./words.js";
 
 /** Read at each drawing, so that it follows a change between light and dark. */
 export function colour(name, alpha = "") {
@@ -53,6 +54,10 @@ export class Chart {
       }
     });
     watcher.observe(this.element);
+  }
+
+  point(time) {
+    this.#plot.setCursor({ left: time === null ? -10 : this.#plot.valToPos(time, "x"), top: 10 }, false);
   }
 
   draw(columns) {

@@ -1,119 +1,101 @@
-import { Chart, colour, dots, line, rule } from "./charts.js";
-import { ago, fill, h, number, percent, when } from "./dom.js";
+// One entity: its alerts, a panel for each variable, and any forecast that it had in the past.
 
-export function entity(root, params, refresh) {
-  const name = params.get("name") ?? "", panels = new Map();
-  const [facts, notices, grid, complaint, omitted] = ["p.soft", "div", "div.grid.charts", "span.bad", "p.soft"].map((spec) => h(spec));
-  const horizon = h("input", { size: 7, placeholder: "90m", onchange: refresh });
-  const made = h("select", { onchange: refresh });
-  const keys = [["dots", "readings"], ["", "forecast"], ["earlier", "earlier forecasts"], ["limit", "alert threshold"]];
-  const controls = h(
-    "div.controls",
-    h("label", "Forecast ahead by ", horizon),
-    complaint,
-    h("label", "Earlier forecasts made ", made, " before"),
-    keys.map(([style, text]) => h(`small.key.${style}`, text)),
-  );
+import { history } from "./alerts.js";
+import { card, fill, h, table } from "./dom.js";
+import { Panel } from "./panel.js";
+import { ago, chance, clock, number, percent, place, quantity, range, reason, when } from "./words.js";
+
+const KEYS = [["dots", "readings"], ["", "forecast"], ["earlier", "earlier forecasts"], ["limit", "alert threshold"], ["outside", "outside forecast"]];
+
+export function entity(root, view) {
+  const name = view.get("name"), panels = new Map();
+  const [title, facts, notices, grid, complaint, omitted, past, ended] = ["h1", "p.soft", "div", "div.grid.charts", "span.bad", "p.soft", "div", "div.stacked"].map((spec) => h(spec));
+  const horizon = h("input", { size: 7, value: view.get("horizon"), onchange: () => view.set({ horizon: horizon.value.trim() }) });
+  const made = h("select", { onchange: () => view.set({ made: made.value }) });
+  const moment = h("input", { type: "datetime-local", value: local(view.get("at")), onchange: () => view.set({ at: moment.value && new Date(moment.value).toISOString() }) });
+  const keys = KEYS.map(([style, text]) => h(`small.key.${style}`, text));
+  const present = [h("label", "Forecast ahead by ", horizon), complaint, h("label", "Earlier forecasts made ", made, " before")];
+  const legend = h("div.controls", keys), before = card("Past alerts", ended);
   complaint.role = "alert";
-  root.append(h("h1", name), facts, notices, controls, grid, omitted);
-  let refused;
+  before.hidden = true;
+  fill(title, name);
+  root.append(title, facts, notices, h("div.controls", present, h("label", "The forecast as it was at ", moment)), past, legend, grid, omitted, before);
+  let refused, recalled = { at: "" };
+
+  async function latest(get) {
+    const typed = view.get("horizon");
+    if (typed !== refused) fill(complaint);
+    try {
+      return await get("entity", { entity: name, ...(typed && typed !== refused && { horizon: typed }) });
+    } catch (error) {
+      if (error.status === 404) return null;
+      if (error.status !== 422 || !typed || typed === refused) throw error;
+      refused = typed;
+      fill(complaint, error.message);
+      return latest(get);
+    }
+  }
+
+  async function recall(get, at) {
+    try {
+      return { at, message: at && (await get("forecast", { entity: name, origin: at })) };
+    } catch (error) {
+      if (![404, 422].includes(error.status)) throw error;
+      return { at };
+    }
+  }
 
   return async (get) => {
-    const typed = horizon.value.trim(), asked = typed && typed !== refused ? { horizon: typed } : {};
-    let found;
-    try {
-      found = await get("entity", { entity: name, ...asked });
-    } catch (error) {
-      if (error.status === 422) {
-        refused = typed;
-        fill(complaint, error.message);
-        return;
-      }
-      if (error.status !== 404) throw error;
-    }
-    if (typed !== refused) fill(complaint);
-    controls.hidden = !found;
+    const found = await latest(get), variables = found?.variables ?? [];
+    if (recalled.at !== view.get("at")) recalled = await recall(get, view.get("at"));
+    for (const control of [...present, legend]) control.hidden = !found;
+    keys.at(-1).hidden = !variables.some((one) => one.outside.some((value) => value !== null));
     grid.classList.toggle("stale", Boolean(found?.stale));
-    fill(facts, found && `Forecast from the reading of ${when(found.origin)}, which arrived ${ago(found.age)}. Model ${found.model}; bands are ${percent(found.interval)} intervals.`);
+    fill(title, found?.label ? `${found.label} (${name})` : name, found && place(found) && h("span.place", ` ${place(found)}`));
+    fill(facts, found && `Forecast from readings up to ${clock(found.origin, found.now)}, by the model ${found.model}. ${percent(found.interval)} of readings should fall in the likely range.`);
     fill(omitted, found?.omitted > 0 && `${number(found.omitted)} rarer variables are not drawn.`);
-    fill(
-      notices,
-      !found && h("p.banner.warn", "There is no window for this entity. It has been closed or forgotten, or was never seen."),
-      found?.stale && h("p.banner", `Stale: the last reading arrived ${ago(found.age)}, so this forecast has run out.`),
-      (found?.alerts ?? []).map((alert) => h(`p.banner.${alert.rule ? "" : "warn"}`, `${alert.description} Since ${when(alert.start)}.`)),
-    );
-    const variables = found?.variables ?? [];
-    if (!made.length && variables.length) made.append(...Object.keys(variables[0].earlier).map((lead) => new Option(lead, lead, false, true)));
+    fill(notices, found ? warnings(found) : h("p.banner.warn", "Nothing is being forecast under this name. It has been closed or forgotten, or was never seen."));
+    fill(past, recalled.at && recollection(recalled.message, variables));
+    before.hidden = !found?.ended?.length;
+    fill(ended, history(found?.ended ?? [], false));
+    if (!made.length && variables.length) {
+      const leads = Object.keys(variables[0].earlier);
+      made.append(...leads.map((lead) => new Option(lead)));
+      made.value = leads.includes(view.get("made")) ? view.get("made") : leads.at(-1);
+    }
     if (variables.length) horizon.placeholder = found.horizon;
     for (const known of panels.keys()) if (!variables.some((one) => one.name === known)) panels.delete(known);
     for (const one of variables) if (!panels.has(one.name)) panels.set(one.name, new Panel(one));
     const wanted = variables.map((one) => panels.get(one.name).element);
-    if (wanted.length !== grid.children.length || wanted.some((panel, place) => panel !== grid.children[place])) grid.replaceChildren(...wanted);
+    if (wanted.length !== grid.children.length || wanted.some((panel, at) => panel !== grid.children[at])) grid.replaceChildren(...wanted);
     for (const one of variables) panels.get(one.name).show(one, found, made.value);
   };
 }
 
-class Panel {
-  #shown = { thresholds: [] };
-  #heading = h("div.row");
+/** As a datetime-local input takes it. */
+function local(text) {
+  const time = new Date(text);
+  return isNaN(time) ? "" : new Date(time - 60_000 * time.getTimezoneOffset()).toISOString().slice(0, 16);
+}
 
-  constructor({ name, turn }) {
-    const edge = (label) => line(label, "line", { width: 0, spanGaps: true, class: "unlisted" });
-    this.chart = new Chart(`Readings and forecast of ${name}`, {
-      series: [
-        ...[line("Earlier", "earlier", { width: 1.5, spanGaps: true }), edge("low"), edge("high")],
-        ...[line("Forecast", "line", { spanGaps: true }), edge("low"), edge("high")],
-        dots("Reading", "ink"),
-      ],
-      bands: [{ series: [3, 2], fill: colour("earlier", "1c") }, { series: [6, 5], fill: colour("line", "38") }],
-      scales: { y: { range: (plot, low, high) => this.#range(low, high) } },
-      axis: turn ? { incrs: [1 / 720, 1 / 360, 1 / 72, 1 / 24, 1 / 8, 1 / 4, 1 / 2, 1].map((share) => share * turn), values: (plot, ticks) => ticks.map((tick) => number(((tick % turn) + turn) % turn)) } : {},
-      hooks: { draw: [(plot) => this.#mark(plot)] },
-    });
-    this.element = h("section.card", this.#heading, this.chart.element);
-  }
+function warnings({ stale, behind, age, origin, now, alerts }) {
+  return [
+    stale && h("p.banner", `Stale: the last reading arrived ${ago(age)}, so this forecast has run out.`),
+    !stale && behind && h("p.banner.warn", `Behind: the newest reading is from ${clock(origin, now)}, ${ago(now - origin)}. The forecast counts from then, not from now.`),
+    alerts.map((alert) => h(`p.banner.alert.${alert.rule ? "" : "warn"}`, reason(alert, now))),
+  ];
+}
 
-  show(variable, found, lead) {
-    const { name, readings, forecast, kind } = variable, unit = variable.unit ?? "", earlier = variable.earlier[lead];
-    const [value, lower, upper] = ["value", "lower", "upper"].map((column) => number(forecast[column][found.at]));
-    const doubts = [
-      variable.stale && h("span.badge.warn", `stale since ${when(variable.last_seen)}`),
-      variable.doubted !== null && h("span.badge.warn", `${number(variable.doubted, 4)} awaits a second reading`),
-    ];
-    fill(
-      this.#heading,
-      h("h2", name, " ", h("small.soft", [unit, kind === "counter" && "rise between readings"].filter(Boolean).join(", ")), " ", ...doubts),
-      h("span", h("span.soft", "last "), number(readings.value.at(-1), 4), h("span.soft", ` · in ${found.horizon} `), h("b", value), h("span.soft", ` (${lower} to ${upper})`)),
-    );
-    this.#shown = { ...variable, origin: found.origin };
-    let [seen, curves] = [readings, [earlier, forecast]];
-    if (variable.turn) {
-      // Bearings are drawn within half a turn of the forecast, so that crossing north is not a leap.
-      const { turn } = variable, wrap = (angle) => ((angle % turn) + turn) % turn;
-      const near = (angle) => forecast.value[0] + wrap(angle - forecast.value[0] + turn / 2) - turn / 2;
-      const arc = (from, to) => (to - from >= turn ? turn : wrap(to - from));
-      seen = { ...readings, value: readings.value.map(near) };
-      curves = curves.map((curve) => {
-        const whole = (place) => arc(curve.lower[place], curve.upper[place]) >= turn, centre = curve.value.map(near);
-        const lower = centre.map((middle, place) => middle - (whole(place) ? turn / 2 : arc(curve.lower[place], curve.value[place])));
-        return { time: curve.time, value: centre, lower, upper: lower.map((low, place) => low + arc(curve.lower[place], curve.upper[place])) };
-      });
-    }
-    const recent = (time, place) => seen.time[place] > found.origin - found.lookback;
-    const tables = curves.map((curve) => [curve.time, curve.value, curve.lower, curve.upper]);
-    const frame = [[found.origin - found.lookback, found.origin]];
-    this.chart.draw(uPlot.join([...tables, [seen.time.filter(recent), seen.value.filter(recent)], frame]));
-  }
-
-  #range(low, high) {
-    const all = [low ?? 0, high ?? 1, ...this.#shown.thresholds];
-    const [least, most] = [Math.min(...all), Math.max(...all)], room = 0.07 * (most - least || Math.abs(most) || 1);
-    return [least - room, most + room];
-  }
-
-  #mark(plot) {
-    const { left, top, width, height } = plot.bbox, now = plot.valToPos(this.#shown.origin, "x", true);
-    rule(plot, "soft", now, top, now, top + height);
-    for (const level of this.#shown.thresholds.map((value) => plot.valToPos(value, "y", true))) rule(plot, "bad", left, level, left + width, level);
-  }
+/** A message as it was published. */
+function recollection(message, variables) {
+  if (!message) return h("p.banner.warn", "No forecast from that time or before is kept.");
+  const seconds = (text) => Date.parse(text) / 1000, origin = seconds(message.origin);
+  const rows = Object.entries(message.variables).map(([name, entry]) => {
+    const own = { unit: entry.unit, turn: variables.find((one) => one.name === name)?.turn };
+    const said = (at) => (entry.chance ? `${chance(entry.chance[at])} chance of any` : [h("b", quantity(entry.value[at], own)), h("small.soft", ` ${range(entry.lower[at], entry.upper[at], own)}`)]);
+    return [name, h("div.values.even", message.times.map((time, at) => h("span", h("span.soft", `${clock(seconds(time), origin)} `), said(at))))];
+  });
+  const source = h("p.soft", `From readings up to ${when(origin)}. Published ${when(seconds(message.issued_at))} by the model ${message.model}.`);
+  const open = (message.alerts ?? []).map((alert) => h("p.bad", `▲ The alert ${alert.rule} was open.`));
+  return card("The forecast as it was", source, open, h("div.stacked", table({ Variable: "", Forecast: "" }, rows, "It had no variables.")));
 }

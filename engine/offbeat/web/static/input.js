@@ -1,4 +1,5 @@
-import { card, fill, h, number, table } from "./dom.js";
+import { card, fill, h, table } from "./dom.js";
+import { number } from "./words.js";
 
 export function input(root) {
   const [facts, rejected, skipped] = [h("p.soft"), h("div.stacked"), h("div.stacked")];

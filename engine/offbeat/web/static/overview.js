@@ -1,81 +1,73 @@
-import { Chart, line } from "./charts.js";
-import { ago, alertBadge, card, entityLink, fill, h, number, percent, span, table, when } from "./dom.js";
+// Who needs attention and why, then everyone.
 
-const PAGE = 50, MOST = 2000;
-const RECENT = 5; // samples, which the tiles average
+import { card, entityAddress, entityLink, fill, h, table } from "./dom.js";
+import { ago, alertBadge, number, place, quantity, reason } from "./words.js";
 
-export function overview(root, params, refresh) {
-  const [title, notice, tiles, alerts, variables, list, count] = ["h1", "div", "dl.grid.tiles", "div.scroll.stacked", "div.scroll", "div", "span.soft"].map((spec) => h(spec));
-  const fromZero = { height: 145, scales: { y: { range: (plot, low, high) => [0, 1.1 * high || 1] } } };
-  const charts = {
-    "Readings per second": new Chart("Readings per second", { ...fromZero, series: [line("Readings", "line")] }),
-    "Latency, ms: median and 99%": new Chart("Latency", { ...fromZero, series: [line("Median", "line"), line("99%", "earlier")] }),
-    "Lag, in records": new Chart("Lag", { ...fromZero, series: [line("Lag", "line")] }),
-  };
-  let limit = PAGE;
-  const resize = (size) => ((limit = size), refresh());
-  const search = h("input", { type: "search", placeholder: "Search", ariaLabel: "Search entities", oninput: () => resize(PAGE) });
-  const more = h("button", { hidden: true, onclick: () => resize(Math.min(4 * limit, MOST)) }, "Show more");
+const FIRST = { urgent: 8, rows: 20 }, MOST = 2000;
+const AGED = 900; // seconds before its entity's newest reading, from which a value says how old it is
+const LABELLED = 30; // stations, up to which each is named on the plot
+
+export function overview(root, view) {
+  const [heading, urgent, list, count, plot] = ["h2", "div", "div.stacked", "span.soft", "div"].map((spec) => h(spec));
+  const size = (name) => Math.min(Math.max(parseInt(view.get(name)) || FIRST[name], 1), MOST);
+  const more = (name, text) => h("button", { hidden: true, onclick: () => view.set({ [name]: Math.min(4 * size(name), MOST) }) }, text);
+  const [moreUrgent, moreRows] = [more("urgent", "Show more that need attention"), more("rows", "Show more")];
+  const search = h("input", { type: "search", value: view.get("search"), placeholder: "Name, ward or bed", ariaLabel: "Search entities", oninput: () => view.set({ search: search.value, rows: "" }) });
+  const map = card("Where they are", plot);
+  map.hidden = true;
+  fill(heading, "Needs attention");
   root.append(
-    title,
-    notice,
-    tiles,
-    h("div.grid.narrow", Object.entries(charts).map(([name, chart]) => card(name, chart.element))),
-    h("div.grid", card("Open alerts", alerts), card("Recent error by variable", variables)),
-    h("section.card", h("div.row", h("h2", "Entities"), search), list, h("div.controls", count, more)),
+    h("section.card.attention", heading, h("p.unknown.warn", "Not known just now: alerts may be missing from this list."), urgent, moreUrgent),
+    h("div.beside", h("section.card", h("div.row", h("h2", "Everyone"), search), list, h("div.controls", count, moreRows)), map),
   );
-  alerts.tabIndex = variables.tabIndex = 0;
 
   return async (get) => {
-    const [state, found] = await Promise.all([get("overview"), get("entities", { search: search.value, limit })]);
-    const { pulse } = state, milliseconds = (column) => column.map((seconds) => seconds && 1000 * seconds);
-    fill(title, state.title || "Overview");
-    fill(
-      notice,
-      state.status !== "ready" && h("p.banner.warn", `This worker is ${state.status}, so some entities may be missing.`),
-      Object.entries(state.rules_unable_to_fire).map(([rule, reason]) => h("p.banner", `Alert ${rule} cannot fire: ${reason}.`)),
-      state.silent_workers > 0 && h("p.banner", `${state.silent_workers} of the other workers did not answer, so their entities and alerts are missing.`),
-    );
-    fill(tiles, headline(state));
-    const [readings, latency, lag] = Object.values(charts);
-    readings.draw([pulse.time, pulse.readings]);
-    latency.draw([pulse.time, milliseconds(pulse.p50), milliseconds(pulse.p99)]);
-    lag.draw([pulse.time, pulse.lag]);
-    fill(alerts, table({ Alert: "tight", "What it says": "", Since: "tight.wide" }, state.alerts.map(alertRow), "None."), state.open_alerts > state.alerts.length && h("p.soft", `And ${number(state.open_alerts - state.alerts.length)} more.`));
-    fill(variables, table({ Variable: "", "Mean error": "number.wide", "Over last value's": "number", Coverage: "number" }, state.variables.map((one) => variableRow(one, state.interval)), "Nothing has been scored yet: that takes a horizon of readings."));
-    const nothing = search.value ? "No entity's name has that in it." : "No readings have arrived yet.";
-    fill(list, table({ Entity: "", Attention: "", "Last heard": "tight", "Newest reading": "tight.wide" }, found.entities.map(entityRow), nothing));
-    fill(count, found.total > 0 && `${number(found.entities.length)} of ${number(found.total)}, those that need attention first`);
-    more.hidden = found.entities.length >= Math.min(found.total, MOST);
+    const found = await get("entities", { search: search.value, limit: size("rows"), urgent: size("urgent") }), { now } = found;
+    fill(heading, found.needing ? `Needs attention: ${number(found.needing)}` : "Needs attention");
+    fill(urgent, found.needing ? h("ul.plain", found.attention.map((row) => trouble(row, now))) : h("p.all-clear", "No alert is open, and no sensor looks faulty."));
+    const nothing = search.value.trim() ? "No name, ward or bed has that in it." : "No readings have arrived yet.";
+    fill(list, table({ Name: "", "Newest reading": "tight", "Present values": "" }, found.entities.map((row) => listed(row, now)), nothing));
+    fill(count, found.total > 0 && `${number(found.entities.length)} of ${number(found.total)}`);
+    moreUrgent.hidden = found.attention.length >= Math.min(found.needing, MOST);
+    moreRows.hidden = found.entities.length >= Math.min(found.total, MOST);
+    map.hidden = !found.places.length;
+    fill(plot, found.places.length > 0 && stations(found.places));
   };
 }
 
-function headline(state) {
-  const { pulse } = state, recent = (column) => column.slice(-RECENT).filter((value) => value !== null);
-  const mean = (values) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
-  const tile = (name, value, note, tone = "") => h("div.card", h("dt", name), h(`dd.${tone}`, value), h("dd.soft", h("small", note)));
-  return [
-    tile("Readings/s", number(mean(recent(pulse.readings))), `${number(mean(recent(pulse.forecasts)))} forecasts/s`),
-    tile("Latency, 99%", span(mean(recent(pulse.p99))), `median ${span(mean(recent(pulse.p50)))}`),
-    tile("Lag", number(pulse.lag.at(-1)), "records unread"),
-    tile("Relative error", state.relative_mae?.toFixed(2) ?? "–", "last value's is 1", errorTone(state.relative_mae)),
-    tile("Coverage", percent(state.coverage), `aiming at ${percent(state.interval)}`, coverageTone(state.coverage, state.interval)),
-    tile("Model", state.model ?? "–", `${state.pinned ? "pinned, " : ""}on ${state.workers} worker${state.workers > 1 ? "s" : ""}`, "name"),
-    tile("Open alerts", number(state.open_alerts), "of all kinds", state.open_alerts ? "bad" : ""),
-  ];
+function values(row, now) {
+  const one = (own) => h("span", h("span.soft", `${own.name} `), h("b", quantity(own.value, own, 4)), row.origin - own.time > AGED && h("small.soft", ` ${ago(now - own.time)}`));
+  return h("div.values", row.values.map(one));
 }
 
-const errorTone = (ratio) => (ratio === null ? "" : ratio > 1.02 ? "bad" : ratio < 0.98 ? "good" : "");
-const coverageTone = (share, wanted) => (share !== null && share < wanted - 0.05 ? "bad" : "");
-
-function alertRow(alert) {
-  return [alertBadge(alert), alert.entity === null ? alert.description : [entityLink(alert.entity), `: ${alert.description}`], when(alert.start)];
+function trouble(row, now) {
+  const silence = row.stale && h("p", h("span.badge.soft", "■ stale"), ` Its last reading arrived ${ago(row.age)}.`);
+  const name = h("div.row", h("h3", entityLink(row), " ", h("span.place", place(row))), h("small.soft", `newest reading ${ago(now - row.origin)}`));
+  return h("li", name, row.alerts.map((alert) => h("p", reason(alert, now))), silence, values(row, now));
 }
 
-function variableRow({ name, unit, mae, relative_mae: ratio, coverage }, wanted) {
-  return [name, `${number(mae)} ${unit ?? ""}`, h(`span.${errorTone(ratio)}`, ratio?.toFixed(2) ?? "–"), h(`span.${coverageTone(coverage, wanted)}`, percent(coverage))];
+function listed(row, now) {
+  const marks = [row.alerts.map(alertBadge), row.stale && h("span.badge.soft", "■ stale")];
+  return [[entityLink(row), " ", h("span.soft", place(row)), " ", marks], ago(now - row.origin), values(row, now)];
 }
 
-function entityRow({ entity, alerts, stale, age, origin }) {
-  return [entityLink(entity), [...alerts.map(alertBadge), stale && h("span.badge.soft", "stale")], ago(age), when(origin)];
+/** To scale, with north up. The list leads to the same places by keyboard. */
+function stations(places) {
+  const mean = (numbers) => numbers.reduce((a, b) => a + b) / numbers.length, radians = Math.PI / 180;
+  const middle = Math.atan2(...[Math.sin, Math.cos].map((part) => mean(places.map((one) => part(one.longitude * radians))))) / radians;
+  const shrink = Math.cos(mean(places.map((one) => one.latitude)) * radians);
+  const axes = [places.map((one) => (((one.longitude - middle + 900) % 360) - 180) * shrink), places.map((one) => -one.latitude)];
+  const ends = axes.map((axis) => [Math.min(...axis), Math.max(...axis)]), degrees = Math.max(...ends.map(([low, high]) => high - low));
+  const [xs, ys] = axes.map((axis, which) => axis.map((value) => (220 * (value - mean(ends[which]))) / (degrees || 1)));
+  const marks = places.map(({ entity, attention }, at) =>
+    h(
+      `g.${attention ? "bad" : "line"}`,
+      { transform: `translate(${xs[at].toFixed(1)} ${ys[at].toFixed(1)})`, onclick: () => (location.hash = entityAddress(entity)) },
+      h("title", entity),
+      attention ? h("polygon", { points: "0,-8 7,5 -7,5" }) : h("circle", { r: 4 }),
+      places.length <= LABELLED && h("text", { y: 19 }, entity.slice(0, 12)),
+    ),
+  );
+  const half = Math.max(...ys) + 28, box = { viewBox: `-150 ${-half} 300 ${2 * half}`, role: "img", "aria-label": "Stations by their coordinates" };
+  return [h("svg.map", box, marks.reverse()), h("small.soft", `▲ needs attention. North is up; they span ${number(111.2 * degrees, 2)} km.`)];
 }

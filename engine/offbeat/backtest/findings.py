@@ -1,0 +1,132 @@
+"""The report's figures. All of them come from forecasts.parquet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from offbeat.backtest import wording
+from offbeat.backtest.scores import Contrast, Kinds, contrast, of_kind, scored
+from offbeat.base.durations import DAY
+from offbeat.monitoring.scoreboard import UNUSUAL
+from offbeat.settings import ForecastSettings
+
+RIVALS = {
+    "persistence": "repeating the last value",
+    "yesterday": "the same time yesterday",
+    "outside": "the outside forecast",
+}
+WORST, LEAST_SCORES = 5, 20  # entities and days listed, and the scores that one needs to be
+DRAWN_WORST, DRAWN_TYPICAL, STEPS = 4, 2, 40
+_ERROR, _NAIVE, _ORIGIN = pl.col("offbeat_error"), pl.col("persistence_error"), pl.col("origin").dt.epoch("us")
+_MEANS = {"scores": pl.len(), "error": _ERROR.mean(), "persistence": _NAIVE.mean(), "coverage": pl.mean("covered")}
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Findings:
+    extent: Row  # entities, scores, and the first and last origins
+    contrasts: dict[str, Contrast]  # with those of RIVALS that gave forecasts
+    coverage: float  # the median over the headline's variables
+    variables: list[Row]  # worst first; each has its `horizons`, and its `unusual` if it has any
+    unusual: Contrast | None
+    worst_entities: list[Row]
+    worst_days: list[Row]
+    timeline: pl.DataFrame  # in steps with equally many forecasts
+    examples: list[Row]
+
+    def conclusion(self) -> str:
+        extent, persistence = self.extent, self.contrasts.get("persistence")
+        dates = " to ".join(dict.fromkeys(wording.when(extent[end], "%Y-%m-%d") for end in ("first", "last")))
+        scope = f"on {wording.counted(extent['entities'], 'entity', 'entities')}, {dates}"
+        if persistence is None:
+            return f"There is no ratio to give: Offbeat or repeating the last value made no error at all, {scope}."
+        own = persistence.overall
+        verdict = "" if own.side() or own.low is None else " That could be luck."
+        return f"Offbeat had {wording.difference(own, RIVALS['persistence'])}, {scope}.{verdict}"
+
+
+def findings_of(forecasts: pl.LazyFrame, kinds: Kinds, forecast: ForecastSettings) -> Findings | None:
+    """None if no reading followed any forecast."""
+    rows = scored(forecasts, kinds)
+    extent = rows.select(entities=pl.n_unique("entity"), scores=pl.len(), first=_ORIGIN.min(), last=_ORIGIN.max())
+    if not (whole := extent.collect().row(0, named=True))["scores"]:
+        return None
+    rivals = [name for name in RIVALS if f"{name}_error" in rows.collect_schema()]
+    contrasts = {name: own for name in rivals if (own := contrast(rows, "offbeat_error", f"{name}_error", kinds))}
+    last, ends = pl.col("last"), {"low": UNUSUAL, "high": 1 - UNUSUAL}
+    wet = (pl.col("actual") > 0).cast(pl.Float64)
+    skill = (
+        1 - ((pl.col("chance") - wet) ** 2).mean() / wet.var(0) if "chance" in rows.collect_schema() else pl.lit(None)
+    )
+    means = rows.group_by("variable").agg(**_MEANS, **{end: last.quantile(at) for end, at in ends.items()}, skill=skill)
+    variables = means.collect().fill_nan(None)
+    rows = rows.join(variables.lazy().select("variable", *ends, usual="error"), "variable")
+    unusual = rows.filter(~last.is_between("low", "high"), ~pl.col("variable").is_in(of_kind(kinds, "angle")))
+    leading = contrasts["persistence"].variables if "persistence" in contrasts else variables["variable"].to_list()
+    # In each variable's own mean errors, so that variables can be added up.
+    main = rows.filter(pl.col("variable").is_in(leading), pl.col("usual") > 0).with_columns(
+        size=_ERROR / pl.col("usual")
+    )
+    return Findings(
+        extent=whole,
+        contrasts=contrasts,
+        coverage=float(np.median(variables.filter(pl.col("variable").is_in(leading))["coverage"].to_numpy())),
+        variables=_variables(variables, rows, unusual, forecast),
+        unusual=contrast(unusual, "offbeat_error", "persistence_error", kinds),
+        worst_entities=_worst(main, pl.col("entity")),
+        worst_days=_worst(main, _ORIGIN // DAY * DAY),
+        timeline=_timeline(main),
+        examples=_examples(main),
+    )
+
+
+def _variables(means: pl.DataFrame, rows: pl.LazyFrame, unusual: pl.LazyFrame, forecast: ForecastSettings) -> list[Row]:
+    """A query's lead counts under the first horizon that reaches it."""
+    horizons, lead = pl.Series(forecast.horizons), pl.col("time").dt.epoch("us") - _ORIGIN
+    horizon = pl.lit(horizons).gather(pl.lit(horizons).search_sorted(lead).clip(0, len(horizons) - 1))
+    ahead = rows.group_by("variable", horizon=horizon).agg(**_MEANS).sort("horizon").collect()
+    by_horizon = ahead.rows_by_key("variable", named=True)
+    tails = unusual.group_by("variable").agg(**_MEANS).collect().rows_by_key("variable", named=True, unique=True)
+    ordered = means.sort(-(pl.col("error") / pl.col("persistence")).fill_nan(1), "variable").rows(named=True)
+    return [own | {"horizons": by_horizon[own["variable"]], "unusual": tails.get(own["variable"])} for own in ordered]
+
+
+def _pooled() -> dict[str, pl.Expr]:
+    ratio = pl.sum("size") / (_NAIVE / pl.col("usual")).sum()
+    return {
+        "scores": pl.len(),
+        "size": pl.mean("size"),
+        "ratio": pl.when(ratio.is_finite()).then(ratio),
+        "coverage": pl.mean("covered"),
+    }
+
+
+def _worst(rows: pl.LazyFrame, key: pl.Expr) -> list[Row]:
+    each = rows.group_by(key=key).agg(**_pooled()).filter(pl.col("scores") >= LEAST_SCORES)
+    return each.sort(-pl.col("size"), "key").head(WORST).collect().rows(named=True)
+
+
+def _timeline(rows: pl.LazyFrame) -> pl.DataFrame:
+    counts = rows.group_by("origin").len().sort("origin").collect()
+    steps = min(STEPS, int(counts["len"].sum()) // (5 * LEAST_SCORES))
+    passed = pl.col("len").cast(pl.Int64).cum_sum() - pl.col("len")
+    numbered = counts.lazy().select("origin", step=passed * steps // pl.sum("len"))
+    each = rows.join(numbered, "origin").group_by("step").agg(**_pooled(), time=_ORIGIN.median().cast(pl.Int64))
+    return each.drop_nulls().sort("step").collect()
+
+
+def _examples(rows: pl.LazyFrame) -> list[Row]:
+    """The worst misses, each of another entity or day, and then some of middling size."""
+    shown = rows.select(
+        "entity", "variable", "model", "value", "actual", "size", _ORIGIN, pl.col("time").dt.epoch("us")
+    )
+    order = ["entity", "variable", "origin", "time"]
+    worst = shown.sort(-pl.col("size"), *order).head(5000).with_columns(day=pl.col("time") // DAY)
+    worst = worst.unique(["entity", "day"], keep="first", maintain_order=True).drop("day").head(DRAWN_WORST)
+    typical = (
+        shown.sort((pl.col("size") - 1).abs(), *order).head(500).unique("variable", keep="first", maintain_order=True)
+    )
+    both = [worst.with_columns(worst=True), typical.head(DRAWN_TYPICAL).with_columns(worst=False)]
+    return pl.concat(both).collect().rows(named=True)

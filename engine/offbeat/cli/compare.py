@@ -1,0 +1,56 @@
+"""`offbeat compare`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from offbeat.backtest.comparison import SEED_MARGIN, Comparison, compared
+from offbeat.backtest.findings import RIVALS
+from offbeat.backtest.wording import counted, difference
+from offbeat.base.errors import UsageError
+from offbeat.base.terminal import printable
+from offbeat_connectors.files.writing import RESULTS, SUMMARY, is_result
+
+LISTED = 10  # variables, of each pair
+
+
+def compare(folders: Sequence[Path]) -> None:
+    if len({folder.resolve() for folder in folders}) < max(len(folders), 2):
+        raise UsageError("give two or more different folders, each written by `offbeat backtest`")
+    runs, kinds = {}, dict[str, Any]()
+    for folder in folders:
+        if not (is_result(folder / SUMMARY) and is_result(folder / RESULTS[0])):
+            raise UsageError(f"{folder} does not hold the results of `offbeat backtest`")
+        runs[str(folder)] = pl.scan_parquet(folder / RESULTS[0], glob=False)
+        if "actual" not in runs[str(folder)].collect_schema():
+            raise UsageError(f"{folder} is from an earlier release, and lacks the readings; run that backtest again")
+        kinds = json.loads((folder / SUMMARY).read_bytes())["variables"] | kinds
+    for line in _lines(compared(runs, kinds)):
+        print(printable(line, 2000))
+
+
+def _lines(found: Comparison) -> Iterator[str]:
+    winner = found.winner()
+    yield f"{winner} is the best, by more than noise." if winner else "There is no clear winner."
+    yield f"On the same {counted(found.scores, 'forecast')} of {counted(found.entities, 'entity', 'entities')}:"
+    for name, own in found.against_persistence.items():
+        more = f" {counted(found.left_out[name], 'other forecast')} of its own are left out." * bool(
+            found.left_out[name]
+        )
+        yield f"  {name} has {difference(own.overall, RIVALS['persistence']) if own else 'no ratio to give'}.{more}"
+    for (one, other), own in found.pairs.items():
+        yield ""
+        if own is None:
+            yield f"{one} and {other} cannot be told apart."
+            continue
+        noise = f"within what luck or another seed can do: the interval must clear {SEED_MARGIN:.0%}"
+        verdict = "more than noise" if found.side(one, other) else noise
+        yield f"{one} has {difference(own.overall, other)}. That is {verdict}."
+        differing = sorted(
+            (pair for pair in own.each.items() if pair[1].side(SEED_MARGIN)), key=lambda pair: -pair[1].ratio
+        )
+        for variable, ratio in differing[:LISTED] if found.side(one, other) else ():
+            yield f"  {variable}: {difference(ratio, other)}"
