@@ -17,6 +17,7 @@ tests:
       - { series: 'offbeat_training_failures_total{instance="a"}', values: 0x60 1x70 }
       - { series: 'offbeat_drift_episodes_open{kind="noise"}', values: 0x130 }
       - { series: 'offbeat_alert_rule_unable{instance="a",rule="low"}', values: 0x130 }
+      - { series: 'offbeat_webhook_delay_seconds{rule="low"}', values: 0x120 30x10 }
       - { series: 'offbeat_alert_rule_unable{instance="b",rule="low"}', values: 1x130 }
       - { series: offbeat_interval_level, values: 0.9x130 }
       - { series: 'offbeat_scored_total{instance="a",variable="HR"}', values: 0+100x130 }
@@ -67,6 +68,7 @@ tests:
       - { series: 'offbeat_training_failures_total{instance="a"}', values: 0x30 1x30 2x70 }
       - { series: 'offbeat_drift_episodes_open{kind="noise"}', values: 1x130 }
       - { series: 'offbeat_alert_rule_unable{instance="a",rule="low"}', values: 1x130 }
+      - { series: 'offbeat_webhook_delay_seconds{rule="low"}', values: 0+60x130 }
       - { series: offbeat_interval_level, values: 0.9x130 }
       - { series: 'offbeat_scored_total{variable="HR"}', values: 0+100x130 }
       - { series: 'offbeat_covered_total{variable="HR"}', values: 0+70x130 }
@@ -82,6 +84,7 @@ tests:
           - { labels: '{alertname="OffbeatRejecting"}', value: 1 }
           - { labels: '{alertname="OffbeatLostRecords"}', value: 1 }
           - { labels: '{alertname="OffbeatRuleCannotFire"}', value: 1 }
+          - { labels: '{alertname="OffbeatAlertsUndelivered"}', value: 1 }
           - { labels: '{alertname="OffbeatTrainerFailing"}', value: 1 }
           - { labels: '{alertname="OffbeatDrift"}', value: 1 }
           - { labels: '{alertname="OffbeatWorseThanPersistence"}', value: 1 }

@@ -13,6 +13,7 @@ from offbeat.intake.intake import ADVICE
 from offbeat.metrics import Metrics
 from offbeat.settings import _keys
 from offbeat.web.api import ForecastReply
+from offbeat_connectors.readings import CLOSE, MERGE, MOVE, REOPEN, RETRACT, SET
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,7 +36,14 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
 def test_the_example_messages_and_settings_are_valid(tmp_path):
     readings, forecast, _ = blocks(page("messages.md"), "json")
     intake = Intake(make_settings())
-    assert intake.check(intake.decode(readings.encode().splitlines())).readings["action"].to_list() == [0, 1, 2]
+    assert intake.check(intake.decode(readings.encode().splitlines())).readings["action"].to_list() == [
+        SET,
+        RETRACT,
+        CLOSE,
+        REOPEN,
+        MOVE,
+        MERGE,
+    ]
     assert ForecastReply(**json.loads(forecast), stale=False).variables["HR"].value == [85.1, 84.2]
     (tmp_path / "example.toml").write_text(blocks(page("settings.md"), "toml")[0])
     assert Settings.load(tmp_path / "example.toml").kafka == Settings.load(ROOT / "deploy/offbeat.toml").kafka
@@ -65,4 +73,4 @@ def test_links_lead_somewhere(path):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
