@@ -22,7 +22,7 @@ from offbeat.windows.variables import Variables
 
 JOURNAL_HEADER_BYTES = 14
 ROW_BITS = 20  # a row's number is its record's offset, then its place in the record
-TOLERANCE = 1e-4  # relative. float32 sums differ in their last digits with the size of the batch.
+TOLERANCE = 1e-4  # of a forecast's largest number. float32 sums differ in their last digits with the batch.
 STALE = "stale"  # the variable of readings that are sent after a close, which the Engine must reject
 ARCHIVED = "archived"  # and of those far older than the look-back, which it must accept and keep out of windows
 TEMPORARY = "-unknown"  # ends the name under which a stay goes until it is merged
@@ -238,6 +238,9 @@ class _Recomputer:
             if heading != (clocks[place], self._forecaster.name, sorted(names), list(horizons)):
                 self.gaps.append(np.inf)
                 continue
-            found = np.reshape([[entries[n][key] for key in ("value", "lower", "upper")] for n in names], (-1,))
-            expected = numbers[own].ravel()
-            self.gaps.append(float((abs(found - expected) / (1 + abs(expected))).max(initial=0)))
+            found = np.reshape(
+                [[entries[n][key] for key in ("value", "lower", "upper")] for n in names], numbers[own].shape
+            )
+            # An interval's end near zero is a difference of large numbers, and carries their rounding.
+            size = 1 + abs(numbers[own]).max(axis=1, keepdims=True)
+            self.gaps.append(float((abs(found - numbers[own]) / size).max(initial=0)))
