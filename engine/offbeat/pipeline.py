@@ -88,6 +88,8 @@ class Pipeline:
             transfers = self.engine.apply([self.intake.route(rows, now)[0] for rows in transfers]).transfers
         while self.engine.forecast(now, throttle=False):
             pass
+        alerts = {one.id: one for one in self.engine.alerts.take_news()}
+        self.news += [one for one in alerts.values() if one.end is None]
 
     def erase(self, entity: str) -> None:
         """From the Engine and the Learner, under every name that it was merged from or into."""

@@ -133,6 +133,8 @@ def test_a_rule_is_in_words_with_counts_and_false_alerts(folder, page):
     false = found["rule"]["false_alerts"]
     assert rule[2] == f"{found['rule']['warned']} of {found['onsets']}" != plain[2]
     assert rule[4:] == [str(false), f"{false / found['entity_days']:.2f}"]
+    alerts = pl.read_parquet(folder / "out/alerts.parquet")
+    assert alerts["end"].dt.day().min() >= 9  # none is from the part that it trained on
     assert (plain[4], false > 0, rule[3].endswith(("min", "h"))) == ("0", True, True)
 
 

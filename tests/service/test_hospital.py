@@ -134,6 +134,7 @@ def test_a_stay_from_admission_to_erasure(journal, request, tmp_path, program, j
             assert output.read_bytes().splitlines() == published[: published.index(calm.content) + 1]
 
             assert PATIENT.encode() in stored(running)
+            assert PATIENT in worker.get("/api/alerts").text
             receipt = offbeat(running, "erase", PATIENT)
             assert "that name, and 1 more" in receipt.stdout, receipt.stderr
             assert ("your own topics" in receipt.stdout) == bool(running.bootstrap)
@@ -143,6 +144,7 @@ def test_a_stay_from_admission_to_erasure(journal, request, tmp_path, program, j
         name.encode() in left or key_of(name).to_bytes(8, "little", signed=True) in left for name in (PATIENT, UNKNOWN)
     )
     assert OTHER.encode() in left
+    assert PATIENT not in worker.get("/api/alerts").text
     assert replayed(running) == {key_of(OTHER)}
     assert [shown().status_code, shown(at=before).status_code, shown(OTHER).status_code] == [404, 404, 200]
     for what in ("forecasts", "alerts", "dead-letters"):

@@ -18,7 +18,7 @@ from offbeat.intake.entity_table import entity_file
 from offbeat.metrics import Metrics
 from offbeat.service import alerts, erasures, lag
 from offbeat.service.audit import ForecastArchive
-from offbeat.service.context import Context, log, while_leading
+from offbeat.service.context import Context, log, wall_clock, while_leading
 from offbeat.service.eraser import Eraser
 from offbeat.service.ingest import entity_table, mllp
 from offbeat.service.ingest.intake_loop import IntakeLoop
@@ -181,7 +181,7 @@ async def _work(
             lambda: active.catalogue,
         )
         backend.published = ForecastArchive(cluster, kafka, context.erased).newest
-        backend.book.hides = context.erased.hides
+        backend.book.hides = partial(_gone, context)
         backend.erase, backend.receipt = partial(_erase, context), partial(_receipt, context)
         log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, active.forecaster.name)
         try:
@@ -211,6 +211,10 @@ async def _erase(context: Context, entity: str, seconds: float) -> dict[str, Any
     if receipt:
         context.erased.add(receipt)
     return receipt.shown() if receipt else {"id": number}
+
+
+def _gone(context: Context, entity: str | None, written: float) -> bool:
+    return 1000 * written < wall_clock() - context.settings.audit.keep or context.erased.hides(entity, written)
 
 
 def _receipt(context: Context, number: str) -> dict[str, Any] | None:

@@ -39,7 +39,7 @@ class AlertBook:
 
     faults: dict[tuple[str | None, str | None], Episode] = field(default_factory=dict)
     drifts: dict[str, Episode] = field(default_factory=dict)
-    hides: Callable[[str | None, float], bool] = lambda entity, written: False  # as it has since been erased
+    hides: Callable[[str | None, float], bool] = lambda entity, written: False  # erased, or no longer kept
     _ended: dict[str, tuple[Episode, float]] = field(default_factory=dict)
 
     def ended(self) -> list[Episode]:

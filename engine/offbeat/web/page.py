@@ -25,6 +25,7 @@ from offbeat_connectors.tls import tls_context
 
 MAX_ALERTS, MAX_ENDED, MAX_ROWS = 50, 200, 2000
 MIN_SCORES = 20  # for a variable to count in the headline ratio
+NAMES_PER_VISIT = 30  # so that forecasts are made in between
 PEER_SECONDS = 3.0
 Count = Annotated[int, Query(ge=1, le=MAX_ROWS)]
 Local = Annotated[bool, Query(include_in_schema=False)]
@@ -105,7 +106,9 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
         everyone: roster.Roster = await backend.visit_all(partial(roster.Roster, search=search))
         own = await asyncio.to_thread(everyone.lists, limit, urgent, list(backend.book.faults.values()))
         rows = [*own["attention"], *own["entities"]]
-        known = await backend.visit_all(partial(roster.details, names={row["entity"] for row in rows}))
+        names, known = list({row["entity"] for row in rows}), dict[str, Any]()
+        for first in range(0, len(names), NAMES_PER_VISIT):
+            known |= await backend.visit_all(partial(roster.details, names=names[first : first + NAMES_PER_VISIT]))
         for row in rows:
             row |= known.get(row["entity"], {"values": [], "alerts": []})
             row["alerts"] = [*row["alerts"], *row.pop("faults")]

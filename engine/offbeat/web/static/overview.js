@@ -3,7 +3,7 @@
 import { card, entityAddress, entityLink, fill, h, table } from "./dom.js";
 import { ago, alertBadge, number, place, quantity, reason } from "./words.js";
 
-const FIRST = { urgent: 8, rows: 20 }, MOST = 2000;
+const FIRST = { urgent: 8, rows: 20 }, MOST = 500;
 const AGED = 900; // seconds before its entity's newest reading, from which a value says how old it is
 const LABELLED = 30; // stations, up to which each is named on the plot
 
