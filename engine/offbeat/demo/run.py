@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from offbeat.base.durations import DAY, format_duration, to_datetime
+from offbeat.base.durations import HOUR, format_duration, to_datetime
 from offbeat.base.episodes import Episode
 from offbeat.base.terminal import console
 from offbeat.demo import ward, weather
@@ -36,7 +36,7 @@ TITLES = {
 }
 TRAINING_STEPS = 250
 STEP_SECONDS = 3.0  # wall time for one shortest horizon of event time
-HURRIED = 2 * DAY  # of event time at full speed, so that there are soon scores and decisions to see
+HURRIED = 54 * HOUR  # of event time at full speed, so that there are soon scores and alerts to see
 KEPT_PASSES = 500  # of forecasts, for the page to look back at
 PRINT_SECONDS = 5  # between tables, when the output is not a terminal
 
