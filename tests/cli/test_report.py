@@ -190,8 +190,9 @@ def test_a_thousand_variables_take_a_few_pages(tmp_path, page):
 def test_outcomes_follow_units_corrections_counters_derivations_and_closes(tmp_path):
     tables = '[variables.T]\nunit = "degC"\n[variables.rain]\nkind = "counter"\n[variables.twice]\nderive = "2 * T"\n'
     sent = [record(hour, 50, "T", unit="degF") for hour in range(4)] + [record(2, 11, "T"), record(3.5, close=True)]
-    sent += [record(hour, 100 + hour**2, "rain") for hour in range(4)] + [record(4, 30, "T")]
-    forecasts, _ = backtest(tmp_path, sent, WARD_TOML + tables)
+    sent += [record(hour, 100 + hour**2, "rain", unit="mm") for hour in range(4)] + [record(4, 30, "T")]
+    forecasts, summary = backtest(tmp_path, sent, WARD_TOML + tables)
+    assert [summary["variables"][name]["unit"] for name in ("T", "rain", "twice")] == ["degC", "mm", None]
     hourly = forecasts.filter(pl.col("time") - pl.col("origin") == timedelta(hours=1))
     found = {origin: dict(hourly.filter(origin=at(origin)).select("variable", "actual").rows()) for origin in (1, 2, 3)}
     assert found[1] == {"T": 11, "twice": 22, "rain": 3}

@@ -32,7 +32,7 @@ from offbeat.settings import Settings, VariableSettings
 from offbeat_connectors.files.reading import read_queries
 from offbeat_connectors.files.spool import Scratch, Spool, gathered
 from offbeat_connectors.files.writing import RESULTS, is_result, replacing
-from offbeat_connectors.readings import CLOSE
+from offbeat_connectors.readings import CLOSE, OR
 from offbeat_connectors.times import one_time
 
 BLOCK = 500_000  # forecasts, which go to disk since they can far outnumber the readings
@@ -53,6 +53,7 @@ def backtest(
         readings = held.enter_context(spooled(file, settings, pipeline.check, output))
         outcomes = held.enter_context(Outcomes(pipeline.engine, pipeline.intake.normaliser.variable, folder))
         made, whole = held.enter_context(Scratch(folder)), held.enter_context(Scratch(folder))
+        units = _stated_units(readings)
         if until is not None:
             readings = held.enter_context(_train_on_first_part(pipeline, readings, until, folder))
         torch.set_num_threads(1)
@@ -66,6 +67,8 @@ def backtest(
         filled = forecasts.select(pl.col(OPTIONAL).count()).collect().row(0, named=True)
         forecasts = forecasts.drop(name for name in OPTIONAL if not filled[name])
         summary = _summary(pipeline, recorder, forecasts, outcomes)
+        for name, own in summary["variables"].items():
+            own["unit"] = own["unit"] or units.get(name)
         findings = findings_of(forecasts, summary["variables"], settings.forecast)
         summary["trained_until"] = None if until is None else to_datetime(until).isoformat()
         summary["conclusion"] = findings and findings.conclusion()
@@ -86,6 +89,14 @@ def _time(text: str | None, settings: Settings) -> int | None:
         return None if text is None else one_time(text, settings.input.timezone)
     except ValueError as error:
         raise UsageError(f"--train-until: {error}") from None
+
+
+def _stated_units(readings: Spool) -> dict[str, str]:
+    """Of the variables whose readings all state the same one."""
+    if "unit" not in (rows := readings.readings()).collect_schema():
+        return {}
+    stated = rows.select("variable", pl.col("unit").str.split(OR).list.first()).drop_nulls().unique()
+    return dict(stated.unique("variable", keep="none").collect().rows())
 
 
 def _train_on_first_part(pipeline: Pipeline, readings: Spool, until: int, folder: Path) -> Spool:
