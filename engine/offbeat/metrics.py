@@ -126,8 +126,7 @@ class Metrics(Collector):
         for rule in self._rules:
             self.alerts.labels(rule)
             for metric in (self.webhook_sent, self.webhook_failures, self.webhook_refused, self.webhook_delay):
-                if settings.alerts[rule].webhook:
-                    metric.labels(rule)
+                metric.labels(rule)
         self._unable: set[str] = set()  # rules of which the log has said so
         self._reading_since: int | None = None
         self._inputs_judged = False

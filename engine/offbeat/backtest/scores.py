@@ -101,10 +101,9 @@ def contrast(rows: pl.LazyFrame, ours: str, theirs: str, kinds: Kinds) -> Contra
         blocks = rows.filter(pl.col("variable").is_in(list(ratios))).group_by("variable", block=block)
         reaches[name] = _reaches(blocks.agg(pl.col(ours, theirs).sum()).collect(), logs, chosen)
     reach = np.fmax(*reaches.values())
-    found = [
-        Ratio(float(np.exp(own)), *((None, None) if np.isnan(far) else np.exp([own - far, own + far]).tolist()))
-        for own, far in zip([*logs, logs[chosen].mean()], reach, strict=True)
-    ]
+    # Rounded, since the order of a parallel sum changes its last digits from run to run.
+    ends = np.exp(np.append(logs, logs[chosen].mean()) + np.array([np.zeros_like(reach), -reach, reach])).round(6)
+    found = [Ratio(own, None, None) if np.isnan(low) else Ratio(own, low, high) for own, low, high in ends.T.tolist()]
     resampled = next((name for name, own in reaches.items() if own[-1] == reach[-1]), None)
     scores = int(sum(tallies[name].count for name in leading))
     return Contrast(found[-1], leading, scores, resampled, dict(zip(ratios, found, strict=False)))

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import special
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records
+from offbeat.base.durations import SECOND
 from offbeat.features.series import HIGHEST, LOWEST, VALUE, Queries, Series
 from offbeat.forecasting.calibration import RULE_LOG_ODDS, Calibration, rule_key
 from offbeat.forecasting.forecaster import chance_above
@@ -60,7 +61,9 @@ def outlook(
         special.expit(log_odds),
         series.variables.confine(asked.variable[::ASKED], medians),
     )
-    found["crossing"] = asked.time[LEADS::ASKED] - (rule.within * (1 - _share_until_crossing(each))).astype(np.int64)
+    step = max(min(SECOND, rule.within // 60), 1)  # any finer, and it would show the rounding of its batch
+    early = np.rint(rule.within * (1 - _share_until_crossing(each)) / step).astype(np.int64) * step
+    found["crossing"] = asked.time[LEADS::ASKED] - early
     return window, found
 
 
