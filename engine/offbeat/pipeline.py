@@ -70,22 +70,17 @@ class Pipeline:
         missed = range(since + period, min(now, since + self.settings.forecast.idle_limit + 3 * period), period)
         ticks = [JournalBatch(arrival, ENTRIES.to_frame()) for arrival in missed]
         tables, self._new_table = [] if self._new_table is None else table_batches(self._new_table, now), None
-        applied = self.engine.apply([*ticks, *tables, self.intake.route(checked, now)[0]])
+        applied, *merged = self._with_transfers([*ticks, *tables, self.intake.route(checked, now)[0]], now)
         self._now = now
-        transfers = applied.transfers
-        self._count(applied, now)
-        while transfers:
-            merged = self.engine.apply([self.intake.route(rows, now)[0] for rows in transfers])
-            self._count(merged, now)
-            transfers, applied.scores = merged.transfers, applied.scores + merged.scores
+        for own in (applied, *merged):
+            self._count(own, now)
+        applied.scores = [scores for own in (applied, *merged) for scores in own.scores]
         return applied
 
     def prime(self, checked: pl.DataFrame, now: int) -> None:
         """Fills windows with readings that the model has trained on. They are not counted, scored or learned from."""
         tables = [] if self._new_table is None else table_batches(self._new_table, now)
-        transfers = self.engine.apply([*tables, self.intake.route(checked, now)[0]]).transfers
-        while transfers:
-            transfers = self.engine.apply([self.intake.route(rows, now)[0] for rows in transfers]).transfers
+        self._with_transfers([*tables, self.intake.route(checked, now)[0]], now)
         while self.engine.forecast(now, throttle=False):
             pass
         alerts = {one.id: one for one in self.engine.alerts.take_news()}
@@ -100,6 +95,13 @@ class Pipeline:
             self._count(applied, now)
             new = {name for pair in applied.linked for name in pair if name} - names
         self.learner.erase(sorted(names))
+
+    def _with_transfers(self, batches: list[JournalBatch], now: int) -> list[Applied]:
+        """Applies them, and then whatever merged entities send on to their survivors."""
+        done = [self.engine.apply(batches)]
+        while transfers := done[-1].transfers:
+            done.append(self.engine.apply([self.intake.route(rows, now)[0] for rows in transfers]))
+        return done
 
     def _count(self, applied: Applied, now: int) -> None:
         self.accepted += applied.accepted

@@ -21,7 +21,7 @@ from offbeat.backtest.summary import alert_table, summarise
 from offbeat.base.durations import to_datetime
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import console, printable, progress
-from offbeat.cli.inputs import listed, nearest_folder, reconciler_for, spooled
+from offbeat.cli.inputs import listed, nearest_folder, reconciler_for, spooled, time_option
 from offbeat.cli.train import fit
 from offbeat.forecasting.forecaster import BESIDE
 from offbeat.forecasting.forecasts import table_schema
@@ -33,7 +33,6 @@ from offbeat_connectors.files.reading import read_queries
 from offbeat_connectors.files.spool import Scratch, Spool, gathered
 from offbeat_connectors.files.writing import RESULTS, is_result, replacing
 from offbeat_connectors.readings import CLOSE, OR
-from offbeat_connectors.times import one_time
 
 BLOCK = 500_000  # forecasts, which go to disk since they can far outnumber the readings
 OPTIONAL = ("mean", "chance", "outside")  # columns that are left out if they are empty
@@ -43,7 +42,8 @@ def backtest(
     file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path, train_until: str | None
 ) -> None:
     pipeline, recorder = Pipeline(settings, TrainedModel.load(model_dir) if model_dir else None), BacktestRecorder()
-    asked, until = read_queries(queries, settings.dialect()) if queries else None, _time(train_until, settings)
+    asked = read_queries(queries, settings.dialect()) if queries else None
+    until = None if train_until is None else time_option("--train-until", train_until, settings)
     if asked is not None and until is not None and (asked["origin"].dt.epoch("us") < until).any():
         raise UsageError("some queries have an origin before --train-until, so the model would have seen their answers")
     results, folder = [output / name for name in RESULTS], nearest_folder(output)
@@ -82,13 +82,6 @@ def backtest(
             summary_draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     _tell(pipeline, summary)
     console.print(f"Results are in {output}; open {output / 'report.html'}.")
-
-
-def _time(text: str | None, settings: Settings) -> int | None:
-    try:
-        return None if text is None else one_time(text, settings.input.timezone)
-    except ValueError as error:
-        raise UsageError(f"--train-until: {error}") from None
 
 
 def _stated_units(readings: Spool) -> dict[str, str]:

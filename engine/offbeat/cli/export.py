@@ -13,7 +13,7 @@ from offbeat.base.arrays import FOREVER, NEVER
 from offbeat.base.episodes import Episode
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import console
-from offbeat.cli.inputs import nearest_folder
+from offbeat.cli.inputs import nearest_folder, time_option
 from offbeat.forecasting import renditions
 from offbeat.service import audit
 from offbeat.service.erasures import Erased, entity_named
@@ -25,7 +25,6 @@ from offbeat_connectors.files.spool import Scratch
 from offbeat_connectors.files.writing import replacing
 from offbeat_connectors.log.interface import Record
 from offbeat_connectors.readings import TIME
-from offbeat_connectors.times import one_time
 
 BLOCK_ROWS = 50_000
 _TIMES = ("origin", "issued_at", "last_seen", "time", "start", "end", "crossing_at", "published_at")
@@ -110,15 +109,11 @@ async def export(
 
 
 def _times(ends: tuple[str | None, str | None], settings: Settings) -> range:
-    found = []
-    for option, text, otherwise in zip(("--from", "--to"), ends, (NEVER, FOREVER - 1), strict=True):
-        try:
-            found.append(otherwise if text is None else one_time(text, settings.input.timezone))
-        except ValueError as error:
-            raise UsageError(f"{option}: {error}") from None
-    if found[0] > found[1]:
+    since = NEVER if ends[0] is None else time_option("--from", ends[0], settings)
+    until = FOREVER - 1 if ends[1] is None else time_option("--to", ends[1], settings)
+    if since > until:
         raise UsageError("--from is after --to")
-    return range(found[0], found[1] + 1)
+    return range(since, until + 1)
 
 
 async def _write_lines(records: AsyncIterator[Record], path: Path, as_fhir: Settings | None) -> int:

@@ -19,6 +19,7 @@ from offbeat.settings import Settings
 from offbeat_connectors.files.reading import read_readings
 from offbeat_connectors.files.spool import Spool
 from offbeat_connectors.readings import READINGS
+from offbeat_connectors.times import one_time
 
 REVIEWED_ROWS = 200_000
 
@@ -67,6 +68,13 @@ def refuse_undated_issues(decoded: pl.DataFrame, settings: Settings) -> None:
                 "forecast could then use it before it was issued. Add a known_at column with each one's time of issue, "
                 "or name yours in input.known_at"
             )
+
+
+def time_option(option: str, text: str, settings: Settings) -> int:
+    try:
+        return one_time(text, settings.input.timezone)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
 
 
 def nearest_folder(output: Path) -> Path:

@@ -164,6 +164,9 @@ class Engine:
             found[name] = own._replace(units=self.reconciler.units(name))
         return found
 
+    def description(self, entity: str) -> Description:
+        return self.descriptions(np.array([self.entities.slots[entity]])).get(entity, Description())
+
     def thresholds(self, rule: str, slots: Ints) -> Floats:
         table, default = self.outside.table, self.alerts.rules[rule].threshold
         return table.thresholds(rule, self.entities.table["key"][slots], default)

@@ -48,7 +48,7 @@ class Host(Protocol):
 
     @property
     def forecaster(self) -> Forecaster: ...
-    def descriptions(self, slots: Ints) -> dict[str, Description]: ...
+    def description(self, entity: str) -> Description: ...
     def thresholds(self, rule: str, slots: Ints) -> Floats: ...
     def windows(self, slots: Ints) -> Windows: ...
 
@@ -162,7 +162,7 @@ class AlertTracker:
     def relocate(self, entity: str) -> None:
         """Its open alerts are published again, so that whoever answers them goes to the right bed."""
         for alerts in (alerts for alerts in self._open.values() if entity in alerts):
-            known = self._description(entity)
+            known = self._host.description(entity)
             alerts[entity] = replace(self._present(alerts[entity]), ward=known.ward, bed=known.bed)
             self._news.append(replace(alerts[entity], update=True))
 
@@ -210,17 +210,11 @@ class AlertTracker:
         on_reading = run >= rule.readings or (crossed >= episode.start and not chance >= rule.clears_at)
         return self._stated(episode, "reading" if on_reading else "forecast", value, chance)
 
-    def _description(self, entity: str) -> Description:
-        found: Description = self._host.descriptions(np.array([self._entities.slots[entity]])).get(
-            entity, Description()
-        )
-        return found
-
     def _stated(self, episode: Episode, cause: str, value: float, chance: float) -> Episode:
         name, rule, entity = episode.rule or "", self.rules[episode.rule or ""], episode.entity or ""
         slot, about, side = (
             self._entities.slots[entity],
-            self._description(entity),
+            self._host.description(entity),
             "above" if rule.side > 0 else "below",
         )
         unit, watch = self._variables.unit(rule.variable) or about.units.get(rule.variable), self._table(name)[slot]

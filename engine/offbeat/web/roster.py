@@ -11,7 +11,7 @@ from offbeat.base.arrays import NEVER
 from offbeat.base.durations import SECOND
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
-from offbeat.web.views import alert, described, readings_of
+from offbeat.web.views import alert, readings_of
 
 MOST_VALUES, MOST_FAULTS, MOST_PLACES = 4, 10, 1000
 STALE, FAULTY = 1, 2  # and above those, an alert by its severity
@@ -108,7 +108,7 @@ def details(engines: Sequence[Engine], now: int, names: Iterable[str]) -> dict[s
         variables, watched = engine.variables, {rule.variable for rule in engine.alerts.rules.values()}
         for name in filter(engine.entities.has_window, names):
             slots = np.array([engine.entities.slots[name]])
-            cells, about = engine.windows(slots).cells, described(engine, name)
+            cells, about = engine.windows(slots).cells, engine.description(name)
             counts = np.bincount(cells["variable"], minlength=len(variables)) * variables.published
             shown = sorted(
                 np.flatnonzero(counts).tolist(),

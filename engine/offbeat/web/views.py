@@ -23,10 +23,6 @@ def alert(episode: Episode) -> dict[str, Any]:
     return episode.message() | {name: None if time is None else time / SECOND for name, time in times.items()}
 
 
-def described(engine: Engine, name: str) -> Description:
-    return engine.descriptions(np.array([engine.entities.slots[name]])).get(name, Description())
-
-
 def readings_of(
     variables: Variables, number: int, cells: Records, about: Description
 ) -> tuple[dict[str, Any], Ints, Floats]:
@@ -45,7 +41,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
     leads = sorted({horizon, *(forecast.longest * step // CURVE_POINTS for step in range(1, CURVE_POINTS + 1))})
     if (found := engine.peek(name, leads, now)) is None:
         return None
-    slots, origin, about = np.array([engine.entities.slots[name]]), int(found.origins[0]), described(engine, name)
+    slots, origin, about = np.array([engine.entities.slots[name]]), int(found.origins[0]), engine.description(name)
     cells, series, answers, at = engine.windows(slots).cells, found.series, found.answers, leads.index(horizon)
     earlier = [engine.recent.of(int(engine.entities.table["key"][slots[0]])), engine.scorer.pending.of(slots)[0]]
     outside = engine.forecaster.beside(series, series.at_horizons(found.origins, found.horizons), answers)["outside"]
