@@ -39,10 +39,11 @@ def test_stations_on_mqtt_need_no_kafka_and_lose_nothing(alone, mosquitto):
     report(30)
     holds(worker, 30)
     topic, message = mosquitto.client("sub", *listen, "-v", "-C", "1").split(" ", 1)
-    assert (topic, json.loads(message)["variables"]["temperature"]["value"]) == (
-        "offbeat/forecasts/roof%201",
-        pytest.approx([20, 20], abs=0.5),
-    )
+    # That forecast is from however many readings had come by then.
+    assert topic == "offbeat/forecasts/roof%201"
+    assert json.loads(message) in [json.loads(one.value) for one in alone.read(alone.kafka.output)]
+    present = worker.get("/api/forecast", entity="roof 1").json()
+    assert present["variables"]["temperature"]["value"] == pytest.approx([20, 20], abs=0.5)
     assert "several workers need Kafka" in offbeat(alone, "run").stderr
 
     # These reach the worker, and cannot be stored. Had it acknowledged them, they would be gone.
