@@ -10,6 +10,7 @@ from helpers import biased, checked, frame, make_settings, micros, record
 from offbeat import Engine, Intake, Pipeline, TrainedModel
 from offbeat.backtest.running import run_backtest
 from offbeat.base.archive import unpack
+from offbeat.base.arrays import keys_of
 from offbeat.base.durations import DAY
 from offbeat.demo import ward
 from offbeat.forecasting.forecaster import Forecaster
@@ -404,6 +405,35 @@ def test_a_restored_learner_releases_the_same_and_drops_what_new_settings_outdat
     changed = state.load(data, make_settings("12h", ["1h"]))
     assert (changed.catalogue.serving, changed.models, changed.replay.size) == ("pretrained", {}, learner.replay.size)
     assert changed.catalogue.events[-1].action == "dropped"
+
+
+def during_a_run(ward_model):
+    """A day's run is under way, and the next day's readings have come since."""
+    pipeline = Pipeline(SETTINGS, ward_model)
+    pipeline.apply(checked(DAYS[0], SETTINGS), micros(0))
+    job = pipeline.learner.next_job()
+    pipeline.apply(checked(DAYS[1], SETTINGS), micros(0))
+    return pipeline.learner, job
+
+
+def test_a_run_lost_with_its_worker_is_done_again_on_the_same_readings_and_only_once(ward_model):
+    learner, job = during_a_run(ward_model)
+    restored = state.load(state.dump(learner, 5), SETTINGS)
+    again = restored.next_job()
+    assert (again.cycle, again.log.tobytes()) == (job.cycle, job.log.tobytes())
+    for own, run in ((learner, job), (restored, again)):
+        own.finish(run, jobs.run(run))
+    assert restored.models[CANDIDATE] == learner.models[CANDIDATE]
+    assert state.load(state.dump(restored, 5), SETTINGS).next_job().cycle == job.cycle + 1
+
+
+def test_an_erasure_during_a_run_costs_no_learning_and_no_later_run_has_the_entity(ward_model):
+    (learner, job), bed = during_a_run(ward_model), DAYS[0]["entity"][0]
+    assert learner.erase([bed]) == [bed]
+    again = state.load(state.dump(learner, 5), SETTINGS).next_job()
+    learner.finish(job, jobs.run(job))
+    assert CANDIDATE in learner.models
+    assert [keys_of([bed])[0] in run.log["entity"] for run in (job, again, learner.next_job())] == [True, False, False]
 
 
 def test_restarting_with_the_same_model_keeps_what_was_learned(ward_model):

@@ -84,6 +84,7 @@ class Progress:
     bookmarks: dict[int, EvidencePosition] = field(default_factory=dict)  # by journal partition
     time: int = 0  # event time of recent evidence; it only dates events
     cycle: int = 0
+    unfinished: bool = False  # the run on the cycle before has yet to give its outcome
     scores: int = 0  # counted, ever
     new_origins: dict[int, int] = field(default_factory=dict)  # by entity key, in this cycle
     new_readings: int = 0
@@ -192,27 +193,26 @@ class Learner:
         return Release(self.catalogue, self.models.get(self.catalogue.serving), calibration, term)
 
     def next_job(self, table: EntityTable | None = None) -> Job | None:
-        """A training run, if one is due. Give its outcome to `finish` before asking for another."""
-        progress, catalogue = self.progress, self.catalogue
-        learning, forecast = self.settings.learning, self.settings.forecast
+        """A training run, if one is due. Give its outcome to `finish` before asking for another.
+
+        A Learner that was saved during a run gives that run again, on the same readings.
+        """
+        progress, catalogue, learning = self.progress, self.catalogue, self.settings.learning
         if self._running or catalogue.pinned or not (learning.enabled and learning.fine_tune):
             return None
-        counts = np.fromiter(progress.new_origins.values(), float)
-        counts = counts.clip(max=limit_of(counts, 1))  # no one entity sets the pace
-        origins, elapsed = counts.sum(), counts.max(initial=0) * origin_gap(forecast)
-        backoff = min(2 ** (progress.refusals // 3), MAX_BACKOFF)
-        period = backoff * (learning.every or max(DEFAULT_EVERY_TIMESCALES * forecast.timescale, 2 * forecast.longest))
-        worthwhile = learning.every or progress.new_readings >= backoff * MIN_NEW_SHARE * self.replay.size
-        periodic = bool(worthwhile) and (elapsed >= period or origins >= backoff * MANY_ORIGINS)
-        due = origins >= MIN_ORIGINS and (periodic or (progress.drifted and not progress.hurried))
-        if not due and progress.new_archived < max(MIN_ARCHIVED, self.replay.size / 2):
+        if progress.unfinished:  # newer readings are kept from it, since its candidate is to be judged on them
+            log = self.replay.rows().compress(self.replay.rows()["cycle"] < progress.cycle)
+        elif self._end_cycle_if_due():
+            log = self.replay.rows()
+        else:
             return None
         on_probation = progress.probation > 0 and catalogue.predecessor is not None
+        progress.unfinished = True
         self._running = Job(
             settings=self.settings,
-            cycle=progress.cycle,
+            cycle=progress.cycle - 1,
             variables=list(self.variables.names),
-            log=self.replay.rows(),
+            log=log,
             serving=self._stored(catalogue.serving),
             candidate=self.models.get(CANDIDATE),
             student=self.models.get(STUDENT),
@@ -222,16 +222,31 @@ class Learner:
             calibration=self.calibrator.calibration(),
             table=table or EntityTable(),
         )
+        return self._running
+
+    def _end_cycle_if_due(self) -> bool:
+        progress, learning, forecast = self.progress, self.settings.learning, self.settings.forecast
+        counts = np.fromiter(progress.new_origins.values(), float)
+        counts = counts.clip(max=limit_of(counts, 1))  # no one entity sets the pace
+        origins, elapsed = counts.sum(), counts.max(initial=0) * origin_gap(forecast)
+        backoff = min(2 ** (progress.refusals // 3), MAX_BACKOFF)
+        period = backoff * (learning.every or max(DEFAULT_EVERY_TIMESCALES * forecast.timescale, 2 * forecast.longest))
+        worthwhile = learning.every or progress.new_readings >= backoff * MIN_NEW_SHARE * self.replay.size
+        periodic = bool(worthwhile) and (elapsed >= period or origins >= backoff * MANY_ORIGINS)
+        due = origins >= MIN_ORIGINS and (periodic or (progress.drifted and not progress.hurried))
+        if not due and progress.new_archived < max(MIN_ARCHIVED, self.replay.size / 2):
+            return False
         progress.refusals *= not progress.drifted
         progress.cycle, progress.new_origins, progress.new_readings = progress.cycle + 1, {}, 0
         progress.new_archived = 0
         progress.drifted, progress.hurried = False, not periodic
-        return self._running
+        return True
 
     def finish(self, job: Job, outcome: Outcome) -> None:
         if job is not self._running:  # an operator changed the serving model meanwhile
             return
-        self._running, catalogue, progress = None, self.catalogue, self.progress
+        catalogue, progress = self.catalogue, self.progress
+        self._running, progress.unfinished = None, False
         trial, review = outcome.candidate_trial, outcome.predecessor_trial
         if either := trial or review:
             catalogue.score(catalogue.serving, either.serving)
@@ -249,7 +264,7 @@ class Learner:
             self.models |= {CANDIDATE: outcome.candidate, STUDENT: outcome.student}
 
     def erase(self, entities: Sequence[str]) -> list[str]:
-        """Gives those that it had readings of. A run that is under way has them too, so its outcome is dropped."""
+        """Gives those that it had readings of. A run under way stands, or frequent erasures would stop all learning."""
         stored = np.isin(keys := keys_of(entities), self.replay.rows()["entity"])
         self.replay.erase(keys)
         self.calibrator.records[np.isin(self.calibrator.records["key"] - self.calibrator.records["kind"], keys)] = 0
@@ -257,7 +272,6 @@ class Learner:
             self.progress.new_origins.pop(key, None)
             self.progress.paces.pop(key, None)
         self.drift.erase(entities, keys.tolist())
-        self._running = None if stored.any() else self._running
         return list(compress(entities, stored))
 
     def give(self, model: TrainedModel) -> None:
@@ -328,7 +342,8 @@ class Learner:
 
     def _change_course(self) -> None:
         self._abandon_training()
-        self._running, self.progress.probation, self.progress.refusals = None, 0, 0
+        self._running, self.progress.unfinished = None, False
+        self.progress.probation = self.progress.refusals = 0
 
     def _keep(self, version: Version, data: bytes) -> None:
         if not self.catalogue.has(version.name):

@@ -75,17 +75,20 @@ def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the service decides
     torch.set_num_threads(1)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    while True:
-        try:
-            job = pipe.recv()
-            log = np.frombuffer(bytearray(pipe.recv_bytes()), job.log.dtype)
-        except EOFError:
-            return
-        try:
-            pipe.send(jobs.run(replace(job, log=log)))
-        except Exception as error:
-            print(without_text(error), file=sys.stderr)
-            pipe.send(f"training raised {type(error).__name__}")
+    with suppress(EOFError):
+        while True:
+            pipe.send(_answer(pipe))
+
+
+def _answer(pipe: Connection) -> Outcome | str:
+    """To the next job. Its readings are let go on return, so an erased entity's do not linger until another comes."""
+    job = pipe.recv()
+    log = np.frombuffer(bytearray(pipe.recv_bytes()), job.log.dtype)
+    try:
+        return jobs.run(replace(job, log=log))
+    except Exception as error:
+        print(without_text(error), file=sys.stderr)
+        return f"training raised {type(error).__name__}"
 
 
 def _exit_with_parent() -> None:
