@@ -131,6 +131,7 @@ def soak(deployment: Deployment, broker: LocalKafka, minutes: float) -> dict[str
         return {
             "minute": second / 60,
             "memory_mb": round(memory(worker) * 1e3),
+            "anonymous_mb": round(memory(worker, "RssAnon") * 1e3),  # without libraries' pages, which Linux may drop
             "disk_mb": round(disk / 1e6),
             **figures,
         }
@@ -151,7 +152,7 @@ def soak(deployment: Deployment, broker: LocalKafka, minutes: float) -> dict[str
     quarters = np.array_split(np.arange(len(samples)), 4)
     peaks = {
         f"peak_{name}_by_quarter": [max(samples[place][name] for place in quarter) for quarter in quarters]
-        for name in ("memory_mb", "disk_mb", "entities")
+        for name in ("memory_mb", "anonymous_mb", "disk_mb", "entities")
     }
     return peaks | {"last": samples[-1], "exit_code": worker.stop()}
 
