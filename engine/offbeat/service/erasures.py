@@ -6,7 +6,7 @@ A receipt names nobody: it has keyed hashes, by which what Kafka cannot delete i
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -84,6 +84,7 @@ class Erased:
         self.receipts: dict[str, Receipt] = {}
         self._times: dict[str, float] = {}  # by fingerprint, in seconds
         self._next = 0
+        self.on_receipt: Callable[[], None] = lambda: None
 
     @classmethod
     async def read(cls, cluster: Log, settings: Settings) -> "Erased":
@@ -106,6 +107,7 @@ class Erased:
             for mark in oldest.fingerprints:
                 if self._times.get(mark) == oldest.finished.timestamp():
                     del self._times[mark]
+        self.on_receipt()
 
     def fingerprint(self, entity: str) -> str:
         return fingerprint(self.secrets[0], entity)

@@ -181,7 +181,8 @@ async def _work(
             lambda: active.catalogue,
         )
         backend.published = ForecastArchive(cluster, kafka, context.erased).newest
-        backend.book.hides = partial(_gone, context)
+        backend.book.hides, context.erased.on_receipt = partial(_gone, context), backend.book.drop_hidden
+        backend.book.drop_hidden()  # of erasures that ended during an outage
         backend.erase, backend.receipt = partial(_erase, context), partial(_receipt, context)
         log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, active.forecaster.name)
         try:

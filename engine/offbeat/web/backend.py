@@ -44,12 +44,15 @@ class AlertBook:
 
     def ended(self) -> list[Episode]:
         """Newest first."""
+        return [episode for episode, written in reversed(self._ended.values()) if not self.hides(None, written)]
+
+    def drop_hidden(self) -> None:
+        """To be called after each erasure."""
         self._ended = {key: own for key, own in self._ended.items() if not self.hides(own[0].entity, own[1])}
-        return [episode for episode, _ in reversed(self._ended.values())]
 
     def add(self, episode: Episode, written: float = 0) -> None:
         """`written` is in milliseconds."""
-        if episode.rule and episode.end is not None:
+        if episode.rule and episode.end is not None and not self.hides(episode.entity, written):
             self._ended[episode.id] = episode, written
         if len(self._ended) > KEPT_ENDED:
             del self._ended[next(iter(self._ended))]
