@@ -111,6 +111,20 @@ class Cluster:
                 self.on_their_way += [one.with_columns(source=pl.lit(f"j/{number}/0")) for one in applied.transfers]
 
 
+@pytest.mark.parametrize("hour", [3, 4])
+def test_a_retraction_under_the_survivors_name_counts_though_it_overtakes_the_merged_window(hour):
+    cluster, whole = Cluster(make_settings(variables=VARIABLES)), pipeline(variables=VARIABLES)
+    retractions = [record(hour, None, name, "b", retract=True) for name in ("HR", "rain")]
+    cluster.send([*stay("a", range(5)), event(5, merge_into="b"), *retractions], 5, settle=False)
+    cluster.engines = list(map(restarted, cluster.engines))
+    cluster.send([], 5)
+    whole.feed(stay("b", [other for other in range(5) if other != hour]), micros(5))
+    assert window(cluster.home("b"), "b") == window(whole.engine, "b")
+    assert cluster.home("b").windows(np.array([0])).origin == whole.engine.windows(np.array([0])).origin
+    cluster.send([record(7, 80, "HR", "b")], 7)
+    assert not cluster.home("b").stays.records.retractions
+
+
 def test_a_merge_across_partitions_brings_the_window_and_later_readings_once():
     cluster, whole = Cluster(make_settings(variables=VARIABLES)), pipeline(variables=VARIABLES)
     assert cluster.home("a") is not cluster.home("b")

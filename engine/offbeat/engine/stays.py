@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from offbeat.base.arrays import NEVER, Flags, Ints, Records
-from offbeat.base.durations import to_datetime
+from offbeat.base.durations import SECOND, to_datetime
 from offbeat.engine.rounds import in_rounds
 from offbeat.intake.journal import ENTRIES, NOTES, WINDOW
 from offbeat.settings import Settings
@@ -27,6 +27,7 @@ from offbeat_connectors.readings import ABSORB, CLOSE, MERGE, MOVE, NAMESAKE, RE
 
 TRANSFERS = pl.Schema({**ENTRIES, **NOTES, WINDOW: pl.Binary()})
 _PLACED = np.dtype([("slot", np.int64), ("place", np.int64)])
+RETRACTIONS_KEPT, RETRACTIONS_KEPT_FOR = 256, 600 * SECOND  # per entity; the time is more than a transfer takes
 Rank = tuple[int, str]  # of a merge: its time, then the name that it ends. Of those that form a loop, the last stands.
 
 
@@ -73,9 +74,10 @@ class StayRecords(msgspec.Struct):
     locations: dict[str, Location] = {}
     closes: dict[str, _Close] = {}
     merges: dict[str, _Merge] = {}
+    retractions: dict[str, tuple[tuple[int, int, str], ...]] = {}  # the latest ones' arrival, time and variable
 
     def __copy__(self) -> "StayRecords":
-        return StayRecords(dict(self.locations), dict(self.closes), dict(self.merges))
+        return StayRecords(dict(self.locations), dict(self.closes), dict(self.merges), dict(self.retractions))
 
 
 class Effects(NamedTuple):
@@ -135,6 +137,11 @@ class Stays:
             for name, own in records.closes.items()
             if name in known and arrival - own.arrival <= settings.reopen_within
         }
+        records.retractions = {
+            name: own
+            for name, own in records.retractions.items()
+            if name in known and arrival - own[-1][0] <= RETRACTIONS_KEPT_FOR
+        }
         recent = [
             (name, own if name in known else msgspec.structs.replace(own, forwarding=False))
             for name, own in records.merges.items()
@@ -158,6 +165,7 @@ class Stays:
         for name in names:
             records.locations.pop(name, None)
             records.closes.pop(name, None)
+            records.retractions.pop(name, None)
         self._forwarded = None
         return linked
 
@@ -208,13 +216,18 @@ class Stays:
                 closes[name] = _Close(close.arrival, NEVER if entity["unfounded"] else int(entity["closed"]), window)
 
     def _retract(self, rows: Records) -> None:
-        """A reading that was retracted after a close must not come back with the rest."""
-        if (closes := self.records.closes) and (retracted := rows["action"] == RETRACT).any():
-            derived = list(compress(self._variables.names, self._variables.derived))
-            for slot, time, variable in rows.compress(retracted)[["slot", "time", "variable"]].tolist():
-                if close := closes.get(name := self._entities.names[slot]):
-                    window = close.window.without(time, {self._variables.names[variable], *derived})
-                    closes[name] = msgspec.structs.replace(close, window=window)
+        """A retracted reading must not come back with a closed window, or with a merged one that is on its way."""
+        if not (retracted := rows["action"] == RETRACT).any():
+            return
+        closes, retractions = self.records.closes, self.records.retractions
+        for slot, arrival, time, number in rows.compress(retracted)[["slot", "arrival", "time", "variable"]].tolist():
+            name, variable = self._entities.names[slot], self._variables.names[number]
+            retractions[name] = (*retractions.get(name, ())[1 - RETRACTIONS_KEPT :], (arrival, time, variable))
+            if close := closes.get(name):
+                closes[name] = msgspec.structs.replace(close, window=self._without(close.window, time, variable))
+
+    def _without(self, window: SavedWindow, time: int, variable: str) -> SavedWindow:
+        return window.without(time, {variable, *compress(self._variables.names, self._variables.derived)})
 
     def _reopen(self, name: str, row: Row, effects: Effects) -> bool:
         close, entity = self.records.closes.pop(name, None), self._entities.table[row.slot]
@@ -249,6 +262,9 @@ class Stays:
     def _receive(self, name: str, row: Row, transfer: _Transfer, place: int, effects: Effects) -> None:
         if transfer.asks:
             self._tell(place, transfer.passed[-1], row.time, _Answer(transfer.rank, name))
+        for arrival, time, variable in self.records.retractions.get(name, ()):
+            if row.arrival - arrival <= RETRACTIONS_KEPT_FOR:
+                transfer = msgspec.structs.replace(transfer, window=self._without(transfer.window, time, variable))
         if name in (self._forwarded or ()):
             merge = self.records.merges[name]
             passed = {*transfer.passed, *(one.partition(NAMESAKE)[0] for one in transfer.passed)}

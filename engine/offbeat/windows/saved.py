@@ -41,7 +41,8 @@ class SavedWindow(msgspec.Struct, frozen=True):
         inputs, cells = (np.frombuffer(data, CELL) for data in (self.inputs, self.cells))
         kept = np.array([name not in variables for name in self.variables], bool)
         inputs, cells = (own[(own["time"] != time) | kept[own["variable"]]] for own in (inputs, cells))
-        clocks = self.clocks | {"clock": int(cells["time"].max(initial=NEVER))}
+        newest_went = time == self.clocks["clock"] and cells.nbytes < len(self.cells)
+        clocks = self.clocks | {"clock": int(cells["time"].max(initial=NEVER))} if newest_went else self.clocks
         return msgspec.structs.replace(self, clocks=clocks, inputs=inputs.tobytes(), cells=cells.tobytes())
 
     def pieces(self) -> Iterator["SavedWindow"]:
