@@ -13,7 +13,7 @@ from offbeat.forecasting.encoding import Encoder
 from offbeat.forecasting.novelty import SCARCE_ORIGINS
 from offbeat.history import Examples, History
 from offbeat.settings import ForecastSettings
-from offbeat.training.stats import TrainingStats
+from offbeat.training.stats import TARGETS, TrainingStats
 from offbeat.windows.grid import CONSTANTS, Windows
 from offbeat.windows.subwindows import Cuts
 from offbeat_models import Model
@@ -51,9 +51,8 @@ def training_batches(
     cuts = network.sub_windows()
 
     def make() -> TrainingBatch:
-        return training_batch(
-            history.draw(rng, BATCH, chances, disturbed=True), stats, encoder, encoder, cuts, emphasis, rng
-        )
+        examples = history.draw(rng, BATCH, chances, most=TARGETS, disturbed=True)
+        return training_batch(examples, stats, encoder, encoder, cuts, emphasis, rng)
 
     with ThreadPoolExecutor(1, "batches") as maker:
         coming = maker.submit(make)

@@ -13,10 +13,10 @@ from offbeat.forecasting.trained import TrainedModel
 from offbeat.history import History
 from offbeat.settings import Settings
 from offbeat.training.batches import with_spans
-from offbeat.training.stats import TrainingStats
+from offbeat.training.stats import TARGETS, TrainingStats
 from offbeat_models import QUANTILES
 
-WINDOWS, CELLS, TARGETS = 1536, 2_000_000, 64  # at most; the last is per window
+WINDOWS, CELLS = 1536, 2_000_000  # at most
 MAX_GUIDES = 16
 LEAST_ROWS = 100
 PAIRED_AT = 0.3  # the correlation from which a guide is taken to forecast a variable itself

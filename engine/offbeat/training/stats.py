@@ -11,6 +11,7 @@ from offbeat.history import History
 
 AMOUNT_FENCE_WIDTHS = 30  # real amounts have far longer tails
 SAMPLE_WINDOWS = 2000
+TARGETS = 96  # per window. Those of a fast feed say much the same, so more would cost time and teach no more.
 NEW_VARIABLE_READINGS = 50  # before a variable is worth a place in a model
 # An entity stands out in a variable past these multiples of the next: in readings per hour, in the size of its moves,
 # and in its distance from the centre. The last is lenient, since a station on a mountain is no fault.
@@ -28,7 +29,7 @@ class TrainingStats:
         self.history, chances, variables = history, history.chances(), history.variables
         self.window_cells = max(len(history.draw(rng, 32, chances).windows.cells) / 32, 1)
         self._size = int(np.clip(cells / self.window_cells, 64, 20_000))
-        examples = history.draw(rng, self._size, chances)
+        examples = history.draw(rng, self._size, chances, most=TARGETS)
         # About one window per horizon at most: closer ones would pass the same readings off as more evidence.
         self.sample = examples.windows.take(np.arange(min(self._size, SAMPLE_WINDOWS, int(history.origins() / 4) + 1)))
 
