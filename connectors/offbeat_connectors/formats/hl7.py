@@ -28,6 +28,7 @@ _EVENTS = {"A03": CLOSE, "A11": CLOSE, "A13": REOPEN}
 _EVENTS |= dict.fromkeys(("A01", "A02", "A04", "A06", "A07", "A12", "A17"), MOVE)
 _EVENTS |= dict.fromkeys(("A18", "A34", "A36", "A40", "A41", "A42", "A47", "A49", "A50"), MERGE)
 _PRIOR = {("PID", 3): 1, ("PID", 18): 3, ("PV1", 19): 5}  # the field of MRG that has what each used to be
+_VISITS, _DATE_ALONE = ("PV1-19", "PID-18"), re.compile(r"\d{8}([+-]\d{4})?")
 _WITHDRAWN, _NO_RESULT = {"D", "W"}, {"X", "I", "N", "O"}  # OBX-11
 _TEST_FLAGS, _DOUBT_FLAGS = {"DEMO", "TEST", "CAL"}, {"QUES", "INV", "NAV", "<", ">"}  # OBX-8
 # Of OBX: type, identifier, unit, flags and status; then the channel's sub-id, method, equipment and site.
@@ -167,8 +168,7 @@ class _Message:
         rows = []
         for own in patients or [{}]:
             self._latest = shared | own
-            discharged = self._get("PV1", 45) if trigger == "A03" else ""
-            time = self._time(discharged, self._get("EVN", 6), self._get("EVN", 2), self._get("MSH", 7))
+            time = self._event_time(trigger)
             (entity, authority), place = self._entity(), self._location()
             if "\ufffd" in (entity or ""):
                 rows.append(Row(reason=Fault.BAD_TEXT))
@@ -178,9 +178,22 @@ class _Message:
                 rows.append(Row(entity, time, action=action, authority=authority, detail=place))
         return rows
 
+    def _event_time(self, trigger: str) -> str | int | None:
+        """A visit ends when its discharge is recorded, since clerks backdate those and monitors run on meanwhile.
+
+        A patient's or a bed's readings after the time of discharge may be of the next visit, and must stand.
+        """
+        occurred, recorded = self._get("EVN", 6), (self._get("EVN", 2), self._get("MSH", 7))
+        if trigger not in ("A03", "A11"):
+            return self._time(occurred, *recorded)
+        stated = (self._get("PV1", 45) if trigger == "A03" else ""), occurred
+        if any(source.partition(".")[0] in _VISITS for source in self._dialect.entities):
+            return self._time(*recorded, *stated)
+        return self._time(*(text for text in stated if not _DATE_ALONE.fullmatch(text)), *recorded, *stated)
+
     def _merge(self, survivor: str | None, authority: str | None, time: str | int | None) -> list[Row]:
         """None if it is of an id that does not name entities here, such as a visit's where they are patients."""
-        if "MRG" not in self._latest or not survivor:
+        if "MRG" not in self._latest:
             return [Row(reason=Fault.MISSING_FIELD)]
         for (kind, field), place in _PRIOR.items():
             if (prior := self._latest["MRG"][place]) not in _NONE:
@@ -189,6 +202,8 @@ class _Message:
         entity, issuer = self._entity()
         if entity == survivor and (issuer == authority or not (issuer and authority)):
             return []
+        if not survivor:
+            return [Row(reason=Fault.MISSING_FIELD)]
         target = f"{survivor}{NAMESAKE}{authority}" if authority else survivor
         return [Row(entity, time, action=MERGE, authority=issuer, detail=target)]
 

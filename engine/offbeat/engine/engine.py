@@ -320,6 +320,7 @@ class Engine:
     def _erase(self, names: Collection[str], applied: Applied) -> None:
         applied.linked += [
             *self.stays.erase(names),
+            *((name, plain) for name in sorted(names) if (plain := self.reconciler.first_holder(name))),
             *((name, name) for name in sorted(names) if name in self.entities.slots),
         ]
         slots = np.array([self.entities.slots[name] for name in sorted(names) if name in self.entities.slots], np.int64)

@@ -54,9 +54,14 @@ def _observation(row: dict[str, Any], settings: Settings) -> dict[str, Any]:
     def quantity(name: str) -> dict[str, Any]:
         return {"value": row[name]} | ({"unit": row["unit"]} if row["unit"] and name != "chance" else {})
 
-    entity, interval = row["entity"].partition(NAMESAKE)[0], f"of the {settings.forecast.interval:.0%} interval"
+    (entity, _, authority), interval = (
+        row["entity"].partition(NAMESAKE),
+        f"of the {settings.forecast.interval:.0%} interval",
+    )
     subject: dict[str, Any] = {"identifier": {"value": entity}}
-    if settings.input.format == "fhir" and not settings.input.entity and re.fullmatch(r"[A-Za-z0-9.-]{1,64}", entity):
+    if authority:
+        subject["identifier"]["assigner"] = {"display": authority}
+    elif settings.input.format == "fhir" and not settings.input.entity and re.fullmatch(r"[A-Za-z0-9.-]{1,64}", entity):
         subject = {"reference": f"Patient/{entity}"}
     texts = {
         "lower": f"Lower end {interval}",

@@ -70,6 +70,12 @@ class Reconciler:
         past = self._entities.get(entity)
         return {name: unit.partition(OR)[0] for name, unit in past.units.items()} if past else {}
 
+    def first_holder(self, name: str) -> str | None:
+        """The plain id, if `name` adds the authority of the entity that has that."""
+        entity, _, authority = name.partition(NAMESAKE)
+        known = authority and name not in self._entities and (past := self._entities.get(entity)) and past.authority
+        return entity if known and _fuller(known, authority) else None
+
     def __bool__(self) -> bool:
         return bool(self._entities)
 
@@ -120,12 +126,11 @@ class Reconciler:
         return entity, None
 
     def _identify(self, entity: str, authority: str) -> str:
-        """The first to use an id keeps it as its name. "Patient" and "Patient|system" may be the same authority."""
+        """The first to use an id keeps it as its name."""
         if (namesake := f"{entity}{NAMESAKE}{authority}") not in self._entities:
             past = self._past(entity)
-            shorter, longer = sorted((f"{past.authority or authority}{OR}", f"{authority}{OR}"), key=len)
-            if longer.startswith(shorter):
-                past.authority = longer.removesuffix(OR)
+            if fuller := _fuller(past.authority or authority, authority):
+                past.authority = fuller
                 return entity
             self._past(namesake).authority = authority
         return namesake
@@ -154,6 +159,12 @@ class Reconciler:
             ),
         )
         return _sorted(joined.select(readings.columns), joined["reason"])
+
+
+def _fuller(one: str, other: str) -> str | None:
+    """Of two that may be the same authority, as "Patient" and "Patient|system" may. Otherwise None."""
+    shorter, longer = sorted((one, other), key=len)
+    return longer if f"{longer}{OR}".startswith(f"{shorter}{OR}") else None
 
 
 def _sorted(readings: pl.DataFrame, reasons: pl.Series) -> Sorted:
