@@ -144,6 +144,36 @@ def test_a_merge_across_partitions_brings_the_window_and_later_readings_once():
     assert window(cluster.home("b"), "b") == window(whole.engine, "b")
 
 
+@pytest.mark.parametrize("closed", ["a", "b", "ab"])
+def test_a_merge_loses_no_window_that_could_be_reopened_and_brings_no_closed_one_to_life(closed):
+    cluster, whole = Cluster(make_settings()), pipeline()
+    cluster.send([*stay("a", range(3)), *stay("b", range(3, 5)), *(event(5, name, close=True) for name in closed)], 5)
+    cluster.send([event(6, merge_into="b"), record(0, None, "HR", "b", retract=True)], 6)
+    assert cluster.home("b").entities.has_window("b") == ("b" not in closed)
+    cluster.engines = list(map(restarted, cluster.engines))
+    cluster.send([event(7, "b", reopen=True)], 7)
+    whole.feed(stay("b", range(5))[1:], micros(7))
+    assert window(cluster.home("b"), "b") == window(whole.engine, "b")
+
+
+@pytest.mark.parametrize(("erased", "left"), [("a", "b"), ("b", "a")])
+def test_erasure_does_not_follow_a_merged_name_that_another_has_used_since(erased, left):
+    own = pipeline()
+    for hour, sent in enumerate([record(0, 1), event(1, merge_into="b"), event(2, close=True), record(3, 2)]):
+        own.feed([sent], micros(hour))
+    own.feed([event(4, close=True)], micros(4))
+    own.erase(erased)
+    assert list(own.engine.entities.slots) == [left]
+
+
+def test_a_move_that_is_dated_at_a_cancelled_discharge_stands():
+    own, cancelled = pipeline(), event(4, reopen=True, move_to={"ward": "ICU"})
+    own.feed([record(0, 1), event(2, close=True), cancelled], micros(4))
+    assert own.engine.description("a").ward == "ICU"
+    own.feed([event(2, move_to={"ward": "HDU"}), cancelled], micros(5))
+    assert own.engine.description("a").ward == "HDU"
+
+
 def test_a_window_too_large_for_one_record_is_merged_whole():
     cluster, rng = Cluster(make_settings()), random.Random(0)
     cluster.send([record(n / 6, rng.random(), f"v{v}") for n in range(140) for v in range(400)], 24)

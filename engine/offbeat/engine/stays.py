@@ -41,6 +41,7 @@ class _Close(msgspec.Struct, frozen=True):
     arrival: int
     earlier: int  # the time of the close before it
     window: SavedWindow
+    merged: tuple[SavedWindow, ...] = ()  # those that merges have brought since
 
 
 class _Merge(msgspec.Struct, frozen=True):
@@ -50,6 +51,7 @@ class _Merge(msgspec.Struct, frozen=True):
     # The survivor's name. Where the merge gave an authority, only its own Engine knows whether it is a namesake.
     known_as: str | None
     forwarding: bool = True  # afterwards, it is remembered only so that erasing one name erases the other
+    reused: bool = False  # the old name has since been someone else's, so not even that
 
 
 class _Transfer(msgspec.Struct, frozen=True, tag=True):
@@ -58,6 +60,7 @@ class _Transfer(msgspec.Struct, frozen=True, tag=True):
     rank: Rank
     passed: list[str]  # the names that it has been sent on from
     asks: bool = False  # the last of those awaits an _Answer
+    closed: bool = False  # so it joins a live survivor, and brings none to life
 
 
 class _Answer(msgspec.Struct, frozen=True, tag=True):
@@ -142,6 +145,8 @@ class Stays:
             for name, own in records.retractions.items()
             if name in known and arrival - own[-1][0] <= RETRACTIONS_KEPT_FOR
         }
+        for name in list(records.merges):
+            self._note_any_reuse(name)
         recent = [
             (name, own if name in known else msgspec.structs.replace(own, forwarding=False))
             for name, own in records.merges.items()
@@ -159,8 +164,8 @@ class Stays:
             if merge.known_as is None and (name in names or merge.survivor.partition(NAMESAKE)[0] in bare):
                 linked.append(("", ""))
             elif name in names or merge.known_as in names:
-                del records.merges[name]
-                if merge.forwarding or not self._entities.has_window(name):
+                self._note_any_reuse(name)
+                if not records.merges.pop(name).reused:
                     linked.append((name, merge.known_as or ""))
         for name in names:
             records.locations.pop(name, None)
@@ -175,8 +180,11 @@ class Stays:
         detail = frame["detail"][place] if "detail" in frame.columns else None
         merge = self.records.merges[name] if name in (self._forwarded or ()) else None
         if row.action == CLOSE and not merge:
+            self._note_any_reuse(name)
             self._keep(name, row)
             return True
+        # A reopening says where the entity was at its close, and must not outrank a move that is dated since.
+        placed = min(row.time, int(table["closed"][row.slot])) if row.action == REOPEN else row.time
         table["idle"][row.slot], verdict.accepted = 0, verdict.accepted + (row.action != ABSORB)
         if row.action == ABSORB:
             if isinstance(sent := _DECODE(frame[WINDOW][place]), _Transfer):
@@ -195,8 +203,12 @@ class Stays:
             verdict.accepted -= 1
             verdict.rejected.append((row, "nothing_to_reopen"))
         elif detail is not None:
-            self._locate(name, Location(True, row.time, detail), row.arrival, effects)
+            self._locate(name, Location(True, placed, detail), row.arrival, effects)
         return False
+
+    def _note_any_reuse(self, name: str) -> None:
+        if (merge := self.records.merges.get(name)) and self._entities.has_window(name):
+            self.records.merges[name] = msgspec.structs.replace(merge, reused=True)
 
     def _saved(self, slot: int, until: int) -> SavedWindow:
         entity, derived = self._entities.table[slot], self._variables.derived
@@ -224,7 +236,8 @@ class Stays:
             name, variable = self._entities.names[slot], self._variables.names[number]
             retractions[name] = (*retractions.get(name, ())[1 - RETRACTIONS_KEPT :], (arrival, time, variable))
             if close := closes.get(name):
-                closes[name] = msgspec.structs.replace(close, window=self._without(close.window, time, variable))
+                own, *merged = (self._without(window, time, variable) for window in (close.window, *close.merged))
+                closes[name] = msgspec.structs.replace(close, window=own, merged=tuple(merged))
 
     def _without(self, window: SavedWindow, time: int, variable: str) -> SavedWindow:
         return window.without(time, {variable, *compress(self._variables.names, self._variables.derived)})
@@ -235,19 +248,20 @@ class Stays:
             return close is None and self._entities.has_window(name)  # it was sent twice
         entity["closed"], entity["unfounded"] = close.earlier, False
         effects.log(REOPEN, row.slot, None)
-        self._absorb(row, close.window, effects)
+        for window in (close.window, *close.merged):
+            self._absorb(row, window, effects)
         return True
 
     def _merge(self, name: str, row: Row, survivor: str, place: int, effects: Effects) -> None:
-        transfer = _Transfer(
-            self._saved(row.slot, -NEVER), self.records.locations.pop(name, None), (row.time, name), []
-        )
-        self.records.closes.pop(name, None)
+        own, close = self._saved(row.slot, -NEVER), self.records.closes.pop(name, None)
+        closed = close is not None and not self._entities.has_window(name)
+        windows = (close.window, *close.merged) if close and closed else (own,)
+        transfer = _Transfer(own, self.records.locations.pop(name, None), (row.time, name), [], closed=closed)
         effects.rewrite(self._clocks.forget(np.array([row.slot])))
         if known_as := None if NAMESAKE in survivor else survivor:
             effects.log(MERGE, row.slot, known_as)
         self._note_merge(name, _Merge(survivor, transfer.rank, row.arrival, known_as))
-        for piece in transfer.window.pieces():
+        for piece in (piece for window in windows for piece in window.pieces()):
             self._pass_on(name, row, msgspec.structs.replace(transfer, window=piece), place)
 
     def _pass_on(self, name: str, row: Row, transfer: _Transfer, place: int) -> None:
@@ -275,7 +289,13 @@ class Stays:
             self._note_merge(name, None)
         if transfer.location:
             self._locate(name, transfer.location, row.arrival, effects)
-        self._absorb(row, transfer.window, effects)
+        closes, live = self.records.closes, self._entities.has_window(name)
+        if close := closes.get(name):
+            closes[name] = msgspec.structs.replace(close, merged=(*close.merged, transfer.window))
+        elif transfer.closed and not live:
+            closes[name] = _Close(row.arrival, int(self._entities.table["closed"][row.slot]), transfer.window)
+        if live or not transfer.closed:
+            self._absorb(row, transfer.window, effects)
 
     def _absorb(self, row: Row, window: SavedWindow, effects: Effects) -> None:
         """The entity's own readings stand, and so does its close."""
