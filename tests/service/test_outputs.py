@@ -75,6 +75,59 @@ def test_a_new_webhook_gets_what_is_open_and_not_the_past(alone):
     assert taken == ["present", "next"]
 
 
+def erase(worker, entity):
+    return HTTP.post(f"http://127.0.0.1:{worker.port}/api/erase", params={"entity": entity}, timeout=120).json()
+
+
+def test_a_receiver_that_was_down_during_an_erasure_gets_ends_and_nothing_new(alone):
+    taken, refused, down = [], [], False
+
+    def receive(request):
+        (refused if down else taken).append(json.loads(request.body))
+        return 503 if down else 204, b""
+
+    with web_server(receive) as url:
+        alone.configure(f'{WARD_TOML}{ALERT}webhook = "{url}"\n')
+        (worker := alone.start()).post(record(0, 50, "MAP", "told"))
+        eventually(lambda: taken, "the first alert")
+        down = True
+        worker.post(record(0, 50, "MAP", "untold"))
+        eventually(lambda: refused, "a try at the second")
+        assert [erase(worker, name)["found"] for name in ("told", "untold")] == [True, True]
+        down = False
+        eventually(lambda: len({one["id"] for one in taken if one["end"]}) == 2, "both ends")
+    assert [one["entity"] for one in taken if not one["end"]] == ["told"]
+
+
+def test_an_erasure_clears_a_renamed_rules_topic_and_does_not_wait_for_ever_for_mqtt(alone, mosquitto):
+    table = "[mqtt]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in mosquitto.table.items())
+    alone.configure(WARD_TOML + ALERT + table)
+    (worker := alone.start()).post(b"[%s,%s]" % (record(0, 50, "MAP", "a"), record(0, 50, "MAP", "b")))
+    eventually(lambda: len(retained(mosquitto)) == 4, "retained messages")
+    assert worker.stop() == 0
+    alone.configure(WARD_TOML + ALERT.replace("low", "renamed", 1) + table)
+    worker = alone.start()
+    assert "retained MQTT messages" in erase(worker, "a")["erased"]
+    assert {topic[-1] for topic in retained(mosquitto)} == {"b"}
+    mosquitto.stop()
+    assert any("MQTT" in line for line in erase(worker, "b")["out_of_reach"])
+    assert not alone.latest()
+    mosquitto.start()
+    eventually(lambda: not retained(mosquitto), "the broker to be told once it is back")
+
+
+def test_a_dead_letter_is_of_the_entities_that_it_names_whatever_its_values_spell(alone):
+    alone.configure(WARD_TOML)
+    worker, merge = alone.start(), json.dumps({"entity": "t", "time": "noon", "merge_into": "100234"}).encode()
+    for sent in (record(0, "100234 or so", entity="555001"), record(0, "junk", entity="100234-2"), merge):
+        worker.post(sent)
+    erase(worker, "100234")
+    assert [json.loads(one.value)["entity"] for one in alone.read(alone.kafka.dead_letter_topic)] == [
+        "555001",
+        "100234-2",
+    ]
+
+
 def retained(mosquitto):
     try:
         listing = mosquitto.client("sub", "-t", "#", "-v", "--retained-only", "-W", "1")
@@ -102,7 +155,7 @@ def test_mqtt_keeps_each_entitys_state_for_home_assistant_until_it_is_erased(alo
     assert (float(states["b", "MAP in 4h"][0]), states["b", "MAP in 4h"][1]) == (pytest.approx(90, abs=5), "mmHg")
     assert float(states["bed/1", f"{odd} in 1h"][0]) == pytest.approx(3, abs=0.5)
 
-    receipt = HTTP.post(f"http://127.0.0.1:{worker.port}/api/erase", params={"entity": "bed/1"}).json()
+    receipt = erase(worker, "bed/1")
     assert "retained MQTT messages" in receipt["erased"]
     assert len(left := retained(mosquitto)) == 2
     assert "bed" not in json.dumps(left)

@@ -21,7 +21,6 @@ from offbeat_connectors.readings import NAMESAKE
 
 SENDING = 10 * SECOND  # the longest from a forecast's issue until its record is stamped
 FIRST_BLOCK, LAST_BLOCK = 1024, 2**17  # records
-DISTINCTIVE = 6  # letters, from which a name in the text of another's dead letter is taken to be no coincidence
 By = Literal["issued_at", "origin"]
 
 
@@ -62,14 +61,10 @@ def owners(kafka: KafkaSettings, topic: str, names: Collection[str]) -> Callable
         patterns[name] = re.compile(rb"(?<![A-Za-z0-9])(?:%s)(?![A-Za-z0-9])" % b"|".join(map(re.escape, spellings)))
 
     def of(record: Record) -> set[str]:
-        known = entities_of(kafka, record)
-        found = {name for name, own in bare.items() if known and (own in known or name in known)}
-        if known is None or topic == kafka.dead_letter_topic:
-            text = b"\n".join([record.key or b"", record.value or b"", dict(record.headers).get("offbeat.topic", b"")])
-            found |= {
-                name for name in names if (known is None or len(name) >= DISTINCTIVE) and patterns[name].search(text)
-            }
-        return found
+        if (known := entities_of(kafka, record)) is not None:
+            return {name for name, own in bare.items() if own in known or name in known}
+        text = b"\n".join([record.key or b"", record.value or b"", dict(record.headers).get("offbeat.topic", b"")])
+        return {name for name in names if patterns[name].search(text)}
 
     return of
 

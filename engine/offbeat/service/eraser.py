@@ -56,7 +56,7 @@ class Eraser:
     async def _erase_all(self) -> None:
         """Requests that come meanwhile join in, since the topic can be trimmed only from its start."""
         context, done, removed = self._context, set[str](), set[str]()
-        cleared = True
+        cleared, listed = True, set(context.table.rows["entity"])  # as it is before any snapshot is asked for
         await self._read()
         while not self._names() <= done:
             await self._remove(context.kafka.input, self._names() - done, removed)
@@ -67,7 +67,8 @@ class Eraser:
                 await self._remove(topic, names, removed)
             done |= names
             await self._read()
-        receipts = [self._receipt(*request, removed, cleared=cleared) for request in self._requests.items()]
+        listed |= set(context.table.rows["entity"])
+        receipts = [self._receipt(*request, removed, listed, cleared=cleared) for request in self._requests.items()]
         end, home = await self._reader.position(self._home), receipts_in(context.kafka)
         await context.cluster.send(Outgoing(home.topic, msgspec.json.encode(one), partition=0) for one in receipts)
         for receipt in receipts:
@@ -163,7 +164,7 @@ class Eraser:
 
         await self._context.cluster.remove(topic, chosen)
 
-    def _receipt(self, number: str, entity: str, removed: set[str], *, cleared: bool) -> Receipt:
+    def _receipt(self, number: str, entity: str, removed: set[str], listed: set[str], *, cleared: bool) -> Receipt:
         context, names = self._context, self._names(entity) - {""}
         settings, kafka = context.settings, context.kafka
         erased = [
@@ -184,10 +185,13 @@ class Eraser:
             ]
         else:
             erased.append("its input, forecasts, alerts and dead letters, and their bytes in the embedded journal")
-        if self._clear:
-            (erased if cleared else left).append("retained MQTT messages" + ("" if cleared else ": the broker refused"))
-        if not names.isdisjoint(context.table.rows["entity"]):
+        if self._clear and cleared:
+            erased.append("retained MQTT messages")
+        elif self._clear:
+            left.append("retained MQTT messages, since the broker refused or was away: mend that, and erase again")
+        if not names.isdisjoint(listed):
             left.append("its row of the entity table, which is also in the journal: remove it, and erase again")
+        left.append("what was published under an earlier name of its, if another entity has since used that name")
         left.append("whatever subscribers, webhooks and exports have been given, and any backup")
         left.append("readings under its name that have yet to be read, which will start a new entity")
         found = not names.isdisjoint({*removed, *(name for pair in self._pairs for name in pair)})

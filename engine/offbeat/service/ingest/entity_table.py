@@ -11,8 +11,9 @@ POLL_SECONDS = 1.0
 
 
 async def announce(context: Context, file: EntityFile, writer: JournalWriter) -> None:
-    context.table = await asyncio.to_thread(EntityTable, file.rows)
-    await writer.use_table(context.table, wall_clock())
+    table = await asyncio.to_thread(EntityTable, file.rows)
+    await writer.use_table(table, wall_clock())
+    context.table = table  # only now, since an erasure takes a row that is not here to be gone from the journal
     log.info("the entity table lists %d entities", len(context.table))
 
 

@@ -22,6 +22,7 @@ from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.formats import influx
 from offbeat_connectors.formats.rows import Payload
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Record
+from offbeat_connectors.readings import MERGE, NAMESAKE
 
 # Sources wait while any journal partition has this many records that no Engine has committed.
 MAX_BACKLOG = 128
@@ -150,11 +151,12 @@ class JournalWriter:
 
 
 def _entities_named(checked: Checked) -> dict[int, list[str]]:
-    """By record, for those with a rejected row, unless a row's entity is not known."""
+    """By record, for those with a rejected row, unless a row's entity is not known. A merge is of both names."""
     parts = (checked.rejected, checked.readings, checked.left_out.drop_nulls("entity"))
-    rows = pl.concat(part.select("place", "entity") for part in parts).filter(
-        pl.col("place").is_in(checked.rejected["place"].implode())
-    )
+    survivor = pl.col("detail").str.split(NAMESAKE).list.first().alias("entity")
+    merges = (part.filter(action=MERGE).select("place", survivor) for part in parts if "detail" in part.columns)
+    rows = pl.concat([*(part.select("place", "entity") for part in parts), *merges])
+    rows = rows.filter(pl.col("place").is_in(checked.rejected["place"].implode()))
     named = rows.group_by("place").agg(pl.col("entity").unique().sort())
     return {place: names for place, names in named.iter_rows() if all(names)}
 

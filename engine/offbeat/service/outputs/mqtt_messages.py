@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from urllib.parse import quote
 
 from offbeat.base.durations import SECOND, format_duration
@@ -44,12 +44,10 @@ class MqttMessages:
             life = None if episode.end is None else self._life
             yield Outgoing(self._rule_topic(episode.rule, episode.entity), record.value or b"", self._mqtt.retain, life)
 
-    def clearing(self, entity: str) -> Iterator[Outgoing]:
+    def clearing(self, entity: str, former_rules: Collection[str]) -> Iterator[Outgoing]:
         """An empty message takes the retained one away."""
-        mqtt, topics = (
-            self._mqtt,
-            [self._rule_topic(rule, entity) for rule in self._settings.alerts if self._mqtt.rules],
-        )
+        mqtt, rules = self._mqtt, sorted({*self._settings.alerts, *former_rules})
+        topics = [self._rule_topic(rule, entity) for rule in rules if mqtt.rules]
         topics += [f"{mqtt.output}/{_level(entity)}"] * bool(mqtt.output) + [self._device_topic(entity)] * bool(
             mqtt.discovery
         )

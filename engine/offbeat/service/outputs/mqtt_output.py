@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from offbeat.base.episodes import Episode
+from offbeat.service import alerts
 from offbeat.service.alerts import TAIL
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.outputs.mqtt_messages import MqttMessages
@@ -16,6 +17,7 @@ from offbeat_connectors.mqtt.publisher import Outgoing, Publisher
 BATCH = 500
 COMMIT_SECONDS, REMIND_SECONDS = 1.0, 60.0
 BEHIND_MS = 60_000  # a forecast that has waited longer is sent only if it is still its entity's newest
+CLEAR_SECONDS = 10.0  # that an erasure waits for the broker
 
 
 class MqttOutput:
@@ -23,7 +25,7 @@ class MqttOutput:
         self._context, self._group, self._told_at = context, context.kafka.own("mqtt"), -REMIND_SECONDS
         wanted = {context.kafka.alerts_topic: mqtt.alerts or mqtt.rules, context.kafka.output: mqtt.output}
         self._topics, self._messages = list(filter(wanted.get, wanted)), MqttMessages(context.settings, mqtt)
-        self._to_clear: list[tuple[Collection[str], asyncio.Future[bool]]] = []
+        self._to_clear: list[tuple[Collection[str], set[str], asyncio.Future[bool]]] = []
         self._cleared: dict[str, int] = {}  # when, in milliseconds, for those whose receipts are still to come
         self._ends: dict[Partition, int] = {}
 
@@ -35,13 +37,12 @@ class MqttOutput:
                 self._ends = await reader.end_offsets(partitions)
 
     async def clear(self, entities: Collection[str]) -> bool:
-        """Takes their retained messages away, once the broker can be reached, and says whether it agreed."""
+        """Takes their retained messages away, once the broker is there. Says whether it agreed in time."""
         done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._to_clear.append(request := (entities, done))
-        try:
-            return await done
-        finally:
-            self._to_clear.remove(request)
+        rules = {episode.rule for episode in await alerts.latest(self._context) if episode.rule}
+        self._to_clear.append((entities, rules, done))
+        await asyncio.wait([done], timeout=CLEAR_SECONDS)
+        return done.done() and done.result()
 
     async def run(self, publisher: Publisher) -> None:
         while True:
@@ -104,11 +105,12 @@ class MqttOutput:
     async def _clear(self, publisher: Publisher) -> None:
         erased, now = self._context.erased, wall_clock() // 1000
         self._cleared = {name: time for name, time in self._cleared.items() if not erased.hides(name, time)}
-        for entities, done in list(self._to_clear):
+        while self._to_clear:
+            entities, rules, done = self._to_clear[0]
             self._cleared |= dict.fromkeys(entities, now)
-            refused = await publisher.publish([one for entity in entities for one in self._messages.clearing(entity)])
-            if not done.done():
-                done.set_result(not refused)
+            messages = [one for entity in entities for one in self._messages.clearing(entity, rules)]
+            done.set_result(not await publisher.publish(messages))
+            del self._to_clear[0]
 
     async def _publish(self, publisher: Publisher, records: Iterable[Record]) -> None:
         messages, context = list[Outgoing](), self._context

@@ -9,6 +9,8 @@ import hashlib
 import re
 import time
 
+import msgspec
+
 from offbeat.base.durations import SECOND
 from offbeat.base.episodes import Episode
 from offbeat.service.context import Context, log, wall_clock
@@ -69,11 +71,11 @@ class Courier:
             self._context.metrics.webhook_delay.labels(self._name).set(0)
 
     async def _resume(self, reader: Reader, marks: dict[Partition, Mark]) -> None:
-        self._manager = alertmanager.Alertmanager()
+        self._manager = alertmanager.Alertmanager()  # it knows which are open, whatever the receiver's form
         for partition, (offset, state) in marks.items():
             reader.seek(partition, offset)
             standing: dict[str, tuple[Episode, Record]] = {}
-            async for record in self._context.cluster.read_all(partition, 0, offset if self._managed or state else 0):
+            async for record in self._context.cluster.read_all(partition, 0, offset):
                 if episode := self._own(record):
                     standing.pop(episode.id, None)
                     standing |= {episode.id: (episode, record)} if episode.end is None else {}
@@ -85,7 +87,7 @@ class Courier:
         await reader.commit({partition: mark.offset for partition, mark in marks.items()})
 
     async def _forward(self, reader: Reader) -> None:
-        refreshed = 0
+        refreshed, receipt = 0, None
         while True:
             try:
                 polled = await reader.poll(0.5, BATCH)
@@ -100,6 +102,9 @@ class Courier:
                         await self._deliver(episode, record)
                     if episode or record is records[-1]:
                         await reader.commit({partition: record.offset + 1})
+            if receipt != (newest := next(reversed(self._context.erased.receipts), None)) and not polled:
+                receipt = newest
+                await self._end_erased()
             if self._managed and wall_clock() - refreshed >= alertmanager.REFRESH:
                 refreshed = wall_clock()
                 await self._refresh()
@@ -113,9 +118,10 @@ class Courier:
 
     async def _deliver(self, episode: Episode, record: Record) -> None:
         metrics, identity = self._context.metrics, f"{episode.id}-{record.partition}-{record.offset}"
-        alerts = self._manager.note(episode, record.timestamp) if self._managed else None
+        noted = self._manager.note(episode, record.timestamp)
+        alerts = noted if self._managed else None
         pause, strikes = FIRST_RETRY_SECONDS, 0
-        while alerts != [] and strikes < STRIKES:
+        while alerts != [] and strikes < STRIKES and self._own(record):
             try:
                 body = alertmanager.body(alerts, wall_clock()) if alerts else record.value or b""
                 if await self._webhook.post(identity, body):
@@ -131,10 +137,18 @@ class Courier:
         metrics.webhook_refused.labels(self._name).inc(strikes == STRIKES)
         metrics.webhook_delay.labels(self._name).set(0)
 
+    async def _end_erased(self) -> None:
+        """On the embedded journal an erasure deletes the queued end of an alert, which the receiver is still owed."""
+        for episode, published in list(self._manager.open.values()):
+            if self._context.erased.hides(episode.entity, published):
+                end, about = max(wall_clock(), episode.start), (episode.kind, episode.variable, episode.entity)
+                ended = Episode(*about, episode.start, end, "Its entity was erased.", episode.rule)
+                data, now = msgspec.json.encode(ended.message()), wall_clock() // 1000
+                await self._deliver(ended, Record(self._context.kafka.alerts_topic, 0, -1, now, None, data, []))
+
     async def _refresh(self) -> None:
-        manager, erased = self._manager, self._context.erased
-        manager.open = {entity: own for entity, own in manager.open.items() if not erased.hides(entity, own[1])}
-        alerts = [(episode, True) for episode, _ in manager.open.values()]
+        erased, standing = self._context.erased, self._manager.open.values()
+        alerts = [(episode, True) for episode, published in standing if not erased.hides(episode.entity, published)]
         try:
             for first in range(0, len(alerts), REFRESHED_AT_ONCE):
                 body = alertmanager.body(alerts[first : first + REFRESHED_AT_ONCE], now := wall_clock())
