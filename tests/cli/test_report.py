@@ -13,6 +13,7 @@ import pytest
 
 from helpers import WARD_TOML, at, frame, record
 from offbeat import cli
+from offbeat.backtest import wording
 from offbeat.backtest.scores import contrast
 from offbeat.demo import stations, ward
 
@@ -109,6 +110,10 @@ def test_the_reports_figures_are_those_of_the_parquet_file(folder, page):
         page.locator("#conclusion").inner_text(),
     )
     assert int(said[1]) < gain < int(said[2])
+    name, *_, against, _ = cells(page, "entities")[0]
+    own = rows.filter(pl.col("variable").is_in(each.filter(pl.col("len") >= 500)["variable"].implode()), entity=name)
+    ratios = own.group_by("variable").agg(pl.sum("value_error") / pl.sum("last_error"))["value_error"]
+    assert against == wording.change(np.exp(ratios.log().mean()))
     hour = rows.filter(pl.col("time") - pl.col("origin") == timedelta(hours=1), variable="MAP")["value_error"].mean()
     assert f"1\xa0h: {hour:.3g}\xa0mmHg" in page.locator(".horizons", has_text="MAP").inner_text()
     own, last = rows.filter(variable="MAP"), pl.col("last")
@@ -131,8 +136,8 @@ def test_a_rule_is_in_words_with_counts_and_false_alerts(folder, page):
     assert found["onsets"] == pytest.approx(len(onsets.filter(pl.col("time").dt.day() >= 9)), abs=3)
     assert found["entity_days"] == pytest.approx(8 * (340 / 24 - 8), rel=0.05)  # less each stay's last hour
     false = found["rule"]["false_alerts"]
-    assert rule[2] == f"{found['rule']['warned']} of {found['onsets']}" != plain[2]
-    assert rule[4:] == [str(false), f"{false / found['entity_days']:.2f}"]
+    assert rule[3] == f"{found['rule']['warned']} of {found['onsets']}" != plain[3]
+    assert rule[5:] == [str(false), f"{false / found['entity_days']:.2f}"]
     alerts = pl.read_parquet(folder / "out/alerts.parquet")
     assert alerts["end"].dt.day().min() >= 9  # none is from the part that it trained on
     assert (plain[4], false > 0, rule[3].endswith(("min", "h"))) == ("0", True, True)
@@ -249,6 +254,31 @@ def test_compare_finds_no_winner_between_seeds_but_does_against_the_baseline(fol
         capsys.readouterr()
         assert offbeat(folder, f"compare {names}") == 0
         assert capsys.readouterr().out.startswith(verdict)
+
+
+def test_compare_says_the_same_in_either_order_and_names_a_variable_in_another_unit(folder, capsys):
+    other = shutil.copytree(folder / "out", folder / "unlike")
+    doubled = pl.col("actual") * (1 + (pl.col("variable") == "MAP"))
+    pl.read_parquet(folder / "out/forecasts.parquet").with_columns(doubled).write_parquet(other / "forecasts.parquet")
+    summary = json.loads((other / "summary.json").read_text())
+    summary["variables"]["HR"]["kind"] = "amount"
+    (other / "summary.json").write_text(json.dumps(summary, indent=2))
+    said = []
+    for names in ("out unlike", "unlike out"):
+        capsys.readouterr()
+        assert offbeat(folder, f"compare {names}") == 0
+        said.append(sorted(capsys.readouterr().out.splitlines()[:5]))
+    assert said[0] == said[1]
+    assert any(line.startswith("Left out") and line.endswith(": MAP.") for line in said[0])
+
+
+def test_the_words_fit_a_file_of_rain_alone_one_with_no_score_and_values_that_are_close(tmp_path, capsys):
+    tables = f'{WARD_TOML}[variables.rain]\nkind = "amount"\n'
+    _, summary = backtest(tmp_path, frame([("a", hour, "rain", hour % 5 // 3) for hour in range(100)]), tables)
+    assert "than always saying none" in summary["conclusion"]
+    backtest(tmp_path, frame([("a", 0, "rain", 1)]), tables)
+    assert "Nothing could be scored" in "".join(capsys.readouterr())
+    assert [wording.amount(101.27, None, 101.41), wording.amount(1013.2, None, 980)] == ["101.27", "1,013"]
 
 
 def test_mistakes_are_named(folder):

@@ -236,22 +236,33 @@ def test_engines_that_share_a_pass_give_what_they_would_alone(ward_model):
     assert 0 < sum(len(engine.alerts.episodes()) for engine in engines) < 12
 
 
-def test_precision_recall_and_lead_on_a_known_stay():
-    values = [80, 75, 70, 60, 62, 80, 80, 80]
+def judged(values, open_at, **changes):
+    """Hourly readings, and a forecast after each."""
     readings = checked(frame([("a", hour, "MAP", value) for hour, value in enumerate(values)]), SETTINGS)
-    assessed = readings.select(
-        "entity",
-        origin=pl.col("time").dt.epoch("us"),
-        last="value",
-        open=pl.int_range(8).is_in([1, 2, 3, 5]),
-        threshold=65,
-    )
-    found = judge_rule(
-        SETTINGS.alerts["low"], assessed, readings.with_columns(pl.col("time").dt.epoch("us")), 24 * HOUR
-    )
+    readings = readings.with_columns(pl.col("time").dt.epoch("us"))
+    standing = pl.int_range(pl.len()).is_in(open_at)
+    assessed = readings.select("entity", origin="time", last="value", open=standing, threshold=65)
+    return judge_rule(SETTINGS.alerts["low"].model_copy(update=changes), assessed, readings, 24 * HOUR)
+
+
+def test_a_plain_threshold_is_not_moved_onto_a_value_that_nearly_every_reading_has():
+    matched = judged([100] * 8 + [90, 60] + [100] * 11, [6, 7, 8, 9])["matched_threshold"]
+    assert (matched["at"], matched["share_open"]) == (90, 0.1)
+
+
+def test_a_rule_that_waits_for_several_readings_is_not_judged_on_lone_ones():
+    values = [80, 50, 80, 80, 80, 80, 50, 80, 80, 80, 80, 60, 60, 60, 80]
+    once, thrice = (judged(values, [12, 13], readings=count) for count in (1, 3))
+    assert [(own["onsets"], own["threshold"]["alerts"]) for own in (once, thrice)] == [(3, 3), (1, 1)]
+    assert (once["rule"]["warned"], thrice["rule"]["warned"]) == (0, 1)
+
+
+def test_precision_recall_and_lead_on_a_known_stay():
+    found = judged([80, 75, 70, 60, 62, 80, 80, 80], [1, 2, 3, 5])
     assert (found["forecasts"], found["followed_by_a_crossing"], found["onsets"]) == (7, 3, 1)
     assert found["rule"] == {
         "alerts": 2,
+        "share_open": 4 / 7,
         "false_alerts": 1,
         "false_alerts_per_entity_day": 24 / 7,
         "warned": 1,
@@ -262,6 +273,7 @@ def test_precision_recall_and_lead_on_a_known_stay():
     }
     assert found["threshold"] == {
         "alerts": 1,
+        "share_open": 2 / 7,
         "false_alerts": 0,
         "false_alerts_per_entity_day": 0,
         "warned": 0,

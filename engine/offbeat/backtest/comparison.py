@@ -18,6 +18,7 @@ class Comparison:
     scores: int
     entities: int
     left_out: dict[str, int]  # each run's scores that another lacks
+    unlike: list[str]  # variables that are left out, since most of their readings differ between the runs
     against_persistence: dict[str, Contrast | None]
     pairs: dict[tuple[str, str], Contrast | None]  # the first one's error over the second's
 
@@ -41,16 +42,19 @@ def compared(runs: Mapping[str, pl.LazyFrame], kinds: Kinds) -> Comparison:
     both = common.collect()
     if not len(both):
         raise UsageError("these backtests scored no forecast in common; run them on one file, with a horizon in common")
-    agreeing = both.filter(
-        pl.all_horizontal(pl.col("^actual.*$").is_close(pl.col("actual0"), rel_tol=1e-6, abs_tol=1e-9))
-    )
-    if 2 * len(agreeing) < len(both):
+    agrees = pl.all_horizontal(pl.col("^actual.*$").is_close(pl.col("actual0"), rel_tol=1e-6, abs_tol=1e-9))
+    alike = (
+        agrees.filter((pl.col("actual0") != 0) | ~agrees).mean().fill_null(1).over("variable") >= 0.5
+    )  # 0 has no unit
+    agreeing = both.filter(agrees, alike)
+    if not len(agreeing):
         raise UsageError("these backtests were scored on different readings; run them on one file, in the same units")
     rows, names = agreeing.lazy(), list(runs)
     return Comparison(
         len(agreeing),
         agreeing["entity"].n_unique(),
         {name: own.select(pl.len()).collect().item() - len(agreeing) for name, own in zip(names, each, strict=True)},
+        sorted(both.filter(~alike)["variable"].unique()),
         {name: contrast(rows, f"error{number}", "persistence_error", kinds) for number, name in enumerate(names)},
         {
             (names[later], names[earlier]): contrast(rows, f"error{later}", f"error{earlier}", kinds)

@@ -24,8 +24,15 @@ _MEANS = {"scores": pl.len(), "error": _ERROR.mean(), "persistence": _NAIVE.mean
 Row = dict[str, Any]
 
 
+def naive_rival(persistence: Contrast | None, kinds: Kinds) -> str:
+    """What the overall ratio is against."""
+    amounts = persistence and {*persistence.variables} <= {*of_kind(kinds, "amount", "counter")}
+    return "always saying none" if amounts else RIVALS["persistence"]
+
+
 @dataclass(frozen=True)
 class Findings:
+    rival: str  # the naive one, in words
     extent: Row  # entities, scores, and the first and last origins
     contrasts: dict[str, Contrast]  # with those of RIVALS that gave forecasts
     coverage: float  # the median over the headline's variables
@@ -44,7 +51,7 @@ class Findings:
             return f"There is no ratio to give: Offbeat or repeating the last value made no error at all, {scope}."
         own = persistence.overall
         verdict = "" if own.side() or own.low is None else " That could be luck."
-        return f"Offbeat had {wording.difference(own, RIVALS['persistence'])}, {scope}.{verdict}"
+        return f"Offbeat had {wording.difference(own, self.rival)}, {scope}.{verdict}"
 
 
 def findings_of(forecasts: pl.LazyFrame, kinds: Kinds, forecast: ForecastSettings) -> Findings | None:
@@ -70,6 +77,7 @@ def findings_of(forecasts: pl.LazyFrame, kinds: Kinds, forecast: ForecastSetting
         size=_ERROR / pl.col("usual")
     )
     return Findings(
+        rival=naive_rival(contrasts.get("persistence"), kinds),
         extent=whole,
         contrasts=contrasts,
         coverage=float(np.median(variables.filter(pl.col("variable").is_in(leading))["coverage"].to_numpy())),
@@ -93,18 +101,18 @@ def _variables(means: pl.DataFrame, rows: pl.LazyFrame, unusual: pl.LazyFrame, f
     return [own | {"horizons": by_horizon[own["variable"]], "unusual": tails.get(own["variable"])} for own in ordered]
 
 
-def _pooled() -> dict[str, pl.Expr]:
-    ratio = pl.sum("size") / (_NAIVE / pl.col("usual")).sum()
-    return {
-        "scores": pl.len(),
-        "size": pl.mean("size"),
-        "ratio": pl.when(ratio.is_finite()).then(ratio),
-        "coverage": pl.mean("covered"),
-    }
+def _by(rows: pl.LazyFrame, key: pl.Expr) -> pl.LazyFrame:
+    """The ratio is a geometric mean over variables, as the report's first figure is."""
+    sums = rows.group_by("variable", key=key).agg(
+        pl.len(), pl.sum("size", "covered"), logs=(_ERROR.sum() / _NAIVE.sum()).log()
+    )
+    means = (pl.sum(name).alias(mean) / pl.sum("len") for name, mean in (("size", "size"), ("covered", "coverage")))
+    ratio = pl.col("logs").filter(pl.col("logs").is_finite()).mean().exp()
+    return sums.group_by("key").agg(*means, scores=pl.sum("len"), ratio=ratio)
 
 
 def _worst(rows: pl.LazyFrame, key: pl.Expr) -> list[Row]:
-    each = rows.group_by(key=key).agg(**_pooled()).filter(pl.col("scores") >= LEAST_SCORES)
+    each = _by(rows, key).filter(pl.col("scores") >= LEAST_SCORES)
     return each.sort(-pl.col("size"), "key").head(WORST).collect().rows(named=True)
 
 
@@ -113,8 +121,9 @@ def _timeline(rows: pl.LazyFrame) -> pl.DataFrame:
     steps = min(STEPS, int(counts["len"].sum()) // (5 * LEAST_SCORES))
     passed = pl.col("len").cast(pl.Int64).cum_sum() - pl.col("len")
     numbered = counts.lazy().select("origin", step=passed * steps // pl.sum("len"))
-    each = rows.join(numbered, "origin").group_by("step").agg(**_pooled(), time=_ORIGIN.median().cast(pl.Int64))
-    return each.drop_nulls().sort("step").collect()
+    rows = rows.join(numbered, "origin")
+    times = rows.group_by(key="step").agg(time=_ORIGIN.median().cast(pl.Int64))
+    return _by(rows, pl.col("step")).join(times, "key").drop_nulls().sort("key").collect()
 
 
 def _examples(rows: pl.LazyFrame) -> list[Row]:

@@ -1,5 +1,6 @@
 """How well each alert rule did in a backtest, beside plain thresholds on the current value."""
 
+import math
 from typing import Any
 
 import polars as pl
@@ -16,9 +17,16 @@ def judge_rule(rule: AlertSettings, assessed: pl.DataFrame, readings: pl.DataFra
     seen = readings.join(assessed.group_by("entity").agg(pl.last("threshold"), began=pl.min("origin")), "entity").sort(
         "time"
     )
+    rows = assessed.sort("origin")
+    if rule.readings > 1:  # so many in a row are past a level if the mildest of them is
+        mildest = sign * (sign * pl.col("value")).rolling_max(rule.readings).over("entity").fill_null(math.inf)
+        seen = seen.with_columns(value=mildest)
+        lasts = seen.select("entity", origin="time", last="value")
+        rows = rows.drop("last").join_asof(lasts, on="origin", by="entity", check_sortedness=False)
+        rows = rows.with_columns(pl.col("last").fill_null(sign * math.inf))
     crossings = seen.filter(sign * pl.col("value") < sign * pl.col("threshold"))
     onsets = crossings.filter(time.diff().over("entity").fill_null(rule.within + 1) > rule.within)
-    onsets, rows = onsets.filter(time >= pl.col("began")), assessed.sort("origin")
+    onsets = onsets.filter(time >= pl.col("began"))
     days = rows.select(pl.col("origin").diff().over("entity").clip(0, lookback).sum()).item() / DAY
     for name, later in (("read", seen), ("crossed", crossings)):
         rows = rows.join_asof(
@@ -33,7 +41,13 @@ def judge_rule(rule: AlertSettings, assessed: pl.DataFrame, readings: pl.DataFra
     rows = rows.filter(pl.col("read").is_not_null()).with_columns(crossed=pl.col("crossed").is_not_null())
     margin, often = sign * (pl.col("last") - pl.col("threshold")), int(rows["open"].sum())
     rows, terms = rows.with_columns(past=margin < 0), (onsets, rule.within, days)
-    matched = rows.select(margin.sort().get(often - 1)).item() if often else 0
+    # Where readings tie, as at no rain, the next level that has been read may be open for far longer.
+    levels = rows.group_by(margin=margin).len().filter(pl.col("margin").is_finite()).sort("margin")
+    matched = (
+        levels["margin"][(levels["len"].cum_sum().cast(pl.Int64) - often).abs().arg_min() or 0]
+        if often and len(levels)
+        else 0
+    )
     return {
         "forecasts": len(rows),
         "followed_by_a_crossing": int(rows["crossed"].sum()),
@@ -63,6 +77,7 @@ def _figures(rows: pl.DataFrame, raised: pl.Expr, onsets: pl.DataFrame, within: 
     false = int((~borne_out["crossed"]).sum())
     return {
         "alerts": int(rows["opening"].sum()),
+        "share_open": alerts / len(rows) if len(rows) else None,
         "false_alerts": false,
         "false_alerts_per_entity_day": false / days if days else None,
         "warned": len(warned),

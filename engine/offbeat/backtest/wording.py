@@ -1,16 +1,25 @@
 """Figures as a person would say them."""
 
+from math import floor, log10
+
 from offbeat.backtest.scores import Ratio
 from offbeat.base.durations import HOUR, SECOND, to_datetime
 from offbeat.settings import AlertSettings
+
+NOTHING_SCORED = "Nothing could be scored: no reading fell near a forecast's time."
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
-def amount(value: float, unit: str | None = None) -> str:
-    return (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}") + (f"\N{NO-BREAK SPACE}{unit}" if unit else "")
+def amount(value: float, unit: str | None = None, beside: float | None = None) -> str:
+    """With three digits, or as many as it takes to tell it from the number `beside` it."""
+    digits = 3
+    if value and beside not in (None, value):
+        digits = min(max(digits, floor(log10(abs(value))) - floor(log10(abs(value - (beside or 0)))) + 2), 9)
+    text = f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"
+    return text + (f"\N{NO-BREAK SPACE}{unit}" if unit else "")
 
 
 def duration(micros: float) -> str:

@@ -145,8 +145,7 @@ def _tell(pipeline: Pipeline, summary: dict[str, Any]) -> None:
     console.print(f"Accepted {pipeline.accepted:,} readings; rejected {listed(pipeline.rejected)}.")
     if unanswered := summary["unanswered"]:
         console.print(f"{unanswered:,} queries have no answer: not forecast, or in neither window nor model.")
-    if summary["conclusion"]:
-        console.print(summary["conclusion"])
+    console.print(summary["conclusion"] or wording.NOTHING_SCORED)
     for name, reason in summary["rules_unable_to_fire"].items():
         console.print(f"Alert {name} cannot fire: {printable(reason)}.")
     for doubt in unread_inputs(pipeline.settings, pipeline.engine.variables_read):

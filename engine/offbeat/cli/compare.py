@@ -8,7 +8,8 @@ from typing import Any
 import polars as pl
 
 from offbeat.backtest.comparison import SEED_MARGIN, Comparison, compared
-from offbeat.backtest.findings import RIVALS
+from offbeat.backtest.findings import naive_rival
+from offbeat.backtest.scores import Kinds
 from offbeat.backtest.wording import counted, difference
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import printable
@@ -27,20 +28,24 @@ def compare(folders: Sequence[Path]) -> None:
         runs[str(folder)] = pl.scan_parquet(folder / RESULTS[0], glob=False)
         if "actual" not in runs[str(folder)].collect_schema():
             raise UsageError(f"{folder} is from an earlier release, and lacks the readings; run that backtest again")
-        kinds = json.loads((folder / SUMMARY).read_bytes())["variables"] | kinds
-    for line in _lines(compared(runs, kinds)):
+        for name, own in json.loads((folder / SUMMARY).read_bytes())["variables"].items():
+            # Where one run declares a kind and another does not, all are scored by it, whichever comes first.
+            kinds[name] = max(own, kinds.get(name, own), key=lambda one: (one["kind"] != "level", repr(one)))
+    for line in _lines(compared(runs, kinds), kinds):
         print(printable(line, 2000))
 
 
-def _lines(found: Comparison) -> Iterator[str]:
+def _lines(found: Comparison, kinds: Kinds) -> Iterator[str]:
     winner = found.winner()
     yield f"{winner} is the best, by more than noise." if winner else "There is no clear winner."
+    if found.unlike:
+        yield f"Left out, since the runs had other readings or units of them: {', '.join(found.unlike)}."
     yield f"On the same {counted(found.scores, 'forecast')} of {counted(found.entities, 'entity', 'entities')}:"
     for name, own in found.against_persistence.items():
         more = f" {counted(found.left_out[name], 'other forecast')} of its own are left out." * bool(
             found.left_out[name]
         )
-        yield f"  {name} has {difference(own.overall, RIVALS['persistence']) if own else 'no ratio to give'}.{more}"
+        yield f"  {name} has {difference(own.overall, naive_rival(own, kinds)) if own else 'no ratio to give'}.{more}"
     for (one, other), own in found.pairs.items():
         yield ""
         if own is None:
