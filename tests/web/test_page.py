@@ -236,12 +236,13 @@ def test_rain_is_a_chance_over_a_period_and_wind_is_a_compass_point(page, runnin
 
 
 def test_names_sort_as_people_count_and_a_search_forgives_spaces_and_knows_places(page):
-    names = page.locator("section", has_text="Everyone").locator("tbody a")
+    names = page.locator("section", has_text="Everyone").locator("tbody a").filter(has_not_text="unwell")
     for typed, found in (
         ("bed", ["bed3", "Window (bed07)", "bed10"]),
         ("BED07 ", ["Window (bed07)"]),
         ("crowd-9999", ["crowd-9999"]),
         (" east window", ["Window (bed07)"]),
+        ("East, bed 7", ["Window (bed07)"]),
     ):
         page.get_by_role("searchbox").fill(typed)
         expect(names).to_have_text(found)
@@ -357,6 +358,22 @@ def test_one_statement_of_health_is_true_and_no_alerts_is_said_only_when_it_is_k
         expect(link).to_have_text("Feed stopped")
         expect(page.locator(".attention")).to_contain_text("■ stale")
         forgive(page, "ERR_INTERNET_DISCONNECTED")
+
+
+def test_a_forecast_that_has_run_out_needs_attention_and_close_or_small_numbers_keep_their_digits(browser, alone):
+    alone.configure(WARD_TOML)
+    sent = [reading(n / 4, 29.92 + n % 3 / 100, "inHg") for n in range(60, -1, -1)]
+    sent += [reading(0, 4e-5, "molar"), reading(5, 80, entity="backlogged")]
+    (worker := alone.start()).post(b"\n".join(sent))
+    with opened(browser, worker) as page:
+        page.goto("/")
+        expect(page.locator(".attention li")).to_have_text([re.compile("backlogged.*behind.*run out")])
+        page.goto("/#/entity?name=a")
+        expect(page.locator("section", has_text="molar").locator(".last b")).to_have_text("0.00004")
+        ends = re.search(
+            r"likely (\S+) to (\S+)", page.locator("section", has_text="inHg").locator(".next").inner_text()
+        )
+        assert 29.8 < float(ends[1]) < 29.93 < float(ends[2]) < 30
 
 
 def test_a_token_is_asked_for_a_quiet_entity_is_stale_and_a_reused_bed_starts_empty(browser, alone):

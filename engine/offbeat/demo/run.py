@@ -87,15 +87,19 @@ class _Playback:
     async def run(self, readings: pl.DataFrame, seconds: float | None) -> None:
         step, screen = self._pipeline.settings.forecast.horizons[0], Console()
         ends_of = -(-pl.col("time").dt.epoch("us") // step) * step
-        full = ends_of.min() + self._pipeline.settings.forecast.lookback  # the first step fills the windows
-        steps = readings.group_by(ends_of.clip(full), maintain_order=True)
+        first = (
+            readings.select(ends_of.min()).item() + self._pipeline.settings.forecast.lookback
+        )  # it fills the windows
+        steps = readings.group_by(ends_of.clip(first), maintain_order=True)
         ends, printed = time.monotonic() + (float("inf") if seconds is None else seconds), 0.0
         with Live(console=screen, auto_refresh=False) as live:
             for count, ((now,), rows) in enumerate(steps):
                 began = time.monotonic()
                 async with self._turn:
                     for episode in await asyncio.to_thread(self._step, rows, now):
-                        self._book.add(episode)
+                        # A past alert links to the forecast of its time, and the first step's readings had none.
+                        if not episode.rule or episode.start >= first:
+                            self._book.add(episode)
                 if began - printed >= (0.2 if screen.is_terminal else PRINT_SECONDS):
                     printed, table = began, self._table()
                     live.update(table, refresh=True)

@@ -1,5 +1,6 @@
 """The page's lists of entities: those that need attention, and all of them. Times are seconds since 1970."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,10 +13,12 @@ from offbeat.base.durations import SECOND
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
 from offbeat.web.views import alert, readings_of
+from offbeat_connectors.readings import IN
 
 MOST_VALUES, MOST_FAULTS, MOST_PLACES = 4, 10, 1000
 STALE, FAULTY = 1, 2  # and above those, an alert by its severity
 SEVERITIES = {"info": 3, "warning": 5, "critical": 7}
+_BED = r"\bbed +"  # joined to its number, which alone would be found in many a name
 Row = dict[str, Any]
 
 
@@ -33,7 +36,8 @@ class Roster:
         self._parts = [(list(engine.entities.names), engine.entities.table.copy()) for engine in engines]
         self._alerts = [episode for engine in engines for episode in engine.alerts.episodes()]
         self._now, self._patience = now, engines[0].settings.forecast.longest if engines else 0
-        self._search, self._table = search.lower().split(), engines[0].outside.table.rows if engines else pl.DataFrame()
+        self._search = re.sub(_BED, "bed", search.lower().replace(",", " ")).split()
+        self._table = engines[0].outside.table.rows if engines else pl.DataFrame()
         self._locations = [dict(engine.stays.records.locations) for engine in engines] if self._search else []
 
     def lists(self, count: int, urgent: int, faults: Iterable[Episode]) -> Row:
@@ -44,6 +48,8 @@ class Roster:
             if episode.variable and not episode.rule:
                 faulty[episode.entity].append(episode)
         entity, stale = pl.col("entity"), self._now - pl.col("arrived") > self._patience
+        # Beside the others, since a feed that is late as a whole has a banner of its own.
+        behind = pl.col("clock").max().clip(upper_bound=self._now) - pl.col("clock") > self._patience
         rows = self._rows().select(
             "entity",
             # So that bed3 comes before bed10.
@@ -51,11 +57,12 @@ class Roster:
             .str.replace_all(r"\d+", "0" * 20 + "$0")
             .str.replace_all(r"0*(\d{20})", "$1"),
             attention=pl.max_horizontal(
-                entity.replace_strict(worst, default=0, return_dtype=pl.Float64), stale * STALE
+                entity.replace_strict(worst, default=0, return_dtype=pl.Float64), (stale | behind) * STALE
             ),
             origin=pl.col("clock") / SECOND,
             age=(self._now - pl.col("arrived")) / SECOND,
             stale=stale,
+            behind=behind & ~stale,
         )
         ranked, found = rows.sort(-pl.col("attention"), "order", "entity"), self._found(rows)
         needing = ranked.filter(pl.col("attention") > 0)
@@ -91,13 +98,12 @@ class Roster:
         moved = {name: own.detail for locations in self._locations for name, own in locations.items()}
         known = [name for name in ("entity", "label", "ward", "bed") if name in self._table.columns]
         about = rows.join(self._table.select(known), "entity", "left", maintain_order="left") if known else rows
-        place = pl.concat_str(
-            pl.lit(""), *(name for name in known if name in ("ward", "bed")), separator=" ", ignore_nulls=True
-        )
+        ward, bed = (pl.col(name) if name in known else pl.lit(None, pl.String) for name in ("ward", "bed"))
+        place = pl.concat_str(ward, IN + bed, ignore_nulls=True)
         place = pl.coalesce(pl.col("entity").replace_strict(moved, default=None, return_dtype=pl.String), place)
-        text = pl.concat_str(
-            "entity", *{"label"} & {*known}, place, separator=" ", ignore_nulls=True
-        ).str.to_lowercase()
+        place = place.str.replace(f"{IN}(.)", " bed$1")
+        text = pl.concat_str("entity", *{"label"} & {*known}, place, separator=" ", ignore_nulls=True)
+        text = text.str.to_lowercase().str.replace_all(_BED, "bed")
         return about.filter(text.str.contains(word, literal=True) for word in self._search).select(rows.columns)
 
 

@@ -3,7 +3,7 @@
 import { history } from "./alerts.js";
 import { card, fill, h, table } from "./dom.js";
 import { Panel } from "./panel.js";
-import { ago, chance, clock, number, percent, place, quantity, range, reason, when } from "./words.js";
+import { ago, chance, clock, estimate, number, percent, place, reason, when } from "./words.js";
 
 const KEYS = [["dots", "readings"], ["", "forecast"], ["earlier", "earlier forecasts"], ["limit", "alert threshold"], ["outside", "outside forecast"]];
 
@@ -92,7 +92,10 @@ function recollection(message, variables) {
   const seconds = (text) => Date.parse(text) / 1000, origin = seconds(message.origin);
   const rows = Object.entries(message.variables).map(([name, entry]) => {
     const own = { unit: entry.unit, turn: variables.find((one) => one.name === name)?.turn };
-    const said = (at) => (entry.chance ? `${chance(entry.chance[at])} chance of any` : [h("b", quantity(entry.value[at], own)), h("small.soft", ` ${range(entry.lower[at], entry.upper[at], own)}`)]);
+    const said = (at) => {
+      const [middle, range] = estimate(entry.value[at], entry.lower[at], entry.upper[at], own);
+      return entry.chance ? `${chance(entry.chance[at])} chance of any` : [h("b", middle), h("small.soft", ` ${range}`)];
+    };
     return [name, h("div.values.even", message.times.map((time, at) => h("span", h("span.soft", `${clock(seconds(time), origin)} `), said(at))))];
   });
   const source = h("p.soft", `From readings up to ${when(origin)}. Published ${when(seconds(message.issued_at))} by the model ${message.model}.`);

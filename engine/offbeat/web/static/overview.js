@@ -1,7 +1,7 @@
 // Who needs attention and why, then everyone.
 
 import { card, entityAddress, entityLink, fill, h, table } from "./dom.js";
-import { ago, alertBadge, number, place, quantity, reason } from "./words.js";
+import { AS_READ, ago, alertBadge, number, place, quantity, reason } from "./words.js";
 
 const FIRST = { urgent: 8, rows: 20 }, MOST = 500;
 const AGED = 900; // seconds before its entity's newest reading, from which a value says how old it is
@@ -36,18 +36,19 @@ export function overview(root, view) {
 }
 
 function values(row, now) {
-  const one = (own) => h("span", h("span.soft", `${own.name} `), h("b", quantity(own.value, own, 4)), row.origin - own.time > AGED && h("small.soft", ` ${ago(now - own.time)}`));
+  const one = (own) => h("span", h("span.soft", `${own.name} `), h("b", quantity(own.value, own, AS_READ)), row.origin - own.time > AGED && h("small.soft", ` ${ago(now - own.time)}`));
   return h("div.values", row.values.map(one));
 }
 
 function trouble(row, now) {
   const silence = row.stale && h("p", h("span.badge.soft", "■ stale"), ` Its last reading arrived ${ago(row.age)}.`);
+  const late = row.behind && h("p", h("span.badge.soft", "■ behind"), " Its readings are so old that its forecast has run out.");
   const name = h("div.row", h("h3", entityLink(row), " ", h("span.place", place(row))), h("small.soft", `newest reading ${ago(now - row.origin)}`));
-  return h("li", name, row.alerts.map((alert) => h("p", reason(alert, now))), silence, values(row, now));
+  return h("li", name, row.alerts.map((alert) => h("p", reason(alert, now))), silence, late, values(row, now));
 }
 
 function listed(row, now) {
-  const marks = [row.alerts.map(alertBadge), row.stale && h("span.badge.soft", "■ stale")];
+  const marks = [row.alerts.map(alertBadge), (row.stale || row.behind) && h("span.badge.soft", row.stale ? "■ stale" : "■ behind")];
   return [[entityLink(row), " ", h("span.soft", place(row)), " ", marks], ago(now - row.origin), values(row, now)];
 }
 

@@ -2,7 +2,7 @@
 
 import { Chart, colour, dots, line, rule } from "./charts.js";
 import { fill, h } from "./dom.js";
-import { ago, arc, chance, clock, compass, number, quantity, range, span, wrap } from "./words.js";
+import { AS_READ, ago, arc, chance, clock, compass, estimate, number, quantity, span, wrap } from "./words.js";
 
 const SPANS = { min: "Lowest", max: "Highest", total: "In all" };
 const REACH = 6; // pixels, within which the pointer is on a reading
@@ -15,11 +15,12 @@ export class Panel {
   #pointed = null;
 
   constructor({ name, turn }) {
-    const edge = () => line("", "line", { width: 0, spanGaps: true });
+    // An earlier forecast's band, which is very wide for a new entity, does not set the scale.
+    const edge = (auto = true) => line("", "line", { width: 0, spanGaps: true, auto });
     const label = (tick) => (turn === 360 ? compass(tick) : number(wrap(tick, turn)));
     this.chart = new Chart(`Readings and forecast of ${name}. The arrow keys step through them.`, {
       series: [
-        ...[line("Earlier", "earlier", { width: 1.5, dash: [2, 3], spanGaps: true }), edge(), edge()],
+        ...[line("Earlier", "earlier", { width: 1.5, dash: [2, 3], spanGaps: true }), edge(false), edge(false)],
         ...[line("Forecast", "line", { spanGaps: true }), edge(), edge()],
         dots("Reading", "ink"),
         line("Outside", "warn", { dash: [8, 4], spanGaps: true }),
@@ -77,7 +78,7 @@ export class Panel {
       const gaps = times.map((own) => Math.abs(own - time)), least = Math.min(...gaps);
       return least <= within ? gaps.indexOf(least) : -1;
     };
-    const said = (curve, at) => `${quantity(curve.value[at], shown)}, ${range(curve.lower[at], curve.upper[at], shown)}`;
+    const said = (curve, at) => estimate(curve.value[at], curve.lower[at], curve.upper[at], shown).join(", ");
     if (time > shown.origin) {
       const at = nearest(forecast, Infinity), wet = shown.chance[at], outside = shown.outside[at];
       const more = `${wet === null ? "" : `; ${chance(wet)} chance of any`}${outside === null ? "" : `; outside forecast ${quantity(outside, shown)}`}`;
@@ -85,7 +86,7 @@ export class Panel {
     }
     const [read, made] = [nearest(readings, reach), nearest(earlier, reach)];
     const parts = [
-      read >= 0 && `${clock(readings.time[read], now)} reading ${quantity(readings.value[read], shown, 4)}`,
+      read >= 0 && `${clock(readings.time[read], now)} reading ${quantity(readings.value[read], shown, AS_READ)}`,
       made >= 0 && `${clock(earlier.time[made], now)} as forecast ${shown.lead} before: ${said(earlier, made)}`,
     ];
     fill(this.#readout, parts.filter(Boolean).join(" · ") || `${clock(time, now)} no reading`);
@@ -119,17 +120,18 @@ function words(variable, { at, now }) {
   const note = derived ? `worked out as ${derived}` : kind === "counter" && "its rise between readings";
   const doubts = [
     variable.stale && h("span.badge.warn", "■ overdue"),
-    variable.doubted !== null && h("span.badge.warn", `◆ ${number(variable.doubted, 4)} awaits a second reading`),
+    variable.doubted !== null && h("span.badge.warn", `◆ ${number(variable.doubted, ...AS_READ)} awaits a second reading`),
   ];
   const [last, read, wet, outside] = [readings.value.at(-1), readings.time.at(-1), variable.chance[at], variable.outside[at]];
   const ahead = h("span.soft", time < now ? `○ ${target}, already past: ` : `○ ${target}, in ${span(time - now)}: `);
-  const level = [h("b", quantity(forecast.value[at], variable)), h("span.soft", `, ${range(forecast.lower[at], forecast.upper[at], variable)}`)];
-  const spans = Object.entries(variable.spans).map(([key, [value, ...ends]]) => `${SPANS[key]} by ${target}: ${quantity(value, variable)}, ${range(...ends, variable)}.`);
+  const [middle, range] = estimate(forecast.value[at], forecast.lower[at], forecast.upper[at], variable);
+  const level = [h("b", middle), h("span.soft", `, ${range}`)];
+  const spans = Object.entries(variable.spans).map(([key, numbers]) => `${SPANS[key]} by ${target}: ${estimate(...numbers, variable).join(", ")}.`);
   return [
     h("h2", name, " ", note && h("small.soft", note), " ", doubts),
     h(
       "div.row",
-      last !== undefined && h("span.last", h("b", quantity(last, variable, 4)), h("span.soft", ` at ${clock(read, now)}, ${ago(now - read)}`)),
+      last !== undefined && h("span.last", h("b", quantity(last, variable, AS_READ)), h("span.soft", ` at ${clock(read, now)}, ${ago(now - read)}`)),
       h("span.next", ahead, wet === null ? level : [h("b", `${chance(wet)} chance`), ` of any in ${period ? `the ${period === 3600 ? "hour" : span(period)} to then` : "that reading"}`]),
     ),
     h("small.soft", [...spans, outside !== null && `The outside forecast says ${quantity(outside, variable)}.`].filter(Boolean).join(" ")),

@@ -13,22 +13,33 @@ export const arc = (from, to, turn) => (to - from >= turn ? turn : wrap(to - fro
 export const compass = (degrees) => POINTS[Math.round(wrap(degrees, 360) / 22.5) % 16];
 export const place = ({ ward, bed }) => [ward, bed && (/^bed/i.test(bed) ? bed : `bed ${bed}`)].filter(Boolean).join(", ");
 
-export function number(value, digits = 3) {
+// Significant digits, and the most decimals.
+export const AS_READ = [4, 12];
+
+/** Enough to tell an interval's ends apart. */
+function precision(lower, upper) {
+  const [size, width] = [Math.max(Math.abs(lower), Math.abs(upper)), upper - lower].map((own) => Math.floor(Math.log10(own)));
+  return upper > lower ? [Math.min(Math.max(size - width + 1, 3), 6), Math.min(Math.max(2 - size, 4), 12)] : [];
+}
+
+export function number(value, digits = 3, decimals = 4) {
   if (value === null || value === undefined) return "–";
   const whole = Math.abs(value) >= 10 ** (digits - 1);
-  const rounding = whole ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits, maximumFractionDigits: 4, roundingPriority: "lessPrecision" };
+  const rounding = whole ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits, maximumFractionDigits: decimals, roundingPriority: "lessPrecision" };
   return value.toLocaleString("en", { ...rounding, signDisplay: "negative" });
 }
 
 /** With its unit, or as a compass point. */
-export function quantity(value, { unit, turn }, digits = 3) {
+export function quantity(value, { unit, turn }, digits = []) {
   if (turn === 360) return `${compass(value)} (${Math.round(wrap(value, 360))}°)`;
-  return number(value, digits) + (unit ? `\u00a0${unit}` : "");
+  return number(value, ...digits) + (unit ? `\u00a0${unit}` : "");
 }
 
-export function range(lower, upper, { turn }) {
-  if (turn && arc(lower, upper, turn) > 0.75 * turn) return "could be any direction";
-  return turn === 360 ? `likely ${compass(lower)} round to ${compass(upper)}` : `likely ${number(lower)} to ${number(upper)}`;
+/** A forecast's value, and its range. */
+export function estimate(value, lower, upper, variable) {
+  const digits = precision(lower, upper), { turn } = variable;
+  const ends = turn === 360 ? `${compass(lower)} round to ${compass(upper)}` : `${number(lower, ...digits)} to ${number(upper, ...digits)}`;
+  return [quantity(value, variable, digits), turn && arc(lower, upper, turn) > 0.75 * turn ? "could be any direction" : `likely ${ends}`];
 }
 
 export function percent(share) {
