@@ -140,7 +140,7 @@ def test_a_rule_is_in_words_with_counts_and_false_alerts(folder, page):
     assert rule[5:] == [str(false), f"{false / found['entity_days']:.2f}"]
     alerts = pl.read_parquet(folder / "out/alerts.parquet")
     assert alerts["end"].dt.day().min() >= 9  # none is from the part that it trained on
-    assert (plain[4], false > 0, rule[3].endswith(("min", "h"))) == ("0", True, True)
+    assert (plain[5], false > 0, rule[4].endswith(("min", "h"))) == ("0", True, True)
 
 
 @pytest.mark.parametrize("width", [1280, 390])
