@@ -45,14 +45,16 @@ def compare(folder: Path, model: Path, scratch: Path) -> dict[str, object]:
     origins = found.select("entity", "origin").unique()
     expected = table.join(origins.lazy(), ["entity", "origin"]).collect()
     both = expected.join(found, KEYS, how="full", coalesce=True)
-    gap = pl.max_horizontal((pl.col(n) - pl.col(f"{n}_right")).abs() / (1 + pl.col(n).abs()) for n in NUMBERS)
+    # Rounding goes with a forecast's largest number, even at an end of its interval that is near zero.
+    gap = pl.max_horizontal((pl.col(n) - pl.col(f"{n}_right")).abs() for n in NUMBERS)
+    gap /= 1 + pl.max_horizontal(pl.col(NUMBERS).abs())
     both = both.with_columns(gap=gap.fill_null(float("inf")))
     return {
         "sent": sent,
         **counts,
         "entities": len(newest),
         "entities_with_no_forecast": len(newest) - len(origins),
-        # Their last readings jumped more than a look-back, and are held for a second time that never comes.
+        # Their last readings leapt ahead, and are held for a second time that never comes.
         "entities_behind_their_last_reading": len(origins.join(newest, ["entity", "origin"], how="anti")),
         "entities_that_differ": both.filter(pl.col("gap") > 1e-4)["entity"].n_unique(),
         "numbers_compared": len(NUMBERS) * len(both),
