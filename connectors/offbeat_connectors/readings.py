@@ -73,9 +73,9 @@ class Skip(StrEnum):
 # Each completes "the record ...".
 ADVICE: dict[str, str] = {
     Fault.NO_TIMEZONE: 'has a time with no UTC offset; set input.timezone, for example to "UTC" or "Europe/Paris"',
-    Fault.BAD_TIME: "has a time that is not ISO 8601, such as 2026-03-01T10:15:00Z, or an epoch, or is in the hour "
-    "that input.timezone skips in spring; "
-    'set input.time_format, or input.epoch, which is "excel" for a spreadsheet\'s serial dates',
+    Fault.BAD_TIME: "has a time that is not ISO 8601, such as 2026-03-01T10:15:00Z, or an epoch; "
+    'set input.time_format, or input.epoch, which is "excel" for a spreadsheet\'s serial dates. '
+    "If it is well formed, it is in the hour that input.timezone skips in spring",
     Fault.BAD_VALUE: "has a value that is not a plain number, such as 1234.5; "
     "input.missing lists texts that mean no value, and input.cell picks a number out of others",
     Fault.MISSING_FIELD: "lacks its entity, time, variable or value; check input.entity, input.time and the like",

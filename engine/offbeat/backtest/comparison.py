@@ -43,9 +43,8 @@ def compared(runs: Mapping[str, pl.LazyFrame], kinds: Kinds) -> Comparison:
     if not len(both):
         raise UsageError("these backtests scored no forecast in common; run them on one file, with a horizon in common")
     agrees = pl.all_horizontal(pl.col("^actual.*$").is_close(pl.col("actual0"), rel_tol=1e-6, abs_tol=1e-9))
-    alike = (
-        agrees.filter((pl.col("actual0") != 0) | ~agrees).mean().fill_null(1).over("variable") >= 0.5
-    )  # 0 has no unit
+    telling = (pl.col("actual0") != 0) | ~agrees  # 0 is the same in most units
+    alike = agrees.filter(telling).mean().fill_null(1).over("variable") >= 0.5
     agreeing = both.filter(agrees, alike)
     if not len(agreeing):
         raise UsageError("these backtests were scored on different readings; run them on one file, in the same units")

@@ -43,11 +43,8 @@ def judge_rule(rule: AlertSettings, assessed: pl.DataFrame, readings: pl.DataFra
     rows, terms = rows.with_columns(past=margin < 0), (onsets, rule.within, days)
     # Where readings tie, as at no rain, the next level that has been read may be open for far longer.
     levels = rows.group_by(margin=margin).len().filter(pl.col("margin").is_finite()).sort("margin")
-    matched = (
-        levels["margin"][(levels["len"].cum_sum().cast(pl.Int64) - often).abs().arg_min() or 0]
-        if often and len(levels)
-        else 0
-    )
+    nearest = (levels["len"].cum_sum().cast(pl.Int64) - often).abs().arg_min()
+    matched = levels["margin"][nearest] if often and nearest is not None else 0
     return {
         "forecasts": len(rows),
         "followed_by_a_crossing": int(rows["crossed"].sum()),
