@@ -88,7 +88,7 @@ def first_day_coverage(folder: Path, forecasts: Path) -> dict[str, float]:
     stream, tables = pl.read_parquet(folder / "stream.parquet"), Settings.load(folder / "offbeat.toml").variables
     stream = stream.filter(~pl.col("variable").is_in([name for name, own in tables.items() if own.ahead]))
     actual = stream.select("entity", "variable", "time", actual="value", began=pl.col("time").min().over("entity"))
-    rows = pl.read_parquet(forecasts).join(actual, ["entity", "variable", "time"])
+    rows = pl.read_parquet(forecasts).drop("actual", strict=False).join(actual, ["entity", "variable", "time"])
     if "lower" not in rows.columns:
         return {}
     angle = pl.col("variable").is_in([name for name, own in tables.items() if own.kind == "angle"])

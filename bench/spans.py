@@ -16,7 +16,7 @@ TABLES = f'\n[variables.{TEMPERATURE}]\nspans = ["min"]\n\n[variables.{RAIN}]\nk
 
 def judge(forecasts: pl.DataFrame, stream: pl.DataFrame, variable: str, span: str) -> dict[str, float]:
     """Against the readings that followed. With none, there is no lowest, and the total is 0."""
-    own = forecasts.filter(pl.col(span).is_not_null(), variable=variable)
+    own = forecasts.filter(pl.col(span).is_not_null(), variable=variable).drop("actual")  # of the span's end alone
     readings = stream.filter(variable=variable).select("entity", read="time", actual="value")
     followed = pl.col("read").is_between("origin", "time", closed="right")
     truth = pl.col("actual").min() if span == "min" else pl.col("actual").sum()
