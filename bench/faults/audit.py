@@ -5,10 +5,11 @@ Windows are rebuilt from the journal in plain dictionaries. Only the step from r
 
 import io
 import json
+import sys
 import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import pairwise
 
 import numpy as np
@@ -181,13 +182,17 @@ def _of_alerts(trace: Trace, crossings: list[tuple[str, int]]) -> dict[str, int]
     for offset, one in trace.delivered:
         if one["end"] or one["id"] not in ended or last[one["id"]] is one:
             spans[one["entity"]][offset] = micros(one["start"]), micros(one["end"]) if one["end"] else np.inf
+    missed = [
+        (entity, time)
+        for entity, time in crossings
+        if entity not in erased and not any(start <= time <= end for start, end in spans[entity].values())
+    ]
+    for entity, time in missed[:20]:
+        print(f"no alert held {entity} at {datetime.fromtimestamp(time / 1e6, UTC)}", file=sys.stderr)
     return {
         "alerts_undelivered": len(due - firsts.keys()),
         "alerts_out_of_order": sum(later < earlier for earlier, later in pairwise(firsts)),
-        "crossings_with_no_alert": sum(
-            entity not in erased and not any(start <= time <= end for start, end in spans[entity].values())
-            for entity, time in crossings
-        ),
+        "crossings_with_no_alert": len(missed),
     }
 
 

@@ -1,4 +1,6 @@
 import asyncio
+import random
+from itertools import combinations
 
 import msgspec
 import numpy as np
@@ -219,6 +221,43 @@ def test_a_brief_crossing_in_a_catch_up_is_not_taken_for_part_of_an_alert_that_h
     restored.apply([pipeline.intake.route(readings, micros(14))[0]])
     restored.alerts.adopt_published(pipeline.news)
     assert [(one.start, one.value) for one in restored.alerts.take_news()] == [(micros(13), 40)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_wherever_a_crash_falls_among_closes_each_crossing_is_in_an_alert_of_its_own_stay(seed):
+    rng, pipeline = random.Random(seed), Pipeline(SETTINGS.without_learning())
+    journal, saved, published, crossings, closes = [], [], [], [], []
+    for hour in range(14):
+        saved.append(snapshot.dump(pipeline.engine)), published.append([one for one in pipeline.news if one.rule])
+        sent = [record(hour, value := rng.choice([50, 50, 66, 90]), "MAP")]
+        sent += rng.choice(
+            [[], [], [close := record(hour, None, None, close=True)], [close, close.replace(b"close", b"reopen")]]
+        )
+        crossings += [hour] * (value < 65)
+        closes += [micros(hour)] * (len(sent) == 2)
+        journal.append(pipeline.intake.route(pipeline.check(pipeline.intake.decode(sent)).readings, micros(hour))[0])
+        pipeline.feed(sent, micros(hour))
+    for since, known, until in rng.sample(list(combinations(range(14), 3)), 40):
+        restored = snapshot.load(saved[since], pipeline.settings)
+        restored.apply(journal[since:until])
+        restored.alerts.adopt_published(published[known])
+        restored.forecast(micros(until))
+        last = {one.id: one for one in (*published[known], *restored.alerts.take_news())}.values()
+        assert {one.id for one in last if one.end is None} == {one.id for one in restored.alerts.opened()}
+        for time in (micros(hour) for hour in crossings if hour < until):
+            began = max((close for close in closes if close < time), default=0)
+            assert any(began < one.start <= time <= (one.end or time) for one in last), (since, known, until)
+
+
+def test_a_move_during_a_crash_is_told_and_an_open_alert_outlives_its_record_on_the_topic():
+    pipeline = Pipeline(SETTINGS.without_learning())
+    for hour, sent in enumerate([record(0, 50, "MAP"), record(1, None, None, close=True), record(2, 50, "MAP")]):
+        pipeline.feed([sent], micros(hour))
+    restored, intake = snapshot.load(snapshot.dump(pipeline.engine), pipeline.settings), pipeline.intake
+    move = pipeline.check(intake.decode([record(3, None, None, move_to={"ward": "HDU"})])).readings
+    restored.apply([intake.route(move, micros(3))[0]])
+    restored.alerts.adopt_published(pipeline.news[:2])
+    assert [(one.id, one.ward, one.end) for one in restored.alerts.take_news()] == [(pipeline.news[2].id, "HDU", None)]
 
 
 def test_engines_that_share_a_pass_give_what_they_would_alone(ward_model):

@@ -3,6 +3,7 @@
 Readings are watched as they are applied, so that none is missed between two forecasts. Forecasts add the chance.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Protocol
@@ -10,7 +11,7 @@ from weakref import proxy
 
 import numpy as np
 
-from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Record, Records, with_room
+from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Record, Records, with_room
 from offbeat.base.durations import format_duration
 from offbeat.base.episodes import Episode
 from offbeat.features.counters import rises
@@ -60,6 +61,9 @@ class AlertTracker:
         self._watches: dict[str, Records] = {name: np.empty(0, WATCH) for name in self.rules}
         self._open: dict[str, dict[str, Episode]] = {name: {} for name in self.rules}  # by rule, then entity
         self._news: list[Episode] = []
+        self._adopted: list[Episode] = []  # since news was last taken: a snapshot's, which the topic may have lost
+        # By rule and entity, since news was last taken: each crossing's time and value, and each close's time and None.
+        self._events: defaultdict[tuple[str, str], list[tuple[int, float | None]]] = defaultdict(list)
 
     def see(self, changes: Records) -> Ints:
         """Takes CHANGE records. Returns the slots to `recount`, where a reading came late, changed or went."""
@@ -68,11 +72,15 @@ class AlertTracker:
             number, counter = self._variable(name, COUNTER)
             thresholds = self._host.thresholds(name, changes["slot"])
             terms = number, counter, rule.side, thresholds, rule.readings, self._lookback
-            for change in changes.compress(_watch(changes, self._table(name), *terms, unsure)):
-                if change["action"] == CLOSE:
-                    self._end(name, self._entities.names[change["slot"]], int(change["before"]))
-                else:
-                    self._begin(name, int(change["slot"]), int(change["time"]), "reading", float(change["value"]))
+            events, acts = _watch(changes, self._table(name), *terms, unsure)
+            found = changes.compress(events)[["slot", "action", "time", "before", "value"]].tolist()
+            for (slot, action, time, before, value), act in zip(found, acts[events].tolist(), strict=True):
+                entity, closes = self._entities.names[slot], action == CLOSE
+                self._events[name, entity].append((min(time, before), None) if closes else (time, value))
+                if act and closes:
+                    self._end(name, entity, before)
+                elif act:
+                    self._begin(name, slot, time, "reading", value)
         return np.flatnonzero(unsure)
 
     def recount(self, slots: Ints, windows: Windows, *, opening: bool = True) -> None:
@@ -82,9 +90,12 @@ class AlertTracker:
             max_rate = self._variables.max_rate[number] if counter else np.nan
             thresholds = self._host.thresholds(name, slots)
             _recount(windows.start, windows.cells, slots, table, number, max_rate, rule.side, thresholds)
-            for slot in slots[(table["run"][slots] >= rule.readings) & (table["start"][slots] == NEVER) & opening]:
-                table["start"][slot] = time = table["time"][slot]
-                self._begin(name, int(slot), int(time), "reading", float(table["value"][slot]))
+            for slot in slots[(table["run"][slots] >= rule.readings) & opening].tolist():
+                time, value, start = table[slot][["time", "value", "start"]].item()
+                self._events[name, self._entities.names[slot]].append((time, value))
+                if start == NEVER:
+                    table["start"][slot] = time
+                    self._begin(name, slot, time, "reading", value)
 
     def judge(self, name: str, slots: Ints, origins: Ints, outlooks: Records) -> tuple[Flags, Floats]:
         """Opens and ends one rule's alerts, given each entity's OUTLOOK. Gives which stand, and the readings."""
@@ -113,51 +124,40 @@ class AlertTracker:
         return now, own["value"]
 
     def adopt_published(self, episodes: Iterable[Episode]) -> None:
-        """Takes on what has been published. Alerts whose rule or entity has gone are ended."""
-        told = sorted((one for one in episodes if one.rule), key=lambda one: one.end is not None)
-        standing = {one.id: one for one in told}.values()
-        # Catching up on the journal opens again what has been published, and knows nothing of the forecasts that ended
-        # it.
-        covered: dict[tuple[str | None, str | None], int] = {}
-        for one in standing:
-            key = one.rule, one.entity
-            covered[key] = max(covered.get(key, NEVER), FOREVER if one.end is None else one.end)
-        repeats = [
-            one for one in self._news if one.end is None and one.start <= covered.get((one.rule, one.entity), NEVER)
-        ]
-        ids = {one.id for one in repeats}
-        self._news = [one for one in self._news if one.id not in ids]
-        withdrawn = []
-        for episode in (*repeats, *(one for one in standing if one.end is not None)):
-            alerts, entity = self._open.get(episode.rule or "", {}), episode.entity or ""
-            if entity in alerts and alerts[entity].id == episode.id:
-                self._table(episode.rule or "")["start"][self._entities.slots[entity]] = NEVER
-                del alerts[entity]
-                withdrawn.append((episode.rule or "", entity))
-        ended = {one.id for one in self._news if one.end is not None}
-        for episode in (one for one in standing if one.end is None and one.id not in ended):
-            name, entity = episode.rule or "", episode.entity or ""
-            if name in self.rules and self._entities.has_window(entity):
-                self._open[name][entity] = episode
-                self._table(name)["start"][self._entities.slots[entity]] = episode.start
-            else:
-                self._news.append(replace(episode, end=episode.start))
-        for name, entity in withdrawn:
-            if entity not in self._open[name]:
-                self._open_at_first_crossing(name, self._entities.slots[entity], covered[name, entity])
+        """Takes on what has been published, given in order. Alerts whose rule or entity has gone are ended.
 
-    def _open_at_first_crossing(self, name: str, slot: int, after: int) -> None:
-        """Of those that the catch-up took for part of an alert which had in fact ended."""
-        rule, (number, counter), slots = self.rules[name], self._variable(name, COUNTER), np.array([slot])
-        cells = self._host.windows(slots).cells
-        time, value = (cells[column][cells["variable"] == number] for column in ("time", "value"))
-        if counter and len(time):
-            time, value = time[1:], rises(time, value, self._variables.max_rate[number])[1:]
-        past = rule.side * (value - self._host.thresholds(name, slots)) > 0
-        run = (count := past.cumsum()) - np.maximum.accumulate(np.where(past, 0, count))
-        for first in np.flatnonzero((run >= rule.readings) & (time > after))[:1]:
-            self._table(name)["start"][slot] = time[first]
-            self._begin(name, slot, int(time[first]), "reading", float(value[first]))
+        Catching up on the journal opens again what has been published, and knows nothing of the forecasts that opened
+        and ended alerts. So its news is dropped, and its crossings and closes are gone through again from there on.
+        """
+        published: defaultdict[tuple[str, str], list[Episode]] = defaultdict(list)
+        self._adopted += episodes
+        for one in {one.id: one for one in self._adopted if one.rule}.values():
+            published[one.rule or "", one.entity or ""].append(one)
+        moved = {one.entity or "" for one in self._news if one.update}
+        self._news = [one for one in self._news if (one.rule, one.entity) not in published]
+        for (name, entity), own in published.items():
+            still_open = sorted((one for one in own if one.end is None), key=lambda one: one.start)
+            known = name in self.rules and entity in self._entities.slots
+            standing = still_open.pop() if known and still_open else None
+            self._news += [replace(one, end=one.start) for one in still_open]
+            if known:
+                self._go_on_from(name, entity, standing, max(one.end or one.start for one in own))
+        for entity in sorted(moved):
+            self.relocate(entity)
+
+    def _go_on_from(self, name: str, entity: str, standing: Episode | None, told_until: int) -> None:
+        alerts, slot = self._open[name], self._entities.slots[entity]
+        alerts.pop(entity, None)
+        alerts |= {entity: standing} if standing else {}
+        for time, value in self._events.pop((name, entity), ()):
+            if value is None and entity in alerts and time >= alerts[entity].start:
+                self._end(name, entity, time)
+                told_until = min(told_until, time - 1)  # a reopening may bring its last crossing back
+            elif value is not None and entity not in alerts and time > told_until:
+                self._begin(name, slot, time, "reading", value)
+        if entity in alerts and not self._entities.has_window(entity):
+            self._end(name, entity, NEVER)
+        self._table(name)["start"][slot] = alerts[entity].start if entity in alerts else NEVER
 
     def relocate(self, entity: str) -> None:
         """Its open alerts are published again, so that whoever answers them goes to the right bed."""
@@ -169,6 +169,8 @@ class AlertTracker:
     def take_news(self) -> list[Episode]:
         """The alerts that have opened or ended. One that a reading opened gets the chance of the forecast after it."""
         news, self._news = self._news, []
+        self._events.clear()
+        self._adopted = []
         for place, one in enumerate(news):
             alerts = self._open.get(one.rule or "", {})
             if one.chance is None and alerts.get(entity := one.entity or "") is one:
@@ -277,14 +279,14 @@ def _watch(
     needed: int,
     lookback: int,
     unsure: Flags,
-) -> Flags:
-    """Which changes open an alert, or as closes end one."""
-    acts = np.zeros(len(changes), np.bool_)
+) -> tuple[Flags, Flags]:
+    """Which changes are crossings or closes, and which of those open or end an alert."""
+    events, acts = np.zeros(len(changes), np.bool_), np.zeros(len(changes), np.bool_)
     for i in range(len(changes)):
         change, watch = changes[i], table[changes[i].slot]
         if change.action == CLOSE:
-            within = watch.start <= change.time and change.time > change.before - lookback
-            if watch.start != NEVER and (within or change.clock == NEVER):
+            events[i] = change.time > change.before - lookback or change.clock == NEVER
+            if watch.start != NEVER and events[i] and (watch.start <= change.time or change.clock == NEVER):
                 acts[i], watch.start = True, NEVER
             if watch.time <= change.time:
                 _unread(watch)
@@ -298,9 +300,10 @@ def _watch(
             if change.time - watch.time >= lookback:  # a run does not reach across a whole window
                 _unread(watch)
             _read(watch, change.time, change.value, side, thresholds[i])
-            if watch.run >= needed and watch.start == NEVER:
+            events[i] = watch.run >= needed
+            if events[i] and watch.start == NEVER:
                 acts[i], watch.start = True, change.time
-    return acts
+    return events, acts
 
 
 @compiled
