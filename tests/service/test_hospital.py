@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import random
 import signal
 import socket
 import ssl
@@ -23,6 +24,8 @@ from offbeat.learning import state
 from offbeat.service.erasures import Request, read_secrets
 from offbeat.settings import OWN_TOPICS
 from offbeat_connectors.log import chunks
+from offbeat_connectors.log.database import Database
+from offbeat_connectors.log.interface import Outgoing, Topic
 from others import Alertmanager, Hapi, certificates
 from wire import HEAD, adt, obx
 
@@ -182,6 +185,18 @@ def test_an_erasure_survives_a_crash_at_any_step_and_needs_no_running_service(al
     assert b"patient-" not in left
     assert len(alone.read(alone.kafka.dead_letter_topic)) == 1
     assert list(alone.latest()) == ["patient-10"]
+
+
+def test_no_copy_is_left_of_a_record_that_sqlite_had_moved_between_pages(tmp_path):
+    rng, database = random.Random(0), Database(path := tmp_path / "journal")
+    sizes = {"erased": 40, "kept": 40, "trimmed": 400}
+    database.ensure([Topic(name, 1) for name in sizes])
+    topics = rng.choices(list(sizes), [1, 8, 3], k=3000)
+    database.append([Outgoing(topic, topic.upper().encode() * rng.randint(5, sizes[topic])) for topic in topics])
+    database.trim("trimmed", 3000), database.trim("erased", 3000)
+    database.rewrite("erased"), database.scrub()
+    assert path.read_bytes().count(b"ERASED") == 0
+    assert len(database.fetch("kept", 0, 3000)) == topics.count("kept")
 
 
 class Line:

@@ -13,6 +13,7 @@ from offbeat_connectors.log.interface import Outgoing, Record, Topic
 
 FORMAT = 1
 FETCH_BYTES = 8 * 2**20
+_REWRITTEN = "(rewritten)"  # among the readers' marks
 _SCHEMA = (
     # `written` counts the bytes ever appended, and a record's `position` is its value before that record.
     "CREATE TABLE topics (name TEXT PRIMARY KEY, configs TEXT, first INTEGER, next INTEGER, written INTEGER)",
@@ -115,6 +116,17 @@ class Database:
         with self._transaction():
             places = [(topic, offset) for offset in offsets]
             self._sql.executemany("DELETE FROM records WHERE topic = ? AND offset = ?", places)
+
+    def rewrite(self, topic: str) -> None:
+        """The whole file, if that topic has been trimmed since the last time.
+
+        SQLite overwrites a row that is deleted, but not the copies that it left when it moved that row between pages.
+        """
+        with self._transaction():  # which waits for another process that is doing this
+            first, done = self.bounds()[topic][0], self.marks(_REWRITTEN).get(topic, (0, ""))[0]
+        if first > done:
+            self._sql.execute("VACUUM")
+            self.mark(_REWRITTEN, {topic: (first, "")})
 
     def scrub(self) -> bool:
         """Empties the write-ahead log, which has earlier copies of pages. False if another connection is using it."""

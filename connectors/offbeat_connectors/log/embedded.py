@@ -1,6 +1,7 @@
 """The Log in SQLite, for one worker with no broker. Other commands may read and append beside it."""
 
 import asyncio
+import logging
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from offbeat_connectors.log.interface import (
     Topic,
 )
 
+log = logging.getLogger("offbeat.embedded")
 FILE_NAME = "offbeat.sqlite"
 EXPIRY_SECONDS = 30.0
 Result = TypeVar("Result")
@@ -101,7 +103,11 @@ class Embedded(Log):
             start, count = records[-1].offset + 1, count + len(offsets)
         return count
 
-    async def scrub(self) -> None:
+    async def scrub(self, after: Partition) -> None:
+        try:
+            await self.call(self.database.rewrite, after.topic)
+        except Outage as error:  # as for want of room, which must not stop forecasts
+            log.error("%s. Fragments of what was erased may remain until the next start or erasure.", error)
         while not await self.call(self.database.scrub):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 

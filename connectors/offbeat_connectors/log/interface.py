@@ -147,8 +147,11 @@ class Log(ABC):
         """To which `send` sends a record with that key."""
         return 0
 
-    async def scrub(self) -> None:
-        """Leaves nothing on the disk of what has been trimmed or removed, where that is in its power."""
+    async def scrub(self, after: Partition) -> None:
+        """Leaves nothing on the disk of what has been trimmed or removed, where that is in its power.
+
+        The costly part is done once for each time that `after` has been trimmed.
+        """
         return
 
     async def bounds(self, partitions: Collection[Partition]) -> dict[Partition, range]:

@@ -40,7 +40,7 @@ class Eraser:
     async def run(self) -> None:
         cluster = self._context.cluster
         try:
-            await cluster.scrub()
+            await cluster.scrub(self._home)
             async with cluster.consumer(fetch_max_wait_ms=250) as self._reader:
                 self._reader.assign([self._home])
                 self._reader.seek(self._home, (await self._reader.beginning_offsets([self._home]))[self._home])
@@ -74,7 +74,7 @@ class Eraser:
         for receipt in receipts:
             context.erased.add(receipt)
         await self._until_trimmed({self._home: end}, lambda _: context.cluster.trim(self._home, end))
-        await context.cluster.scrub()
+        await context.cluster.scrub(self._home)
         if receipts:
             log.info("%d erasures are complete", len(receipts))
         self._requests, self._pairs = {}, []

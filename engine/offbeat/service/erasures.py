@@ -141,7 +141,7 @@ async def erase(cluster: Log, kafka: KafkaSettings, entity: str, seconds: float)
         async with asyncio.timeout(seconds), cluster.consumer() as reader:
             while (await reader.beginning_offsets([home]))[home] <= offset:  # noqa: ASYNC110
                 await asyncio.sleep(POLL_SECONDS)
-            await cluster.scrub()
+            await cluster.scrub(home)
             receipts = [record.value or b"" async for record in cluster.read_all(receipts_in(kafka), start)]
             own = (data for data in receipts if request.id.encode() in data)
             return request.id, next((msgspec.json.decode(data, type=Receipt) for data in own), None)
