@@ -141,19 +141,22 @@ def test_mqtt_keeps_each_entitys_state_for_home_assistant_until_it_is_erased(alo
     alone.configure(
         f'{WARD_TOML}{ALERT}[variables.MAP]\nunit = "mmHg"\n[mqtt]\n{table}input = "#"\ndiscovery = "homeassistant"\n'
     )
-    worker, odd = alone.start(), 'it\'s {{ 7 }} "é"'
-    worker.post(b"[%s,%s,%s]" % (record(0, 50, "MAP", "bed/1"), record(0, 3, odd, "bed/1"), record(0, 90, "MAP", "b")))
+    worker, odd = alone.start(), 'it\'s {{ 7 }} "é" 🌱'
+    sent = record(0, 50, "MAP", "bed/1"), record(0, 0.003, odd, "bed/1"), record(0, 90, "MAP", "b")
+    worker.post(b"[%s]" % b",".join(sent))
     kept = eventually(lambda: len(found := retained(mosquitto)) == 5 and found, "retained messages")
     assert kept["offbeat/rules/low/bed%2F1"]["state"] == "open"
     states = {}
     for config in (own for topic, own in kept.items() if topic.startswith("homeassistant/device/")):
         assert config["origin"]["name"]
         for part in config["components"].values():
-            shown = jinja2.Template(part["value_template"]).render(value_json=kept[part["state_topic"]])
+            template = jinja2.Template(part["value_template"], undefined=jinja2.StrictUndefined)
+            shown = template.render(value_json=kept[part["state_topic"]])
+            assert template.render() == "None"  # as for the empty message of an erasure
             states[config["device"]["name"], part["name"]] = shown, part.get("unit_of_measurement")
     assert (states["bed/1", "low"][0], states["b", "low"][0]) == ("ON", "OFF")
     assert (float(states["b", "MAP in 4h"][0]), states["b", "MAP in 4h"][1]) == (pytest.approx(90, abs=5), "mmHg")
-    assert float(states["bed/1", f"{odd} in 1h"][0]) == pytest.approx(3, abs=0.5)
+    assert float(states["bed/1", f"{odd} in 1h"][0]) == pytest.approx(0.003, rel=0.2)
 
     receipt = erase(worker, "bed/1")
     assert "retained MQTT messages" in receipt["erased"]

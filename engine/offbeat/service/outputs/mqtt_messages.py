@@ -23,6 +23,16 @@ def _identity(*names: str) -> str:
     return hashlib.sha256(repr(names).encode()).hexdigest()[:20]
 
 
+def _literal(name: str) -> str:
+    """For a template. Jinja would not join the two halves that an escaped emoji comes in."""
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _template(expression: str, own: str) -> str:
+    """Of `own`, a part of the forecast. An erasure's empty message has none, and None is Home Assistant's unknown."""
+    return f"{{% set own = {own} if value_json is defined else None %}}{{{{ None if own is none else {expression} }}}}"
+
+
 class MqttMessages:
     def __init__(self, settings: Settings, mqtt: MqttSettings) -> None:
         self._settings, self._mqtt = settings, mqtt
@@ -73,25 +83,26 @@ class MqttMessages:
         if len(self._announced) > KEPT_DEVICES:
             del self._announced[next(iter(self._announced))]
         for variable, unit in (known | units).items():
-            entry = f"value_json['variables'].get({json.dumps(variable)})"
+            entry = f"value_json['variables'].get({_literal(variable)})"
             for place, horizon in enumerate(map(format_duration, self._settings.forecast.horizons)):
-                number = f"own['value'][{place}] | round(2)"
+                value = f"own['value'][{place}]"
+                rounded = f"({value} | round(2) if {value} | abs >= 1 else '%.3g' | format({value}) | float)"
                 parts[_identity(mqtt.output, entity, variable, horizon)] = {
                     "platform": "sensor",
                     "name": f"{variable} in {horizon}",
                     "state_topic": f"{mqtt.output}/{_level(entity)}",
-                    "value_template": f"{{% set own = {entry} %}}{{{{ {number} if own else None }}}}",
+                    "value_template": _template(rounded, entry),
                     "expire_after": self._life,
                 } | ({"unit_of_measurement": unit} if unit else {})
         for rule in self._settings.alerts:
             # The forecast lists the open alerts, so a rule that has never fired is off, and not unknown.
-            listed = f"value_json.get('alerts', []) | selectattr('rule', 'eq', {json.dumps(rule)}) | list"
+            listed = f"value_json.get('alerts', []) | selectattr('rule', 'eq', {_literal(rule)}) | list"
             parts[_identity(mqtt.output, entity, rule)] = {
                 "platform": "binary_sensor",
                 "name": rule,
                 "device_class": "problem",
                 "state_topic": f"{mqtt.output}/{_level(entity)}",
-                "value_template": f"{{{{ 'ON' if {listed} else 'OFF' }}}}",
+                "value_template": _template("('ON' if own else 'OFF')", listed),
                 "expire_after": self._life,
             }
         device = {"identifiers": [f"offbeat_{_identity(mqtt.output, entity)}"], "name": message.get("label") or entity}
