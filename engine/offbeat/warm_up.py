@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from offbeat.base.durations import HOUR
+from offbeat.base.garbage import collect_seldom
 from offbeat.engine.engine import Engine
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.history import History
@@ -33,7 +34,7 @@ def for_serving(settings: Settings, forecaster: Forecaster) -> None:
 def calm_collector() -> None:
     """For a process that has loaded all that it needs."""
     gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
-    gc.set_threshold(30_000)  # a batch makes tens of thousands of objects, and no cycles
+    collect_seldom()
 
 
 if __name__ == "__main__":

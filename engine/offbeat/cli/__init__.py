@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 
+from offbeat.base.garbage import collect_seldom
 from offbeat.base.logs import start_logging, without_text
 from offbeat.cli.app import app
 from offbeat_errors import OffbeatError
@@ -15,6 +16,7 @@ from offbeat_errors import OffbeatError
 def main() -> None:
     os.umask(0o077)  # models, forecasts and state describe people
     start_logging()
+    collect_seldom()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that drafts are cleared away
     try:
         app()

@@ -86,11 +86,11 @@ class ShiftDetector:
         return self._confirm() if self._suspicion > 0 else None
 
     def _restart(self) -> None:
-        from river.drift import ADWIN  # takes seconds, which a recovering worker should not wait for
-
-        self._detector, self._suspicion = ADWIN(clock=1), 0
-        means, count = np.array(self.blocks.means), self.blocks.scale_from
+        means, count, self._suspicion = np.array(self.blocks.means), self.blocks.scale_from, 0
         if len(means) >= count:
+            from river.drift import ADWIN  # takes a second, which a start or a short backtest should not wait for
+
+            self._detector = ADWIN(clock=1)
             self._cushion = 0.05 * means[:count].mean() + 1e-300  # keeps the logarithm of a zero block in reach
             steady = self._steadied(means[:count])
             self._centre, self._scale = np.median(steady), steady.std() + 1e-3 * self._least_shift(count) + 1e-300
