@@ -49,7 +49,7 @@ def build(name: str, shape: Shape, seed: int = 0, /, **options: Any) -> Model:
     check_options(name, options)
     kind: Any = find(name)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # the CPU's alone, since no other is put back
         try:
             model: Model = kind(shape, **options)
         except (TypeError, ValueError) as error:
