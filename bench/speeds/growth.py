@@ -55,6 +55,7 @@ def per_forecast(readings: int, model: TrainedModel) -> float:
 
 def measure() -> dict[str, object]:
     model = brief_model()
+    per_reading(1000, model)  # so that what is loaded once does not count against the smallest
     calm_collector()  # as the service does
     by_entities = {count: per_reading(count, model) for count in (1000, 10_000, 100_000)}
     by_window = {count: per_forecast(count, model) for count in (125, 500, 2000, 8000)}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from offbeat_models.contract import Batch, Model
 from offbeat_models.errors import ModelError
-from offbeat_models.muon import Muon
+from offbeat_models.optimisers import AdamW, Muon
 from offbeat_models.runtime.devices import choose_device
 
 # The median is the published value, so it counts for this many of the other quantiles.
@@ -59,33 +59,31 @@ def fit(
 
 def _descend(student: Model, batches: Iterable[TrainingBatch], schedule: Schedule, place: torch.device) -> None:
     decaying = {name: weights for name, weights in student.named_parameters() if weights.ndim > 1}
-    adam, muon = _optimisers(student, 0.0 if schedule.towards else schedule.weight_decay, schedule.muon)
+    optimisers = _optimisers(student, 0.0 if schedule.towards else schedule.weight_decay, schedule.muon)
     homes = schedule.towards.state_dict() if schedule.towards else {}
     pulled = [(weights.detach(), homes[name].to(place)) for name, weights in decaying.items() if homes]
     warm_up = max(schedule.steps // 30, 3)
     for step, example in zip(range(schedule.steps), batches, strict=False):
         rate = schedule.rate * min((step + 1) / warm_up, 1 - step / schedule.steps)
-        for group in adam.param_groups:
-            group["lr"] = rate
         answers = student(example.batch.to(place))
         loss = pinball_loss(answers, example.target.to(place), example.weight.to(place), student.quantiles)
         student.zero_grad()
         torch.autograd.backward(loss)
         if not (loss + torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0, foreach=True)).isfinite():
             raise ModelError(f"training diverged at step {step + 1}")
-        adam.step()
-        muon.step(rate)
+        for optimiser in optimisers:
+            optimiser.step(rate)
         for weights, home in pulled:
             weights.lerp_(home, rate * schedule.weight_decay)
     student.zero_grad()
 
 
-def _optimisers(student: Model, decay: float, muon: bool) -> tuple[torch.optim.AdamW, Muon]:
+def _optimisers(student: Model, decay: float, muon: bool) -> list[AdamW | Muon]:
     linear = (layer.weight for layer in student.modules() if isinstance(layer, torch.nn.Linear))
     hidden = [weights for weights in linear if muon and min(weights.shape) >= HIDDEN_SIZE]
     others = [weights for weights in student.parameters() if all(weights is not one for one in hidden)]
-    groups = [
-        {"params": [weights for weights in others if weights.ndim > 1], "weight_decay": decay},
-        {"params": [weights for weights in others if weights.ndim <= 1], "weight_decay": 0.0},
+    return [
+        Muon(hidden, decay),
+        AdamW([weights for weights in others if weights.ndim > 1], decay),
+        AdamW([weights for weights in others if weights.ndim <= 1], 0.0),
     ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True), Muon(hidden, decay)

@@ -170,6 +170,18 @@ def test_the_demo_shows_forecasts(offbeat, capsys, monkeypatch, feed, expected):
     assert all(text in shown for text in [*expected, "vs last"])
 
 
+def with_imports(line):
+    command = [sys.executable, "-X", "importtime", "-m", "offbeat", *line.split()]
+    shown = subprocess.run(command, capture_output=True, text=True, check=False)
+    return shown, {row.rpartition("|")[2].strip() for row in shown.stderr.splitlines()}
+
+
+def test_training_loads_no_compiler_and_ends_quietly(offbeat):
+    shown, loaded = with_imports("train ward.csv -c ward.toml -o model")
+    assert (shown.returncode, "torch" in loaded, "torch._dynamo" in loaded) == (0, True, False)
+    assert "leaked" not in shown.stderr
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -181,13 +193,7 @@ def test_the_demo_shows_forecasts(offbeat, capsys, monkeypatch, feed, expected):
     ],
 )
 def test_a_command_that_runs_no_model_loads_no_torch(offbeat, line):
-    shown = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "offbeat", *line.split()],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    loaded = {row.rpartition("|")[2].strip() for row in shown.stderr.splitlines()}
+    shown, loaded = with_imports(line)
     assert ("offbeat.settings" in loaded, "torch" in loaded) == (True, False)
     assert shown.returncode == 0 or "has no models yet" in shown.stderr
 

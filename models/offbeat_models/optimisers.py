@@ -1,18 +1,35 @@
-"""Muon (Jordan et al., 2024), scaled to take AdamW's rates (arXiv 2502.16982).
+"""AdamW, and Muon (Jordan et al., 2024) scaled to take the same rates (arXiv 2502.16982).
 
-torch's own works in bfloat16, which on a CPU without AVX-512 takes longer than all the rest of a training step.
+torch's Optimizer classes load its compiler, which takes seconds. Its Muon also works in bfloat16, which on a CPU
+without AVX-512 takes longer than all the rest of a training step.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 MOMENTUM = 0.95
 ROUNDS, QUINTIC = 5, (3.4445, -4.7750, 2.0315)
 ADAM_SIZE = 0.2  # the usual root mean square of AdamW's update
 NEGLIGIBLE = 1e-9  # a dead unit's momentum fades below this, towards subnormal numbers, which are very slow
+
+
+class AdamW:
+    def __init__(self, weights: Sequence[Tensor], weight_decay: float) -> None:
+        # Each with the means of its gradients and of their squares, and its count of steps.
+        self._states = [(one, torch.zeros_like(one), torch.zeros_like(one), one.new_zeros(())) for one in weights]
+        self._options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "weight_decay": weight_decay}
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        if used := [(one, one.grad, *state) for one, *state in self._states if one.grad is not None]:
+            weights, gradients, means, squares, steps = map(list, zip(*used, strict=True))
+            tensors = weights, gradients, means, squares, list[Tensor](), steps
+            adamw(*tensors, fused=True, amsgrad=False, maximize=False, lr=rate, **self._options)
 
 
 def _lying(matrix: Tensor) -> Tensor:
