@@ -75,6 +75,20 @@ def test_a_new_webhook_gets_what_is_open_and_not_the_past(alone):
     assert taken == ["present", "next"]
 
 
+def test_an_alert_that_outlasts_its_topics_records_still_reaches_alertmanager_after_a_restart(alone):
+    taken = []
+    with web_server(lambda request: taken.extend(json.loads(request.body)) or (200, b"")) as url:
+        alone.configure(f'{WARD_TOML}{ALERT}webhook = "{url}/api/v2/alerts"\n[audit]\nkeep = "4s"\n')
+        (worker := alone.start()).post(record(0, 50, "MAP", "a"))
+        eventually(lambda: len(alone.read(alone.kafka.alerts_topic)) > 5, "repeats, until the opening is too old")
+        assert worker.stop() == 0
+        first, taken[:] = taken[0], []
+        alone.start()  # which deletes what has lapsed
+        eventually(lambda: taken, "the alert")
+    assert (taken[0]["labels"], taken[0]["startsAt"]) == (first["labels"], first["startsAt"])
+    assert all(json.loads(one.value)["update"] for one in alone.read(alone.kafka.alerts_topic))
+
+
 def erase(worker, entity):
     return HTTP.post(f"http://127.0.0.1:{worker.port}/api/erase", params={"entity": entity}, timeout=120).json()
 

@@ -166,6 +166,11 @@ class AlertTracker:
             alerts[entity] = replace(self._present(alerts[entity]), ward=known.ward, bed=known.bed)
             self._news.append(replace(alerts[entity], update=True))
 
+    def repeat(self, before: int) -> None:
+        """Those that began before then, and that a webhook follows, are published again."""
+        lasting = (one for one in self.opened() if one.start < before and self.rules[one.rule or ""].webhook)
+        self._news += [replace(self._present(one), update=True) for one in lasting]
+
     def take_news(self) -> list[Episode]:
         """The alerts that have opened or ended. One that a reading opened gets the chance of the forecast after it."""
         news, self._news = self._news, []

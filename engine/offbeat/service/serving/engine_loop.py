@@ -33,6 +33,7 @@ POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
 FORECAST_SECONDS = 0.25
 FHIR_ENTRIES = 200  # in a bundle, so that it fits in a record
+REPEATS = 4  # of a lasting alert in each `audit.keep`, so that it stays on its topic even if one is missed
 Issued = tuple[Forecasts | None, list[Outgoing]]
 
 
@@ -46,7 +47,7 @@ class EngineLoop:
         self._parked: dict[Partition, PartitionState] = {}  # during a rebalance, which gives most partitions back
         self._awaited = 0  # partitions assigned and not yet loaded
         self._patience, self._checkpointer = POLL_SECONDS, Checkpointer(context, member, owner, writer)
-        self._packer = Compute("snapshots")
+        self._packer, self._forecast_at = Compute("snapshots"), wall_clock()
 
     def progress(self) -> Status:
         behind = [owned.caught_up_at - owned.engine.offset for owned in self.owned.values() if not owned.restored]
@@ -179,6 +180,10 @@ class EngineLoop:
         topic, now = self._context.kafka.output, wall_clock()
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
         forecasts = issue(engines, now, throttle=throttle)
+        period = max(self._context.settings.audit.keep // REPEATS, SECOND)
+        for engine in engines if now // period > self._forecast_at // period else ():
+            engine.alerts.repeat(now - period)
+        self._forecast_at = now
         records = (
             [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
         )
