@@ -32,6 +32,9 @@ from offbeat.history.log import settle
 
 LEARNING = "[training]\nmax_steps = 300\n"  # so that a run can end between two faults
 DRIFT_READINGS = 50_000
+# Timing decides which origin of a stride is scored, and so whether a reading lies near its target. A second's scores
+# counted twice would be over twice this share.
+SCORE_LUCK = 0.001
 
 
 def awaiting_amends(trace: Trace) -> pl.DataFrame:
@@ -118,7 +121,8 @@ def main() -> None:
             result[name] = {"scored": scored, "disturbed": disturbed, "undisturbed": calm, "ratio": disturbed / calm}
         # Both Learners must have trained and stored the same readings, and the faults must have added no score.
         hurt, unhurt = learned.values()
-        failed |= not (hurt["runs"] and hurt["stored"] == unhurt["stored"] and 0 < hurt["scores"] <= unhurt["scores"])
+        failed |= not (hurt["runs"] and hurt["stored"] == unhurt["stored"])
+        failed |= not 0 < hurt["scores"] <= (1 + SCORE_LUCK) * unhurt["scores"]
         failed |= abs(disturbed / calm - 1) > 0.02 or result["disturbed"]["model_changes_between_faults"] < 2
         result["learned"] = learned
     print(json.dumps(result, indent=2))
