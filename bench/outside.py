@@ -21,6 +21,7 @@ import task_files
 from offbeat import Engine, Intake, Settings, TrainedModel
 from offbeat.base.durations import DAY, HOUR
 from offbeat.base.episodes import Episode
+from offbeat.base.garbage import calm_collector
 from offbeat.demo import stations
 from offbeat.engine.issuing import issue
 from offbeat.forecasting.forecaster import Forecaster
@@ -30,7 +31,6 @@ from offbeat.intake.intake import table_batches
 from offbeat.intake.journal import JournalBatch
 from offbeat.pipeline import Pipeline
 from offbeat.training import train
-from offbeat.warm_up import calm_collector
 from offbeat_connectors.columns import from_frame
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES

@@ -6,9 +6,9 @@ import time
 import polars as pl
 
 from offbeat import Engine, Intake, Settings, TrainedModel
+from offbeat.base.garbage import calm_collector
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.intake.journal import JournalBatch
-from offbeat.warm_up import calm_collector
 from offbeat_connectors.formats import json as json_format
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES
 from speeds.feed import FORECAST, Feed, brief_model

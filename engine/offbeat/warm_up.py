@@ -1,12 +1,9 @@
 """Compiles the hot loops ahead of need. `python -m offbeat.warm_up` leaves them all on disk, for later processes."""
 
-import gc
-
 import numpy as np
 import polars as pl
 
 from offbeat.base.durations import HOUR
-from offbeat.base.garbage import collect_seldom
 from offbeat.engine.engine import Engine
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.history import History
@@ -29,12 +26,6 @@ def for_serving(settings: Settings, forecaster: Forecaster) -> None:
     engine.apply([intake.route(_readings([span * step // 4 for step in range(12)]), 0)[0]])
     if forecasts := engine.forecast(0):
         forecasts.encode(2**20)
-
-
-def calm_collector() -> None:
-    """For a process that has loaded all that it needs."""
-    gc.freeze()  # or every full collection would go through all of torch, and take a tenth of a second
-    collect_seldom()
 
 
 if __name__ == "__main__":

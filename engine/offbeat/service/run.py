@@ -13,6 +13,7 @@ from typing import Any
 from offbeat import warm_up
 from offbeat.base.durations import SECOND
 from offbeat.base.errors import StateError
+from offbeat.base.garbage import calm_collector
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.intake.entity_table import entity_file
 from offbeat.metrics import Metrics
@@ -77,7 +78,7 @@ async def run(settings: Settings, model: TrainedModel | None, stop: asyncio.Even
         log.info("page, metrics and API at %s", address)
         log.info("models run on %s", device_name(choose_device(settings.model.device)))
         await asyncio.to_thread(warm_up.for_serving, settings, active.forecaster)
-        warm_up.calm_collector()
+        calm_collector()
         while True:
             try:
                 await _work(backend, kafka, active, Owner.here(settings.http, address), table, stop)

@@ -180,10 +180,7 @@ class EngineLoop:
         topic, now = self._context.kafka.output, wall_clock()
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
         forecasts = issue(engines, now, throttle=throttle)
-        period = max(self._context.settings.audit.keep // REPEATS, SECOND)
-        for engine in engines if now // period > self._forecast_at // period else ():
-            engine.alerts.repeat(now - period)
-        self._forecast_at = now
+        self._repeat_old_alerts(engines, now)
         records = (
             [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
         )
@@ -193,6 +190,14 @@ class EngineLoop:
         waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
         self._patience = max(min([*waits, POLL_SECONDS]), 0)
         return forecasts, records
+
+    def _repeat_old_alerts(self, engines: list[Engine], now: int) -> None:
+        """At fixed times of the wall clock, so that restarts do not put it off."""
+        period = max(self._context.settings.audit.keep // REPEATS, SECOND)
+        if now // period > self._forecast_at // period:
+            for engine in engines:
+                engine.alerts.repeat(now - period)
+        self._forecast_at = now
 
     def _as_fhir(self, message: bytes) -> list[bytes]:
         bundles = fhir_bundles(msgspec.json.decode(message), self._context.settings, FHIR_ENTRIES)
