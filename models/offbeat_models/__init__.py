@@ -4,6 +4,7 @@
 of entities, units or settings.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from offbeat_models.contract import QUANTILES, Batch, Model, Shape
     from offbeat_models.registry import build
     from offbeat_models.runtime.worker import Worker
+
+# Otherwise ONNX Runtime stores a device id and reports to Microsoft. It reads this once, as it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __all__ = ["QUANTILES", "Batch", "Model", "ModelError", "Shape", "Worker", "build"]
 
