@@ -15,9 +15,13 @@ from offbeat.base.arrays import Ints
 from offbeat.base.errors import StateError
 from offbeat_connectors.readings import NAMESAKE, PROVENANCE, READINGS
 
-FORMAT = 4  # 2 added NOTES; 3 known_at, COPY and parts of the entity table; 4 the events after CLOSE, and erasures
+FORMAT = 5  # 4 added NOTES, COPY, the entity table, the events after CLOSE, and erasures; 5 acknowledgements
 _HEAD = struct.Struct(">4sHq")  # magic, format, arrival
-_MAGIC, _TABLE_MAGIC, _ERASE_MAGIC = b"OBJL", b"OBJT", b"OBJE"
+_MAGIC = b"OBJL"
+_TABLE_MAGIC = b"OBJT"
+_ERASE_MAGIC = b"OBJE"
+_ACKNOWLEDGE_MAGIC = b"OBJA"
+_MAGICS = (_MAGIC, _TABLE_MAGIC, _ERASE_MAGIC, _ACKNOWLEDGE_MAGIC)
 _PART = struct.Struct(">II")
 # `record` is a row's position in its `source`, such as a Kafka offset. It rises within a source, which lets the
 # Engine drop repeats. Rows with a null source are never taken for repeats.
@@ -42,6 +46,14 @@ class TablePart(NamedTuple):
     parts: int
 
 
+class Acknowledgement(NamedTuple):
+    """A person has seen an alert. An Engine that has no open alert with this id ignores it."""
+
+    alert: str  # its id
+    by: str
+    silence: int | None = None  # microseconds from the batch's arrival, for which only something worse is announced
+
+
 @dataclass(frozen=True)
 class JournalBatch:
     """With no rows, it only tells the Engine that time has passed."""
@@ -51,11 +63,14 @@ class JournalBatch:
     offset: int | None = None  # position in the journal; None means the next one
     table: TablePart | None = None  # only in a batch with no rows
     erase: Sequence[str] | None = None  # likewise. If it is empty, it asks for a snapshot at once.
+    acknowledgement: Acknowledgement | None = None  # likewise
 
     def encode(self, max_bytes: int) -> list[bytes]:
         """One record, or several if the rows do not fit in one."""
         if self.erase is not None:
             return [_HEAD.pack(_ERASE_MAGIC, FORMAT, self.arrival) + json.dumps(self.erase).encode()]
+        if self.acknowledgement:
+            return [_HEAD.pack(_ACKNOWLEDGE_MAGIC, FORMAT, self.arrival) + json.dumps(self.acknowledgement).encode()]
         if self.table:
             return [
                 _HEAD.pack(_TABLE_MAGIC, FORMAT, self.arrival) + _PART.pack(*self.table[1:]) + packed(self.table.rows)
@@ -70,7 +85,7 @@ class JournalBatch:
 
     @classmethod
     def decode(cls, data: bytes | None, offset: int) -> Self:
-        if not data or len(data) < _HEAD.size or not data.startswith((_MAGIC, _TABLE_MAGIC, _ERASE_MAGIC)):
+        if not data or len(data) < _HEAD.size or not data.startswith(_MAGICS):
             raise StateError(
                 f"journal record {offset} was not written by Offbeat; nothing else may write to that topic"
             )
@@ -79,6 +94,9 @@ class JournalBatch:
             raise StateError(f"journal record {offset} has format {version}, newer than this Offbeat; upgrade Offbeat")
         if magic == _ERASE_MAGIC:
             return cls(arrival, ENTRIES.to_frame(), offset, erase=json.loads(data[_HEAD.size :]))
+        if magic == _ACKNOWLEDGE_MAGIC:
+            acknowledgement = Acknowledgement(*json.loads(data[_HEAD.size :]))
+            return cls(arrival, ENTRIES.to_frame(), offset, acknowledgement=acknowledgement)
         if magic == _TABLE_MAGIC:
             part = TablePart(unpacked(data[_HEAD.size + _PART.size :]), *_PART.unpack_from(data, _HEAD.size))
             return cls(arrival, ENTRIES.to_frame(), offset, part)
