@@ -8,6 +8,7 @@ from helpers import at, checked, frame, make_settings, messages, micros, record,
 from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
 from offbeat.base.episodes import Episode
 from offbeat.history import History
+from offbeat.windows.clocks import ROW
 
 SHOCK = {"shock": {"derive": "HR / SysBP", "max_age": "30m"}}
 MANY = SHOCK | {
@@ -156,3 +157,28 @@ def test_the_windows_features_are_a_frame():
     assert found["variable"].to_list() == ["HR", "shock"]
     np.testing.assert_allclose(found.select("count", "last", "mean", "lowest"), [[2, 90, 80, 70], [2, 0.9, 0.8, 0.7]])
     assert (len(pipeline.features()), len(pipeline.features("nobody"))) == (4, 0)
+
+
+def test_readings_that_do_not_enter_the_window_are_previewed_with_their_derived_values():
+    pipeline, _ = fed(SHOCK, [record(hour, 100, "SysBP") for hour in range(10)])
+    engine, before = pipeline.engine, window(pipeline.engine)
+    pressure, rate = engine.variables.admit(pl.Series(["SysBP", "HR"]))
+    sent = [(-100, pressure, 50), (-100, rate, 75), (9.25, rate, 120), (500, rate, 60)]
+    rows = np.zeros(len(sent), ROW)
+    rows[["time", "variable", "value"]] = [(micros(hour), variable, value) for hour, variable, value in sent]
+    rows["arrival"] = micros(1000) + np.arange(len(sent))
+    verdict = engine.clocks.judge(rows)
+
+    def previewed(changes):
+        found = engine.deriver.preview(changes)[["variable", "time", "value", "arrival"]].tolist()
+        return [(engine.variables.names[v], time, value, came - micros(1000)) for v, time, value, came in found]
+
+    assert previewed(verdict.held) == [("HR", micros(500), 60, 3)]
+    assert previewed(verdict.changes) == [
+        ("SysBP", micros(-100), 50, 0),
+        ("HR", micros(-100), 75, 1),
+        ("shock", micros(-100), 1.5, 1),
+        ("HR", micros(9.25), 120, 2),
+        ("shock", micros(9.25), 1.2, 2),
+    ]
+    assert (window(engine), len(engine.deriver.store)) == (before, 10)

@@ -112,6 +112,7 @@ def enter(entity: Record, row: Record, past: bool, lookback: int, change: Record
     change["time"], change["value"], change["before"], change["clock"] = time, row["value"], before, entity["clock"]
     change["slot"], change["variable"], change["action"] = row["slot"], row["variable"], row["action"]
     change["past"], change["source"], change["record"] = past, row["source"], row["record"]
+    change["arrival"] = arrival
     change["remembered"] = past and row["action"] == SET and time > entity["closed"]
 
 

@@ -18,7 +18,7 @@ from offbeat.base.arrays import FOREVER, NEVER, Ints, Records, joined
 from offbeat.windows import clock_rules as rules
 from offbeat.windows.clock_rules import AHEAD, BARRED, HISTORY
 from offbeat.windows.entities import Entities
-from offbeat.windows.store import CHANGE
+from offbeat.windows.store import CHANGE, as_changes
 from offbeat.windows.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, RETRACT
 
@@ -45,6 +45,8 @@ class Verdict:
     """Of the rows given, and of rows held earlier that these decided."""
 
     changes: Records = field(default_factory=lambda: np.empty(0, CHANGE))  # in order within each entity
+    # Readings that have just been held, or refused as a clock jump. They are for alert rules, and are not written.
+    held: Records = field(default_factory=lambda: np.empty(0, CHANGE))
     accepted: int = 0
     rejected: list[tuple[Row, str]] = field(default_factory=list)
     resets: int = 0
@@ -65,6 +67,7 @@ class Clocks:
         self.older: Records = np.empty(0, ROW)
         self._verdict = Verdict()
         self._changes: list[Records] = []
+        self._newly_held: dict[Row, None] = {}  # an ordered set
 
     def judge_all(self, rows: Records, enact: Callable[[Verdict], None]) -> None:
         """`enact` must write each verdict's changes, and `rewind` its shaken entities."""
@@ -116,7 +119,7 @@ class Clocks:
     def forget(self, slots: Ints) -> Verdict:
         for slot in slots.tolist():
             self._reject_held(slot)
-            self._close(slot, FOREVER)
+            self._close(slot, FOREVER, NEVER)
         self.older = self._in_runs(self.older[:0])
         return self._conclude(np.empty(0, CHANGE))
 
@@ -143,7 +146,17 @@ class Clocks:
         verdict.changes = joined([ordinary, *self._changes], CHANGE) if self._changes else ordinary
         verdict.accepted += len(ordinary)
         self._changes = []
+        if self._newly_held:
+            verdict.held = self._as_changes(np.array(list(self._newly_held), ROW))
+            self._newly_held = {}
         return verdict
+
+    def _as_changes(self, rows: Records) -> Records:
+        """Returns CHANGE records that set these readings and move no clock."""
+        changes = as_changes(rows, rows["slot"], self._entities.table["clock"][rows["slot"]])
+        for column in ("arrival", "source", "record"):
+            changes[column] = rows[column]
+        return changes
 
     def _standing(self, row: Row) -> int:
         static = self._variables.kind[row.variable] == STATIC
@@ -163,6 +176,7 @@ class Clocks:
             for waiting in self._take_held(row.slot):
                 if (waiting.time, waiting.variable) == (row.time, row.variable):
                     self._verdict.accepted += 1
+                    self._newly_held.pop(waiting, None)
                 else:
                     self.hold(waiting)
             self._enter(row)
@@ -195,14 +209,14 @@ class Clocks:
         if time > clock - self._lookback:
             self._reject_held(row.slot)
             entity["idle"] = 0
-        self._close(row.slot, time)
+        self._close(row.slot, time, row.arrival)
         entity["closed"], entity["unfounded"] = max(closed, time), clock == NEVER == closed
         self._verdict.accepted += 1
 
     def _start_again(self, slot: int, recent: Records) -> None:
         run, entity = self._in_runs(recent.compress(recent["slot"] == slot)), self._entities.table[slot]
         self._reject_held(slot)
-        self._close(slot, FOREVER)
+        self._close(slot, FOREVER, int(recent["arrival"][-1]))
         entity["closed"] = NEVER
         for row in run.compress(run["slot"] == slot).tolist():
             self._enter(Row(*row))
@@ -215,6 +229,7 @@ class Clocks:
         return rows.compress(rules.in_runs(rows, table))
 
     def _hold_if_room(self, row: Row) -> None:
+        self._newly_held[row] = None
         if self.held_count < MAX_HELD:
             self.hold(row)
             self._entities.table[row.slot]["idle"] = 0
@@ -234,11 +249,12 @@ class Clocks:
                 self._verdict.rejected.append((row, "clock_jump"))
 
     def _enter(self, row: Row, *, past: bool = False) -> None:
+        self._newly_held.pop(row, None)
         self._changes.append(change := np.empty(1, CHANGE))
         rules.enter(self._entities.table[row.slot], np.array([row], ROW)[0], past, self._lookback, change[0])
         self._verdict.accepted += 1
 
-    def _close(self, slot: int, time: int) -> None:
+    def _close(self, slot: int, time: int, arrival: int) -> None:
         entity = self._entities.table[slot]
         before = entity["clock"]
         if before <= time:
@@ -247,5 +263,5 @@ class Clocks:
         elif entity["waiting"] == NEVER:
             entity["waiting"] = entity["arrived"]
         self._changes.append(
-            np.array([(time, 0.0, before, entity["clock"], slot, 0, CLOSE, False, False, -1, -1)], CHANGE)
+            np.array([(time, 0.0, before, entity["clock"], arrival, slot, 0, CLOSE, False, False, -1, -1)], CHANGE)
         )

@@ -22,12 +22,14 @@ from offbeat_models.runtime.compiled import compiled
 
 # A CLOSE drops the cells up to its time. `before` and `clock` are the entity's clock before and after the change.
 # One that is `past` is too old for the window: it is for training and, if it is `remembered`, for the long memory.
+# `arrival` is when its row first arrived, or NEVER if no row made it.
 CHANGE = np.dtype(
     [
         ("time", np.int64),
         ("value", np.float64),
         ("before", np.int64),
         ("clock", np.int64),
+        ("arrival", np.int64),
         ("slot", np.int32),
         ("variable", np.int32),
         ("action", np.uint8),
@@ -45,6 +47,7 @@ def as_changes(cells: Records, slots: Ints | int, clock: Ints | int = NEVER) -> 
     changes = np.zeros(len(cells), CHANGE)
     changes["slot"], changes["action"], changes["clock"], changes["before"] = slots, SET, clock, clock
     changes["source"] = changes["record"] = -1
+    changes["arrival"] = NEVER
     for column in ("time", "variable", "value"):
         changes[column] = cells[column]
     return changes
