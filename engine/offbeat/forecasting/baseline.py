@@ -7,6 +7,7 @@ import numpy as np
 from offbeat.base.arrays import Flags, Floats, Ints, Record, Records
 from offbeat.base.durations import HOUR
 from offbeat.features.series import LOWEST, TOTAL, VALUE, Queries, Series
+from offbeat.forecasting.amounts import intermittent
 from offbeat_models import QUANTILES
 from offbeat_models.runtime.compiled import compiled
 
@@ -24,15 +25,17 @@ def baselines(series: Series, queries: Queries, found: Ints, lead: Ints, timesca
     """Quantiles (queries, levels) and three rival point forecasts (queries, 3). NaN where no series was `found`.
 
     The quantiles are the last value with a normal spread that grows like a random walk's, up to twice the window's
-    own once the window is long enough to tell; the rivals are the last value, a decayed mean and the median. An amount
-    is instead none or an exponential draw, as often as in the window; its first rival is none, and its decayed mean
-    fades with age. A span is that of such a walk, or of such draws in spells.
+    own once the window is long enough to tell; the rivals are the last value, a decayed mean and the median. An
+    intermittent amount is instead none or an exponential draw, as often as in the window; its first rival is none, and
+    its decayed mean fades with age. A span is that of such a walk, or of such draws in spells.
     """
     variables, variable, readings = series.variables, queries.variable, np.ones(len(found))
     if len(spans := np.flatnonzero((queries.span != VALUE) & (found >= 0))):
         readings[spans] = series.readings_in(found[spans], lead[spans])
     least = np.where(variables.turn > 0, variables.turn, np.minimum((variables.high - variables.low) / 10, LEAST_SIZE))
-    kinds = variables.is_amount(variable), least[variable], queries.span, readings
+    least[variables.is_amount(np.arange(len(variables)))] = 0  # their zero is a true one
+    amount = np.append(intermittent(series), False)[found]
+    kinds = amount, least[variable], queries.span, readings
     return _baselines(series.features, found, *kinds, lead, timescale)
 
 
@@ -88,8 +91,8 @@ def _baselines(
             deviation = _deviation(own, least_size[q], max(lead[q], 0) + own.age)
             for k in range(len(QUANTILES)):
                 score = NORMAL_SCORES[k]
-                if span[q] != VALUE:
+                if span[q] not in (VALUE, TOTAL):
                     lowest = _LOWEST_SCORES[k if span[q] == LOWEST else -1 - k] + UNREAD_DIP / np.sqrt(readings[q])
                     score += (1 - 1 / readings[q]) * ((lowest if span[q] == LOWEST else -lowest) - score)
-                quantiles[q, k] = last + deviation * score
+                quantiles[q, k] = (last + deviation * score) * (readings[q] if span[q] == TOTAL else 1.0)
     return quantiles, rivals

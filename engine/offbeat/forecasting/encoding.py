@@ -155,5 +155,7 @@ class Encoder:
         trace = TRACE_SHARE * scale if self.general else own[:, 5]
         if len(totals := np.flatnonzero(asked.span == TOTAL)):  # the network gives the mean per reading
             lead = asked.time[totals] - series.newest[asked.window[totals]]
-            scale[totals] *= series.readings_in(chosen[found[totals]], lead)
+            readings = series.readings_in(chosen[found[totals]], lead)
+            zero[totals] *= readings
+            scale[totals] *= readings
         return Encoded(batch, known, zero, scale, trace, np.append(made.unaided, False)[found])

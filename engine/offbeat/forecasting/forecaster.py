@@ -11,9 +11,11 @@ import numpy as np
 from offbeat.base.arrays import Flags, Floats, Ints, Records
 from offbeat.base.errors import UsageError
 from offbeat.features.regrouping import fences
-from offbeat.features.series import VALUE, Queries, Series, describe
+from offbeat.features.series import TOTAL, VALUE, Queries, Series, describe
+from offbeat.forecasting.amounts import sustained
 from offbeat.forecasting.baseline import NORMAL_SCORES, baselines
 from offbeat.forecasting.calibration import BASELINE, EXPERTS, Calibration
+from offbeat.forecasting.encoding import TRACE_SHARE
 from offbeat.forecasting.novelty import EXPERIENCE, MEDIAN, bound_guesses, widen_for_novelty
 from offbeat.forecasting.pretrained import pretrained
 from offbeat.forecasting.spans import limits, published, span_queries, wanted_spans
@@ -137,7 +139,15 @@ class Forecaster:
         width, encoder = self._width(quantiles), self.model.encoder if self.model else None
         kinds = variables.is_amount(np.arange(len(variables))), variables.turn
         known = (encoder.known(variables), 2 * encoder.horizon) if encoder else (np.empty(0, EXPERIENCE), 1)
+        readings = np.ones((len(found), 1))
+        if (held := np.append(sustained(series), False)[found]).any():
+            # A trace is judged from all entities, and may be more than this one's whole amount.
+            traces[held] = np.minimum(traces[held], TRACE_SHARE * series.features["last"][found[held]])
+            totals = held & (queries.span == TOTAL)
+            readings[totals, 0] = series.readings_in(found[totals], lead[totals])
+            quantiles, plain = quantiles / readings, plain / readings  # novelty compares them with single readings
         widen_for_novelty(quantiles, plain, series.features, found, lead, modelled, queries.variable, *kinds, *known)
+        quantiles *= readings
         return quantiles, rivals, modelled, traces, width
 
     def _width(self, quantiles: Floats) -> Floats:

@@ -11,6 +11,7 @@ from offbeat.base.durations import DAY, HOUR
 from offbeat.features.context import CONTEXT, COURSES, LEVELS, SIZES, context_of, courses
 from offbeat.features.rhythm import EARLIER, STRAYS
 from offbeat.features.series import DIFFERENCES, FEATURES, HIGHEST, LOWEST, TOTAL, Queries, Series
+from offbeat.forecasting.amounts import intermittent
 from offbeat.forecasting.inputs.common import Inputs, Times, compress, time_of_day
 from offbeat_models import Shape
 from offbeat_models.runtime import vector
@@ -45,7 +46,8 @@ def inputs(
     `found` is each query's place among the chosen, or -1.
     """
     variables, variable, features = series.variables, series.variable[chosen], series.features.take(chosen)
-    context, amount = context_of(series, chosen, times.timescale), variables.is_amount(variable)
+    context = context_of(series, chosen, times.timescale)
+    amount = intermittent(series)[chosen]
     parts = [part.view(np.float64).reshape(len(chosen), part.itemsize // 8) for part in (features, context.rows)]
     measured, own = np.hstack(parts).take(_PLACES, axis=1), np.full_like(priors, np.nan) if scalers is None else scalers
     kinds, newest = (amount, variables.turn[variable]), series.newest[series.window[chosen]]
@@ -110,7 +112,7 @@ def _series(
     lookback: int,
     timescale: int,
 ) -> tuple[Floats, Floats, vector.Floats, vector.Floats]:
-    """Each one's zero, scale, inputs and leans. An amount's zero is none, and any other's is its last value."""
+    """Each one's zero, scale, inputs and leans. `amount` marks those whose zero is none, not their last value."""
     count, width = measured.shape
     zero, scales, large = np.empty(count), np.empty(count), np.empty((count, width), np.float32)
     inputs = np.zeros((count, width + _PLAIN + _PRIOR + OWN_FEATURES), np.float32)
