@@ -1,7 +1,5 @@
 """The entity table: one row for each entity, with its place, its label and other constants."""
 
-import logging
-import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -17,13 +15,11 @@ from offbeat_connectors.files.sheets import REASON, ROW, Sheet, read_sheets
 from offbeat_connectors.files.tables import PANDAS_INDEX
 from offbeat_connectors.readings import ADVICE
 
-log = logging.getLogger("offbeat")
 MAX_COLUMNS, MAX_TEXT_BYTES = 64, 256
 TEXTS, COORDINATES = ("entity", "label", "ward", "bed", "ahead_from"), {"latitude": (-90, 90), "longitude": (-180, 360)}
 _SPELLINGS = {folded(name): name for name in (*TEXTS, *COORDINATES, "elevation")}
 _SPELLINGS |= {"lat": "latitude", "lon": "longitude", "long": "longitude", "lng": "longitude", "name": "label"}
 THRESHOLD = "alerts."  # and a rule's name, for a column of its thresholds
-SETTLED_SECONDS = 1.0  # since its last change, before which a file may be half written
 
 
 def read_entities(path: Path, dialect: Dialect, most: int, rules: Collection[str] = ()) -> pl.DataFrame:
@@ -61,35 +57,6 @@ def read_entities(path: Path, dialect: Dialect, most: int, rules: Collection[str
                 path, rows, ~table[name].is_between(low, high), f"has a {name} outside {low} to {high} degrees"
             )
     return table.unique("entity", keep="first", maintain_order=True)
-
-
-class EntityFile:
-    """Reads the table again when it changes. One that has become faulty is named in the log, and the last stands."""
-
-    def __init__(self, path: Path, dialect: Dialect, most: int, rules: Collection[str] = ()) -> None:
-        self._arguments, self._read_as = (path, dialect, most, rules), _stamp(path)
-        self.rows, self.faulty = read_entities(*self._arguments), False
-
-    def refresh(self) -> bool:
-        """Whether `rows` changed."""
-        stamp, before = _stamp(self._arguments[0]), self.rows
-        if stamp == self._read_as or (stamp and abs(time.time() - stamp[0]) < SETTLED_SECONDS):
-            return False
-        self._read_as = stamp
-        try:
-            self.rows, self.faulty = read_entities(*self._arguments), False
-        except ConnectorError as error:
-            self.faulty = True
-            log.error("%s. The entity table stays as it was.", error)
-        return not self.rows.equals(before)
-
-
-def _stamp(path: Path) -> tuple[float, int, int] | None:
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_mtime, found.st_size, found.st_ino
 
 
 def _named(path: Path, sheet: Sheet, rules: Collection[str]) -> pl.DataFrame:

@@ -11,7 +11,8 @@ import polars as pl
 
 from offbeat.base.arrays import Floats, Ints, Ragged, key_of, keys_of, offsets, places_in
 from offbeat.settings import Settings
-from offbeat_connectors.files.entities import THRESHOLD, EntityFile
+from offbeat_connectors.files.entities import THRESHOLD
+from offbeat_connectors.files.entity_file import EntityFile
 
 if TYPE_CHECKING:
     from scipy.spatial import KDTree

@@ -40,7 +40,7 @@ from offbeat.settings import KafkaSettings, Settings
 from offbeat.web.backend import Backend, Status, Waiting
 from offbeat.web.server import serving
 from offbeat_connectors.errors import Outage
-from offbeat_connectors.files.entities import EntityFile
+from offbeat_connectors.files.entity_file import EntityFile
 from offbeat_connectors.log.group import Member
 from offbeat_models.runtime.devices import choose_device, device_name
 

@@ -5,7 +5,7 @@ import asyncio
 from offbeat.intake.entity_table import EntityTable
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.ingest.journal_writer import JournalWriter
-from offbeat_connectors.files.entities import EntityFile
+from offbeat_connectors.files.entity_file import EntityFile
 
 POLL_SECONDS = 1.0
 
