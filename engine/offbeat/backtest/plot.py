@@ -1,15 +1,17 @@
 """Places data for the template to draw: across in percent and up in pixels, so text keeps its size at any width."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from offbeat.backtest.wording import when
 from offbeat.base.arrays import Floats
 from offbeat.base.durations import DAY, HOUR
+
+VALUE_STEPS = 4  # at most, from the bottom of a plot to its top
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,12 @@ class Plot:
         return " ".join(f"{x},{y}" for x, y in zip(self.x(times), self.y(values), strict=True))
 
     def value_ticks(self) -> list[tuple[float, str]]:
-        ticks = np.asarray(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
-        return [
-            (value, f"{round(value, 12) + 0.0:.5g}")
-            for value in ticks[(self.low <= ticks) & (ticks <= self.high)].tolist()
-        ]
+        """Round values on the vertical axis, with their labels."""
+        least = (self.high - self.low) / VALUE_STEPS
+        power = 10.0 ** math.floor(math.log10(least))
+        step = next(size * power for size in (1, 2, 5, 10) if size * power >= least)
+        multiples = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        return [(multiple * step, f"{multiple * step:.5g}") for multiple in multiples]
 
     def time_ticks(self) -> list[tuple[int, str]]:
         """Percent across, and the time there."""

@@ -36,7 +36,9 @@ Source = Annotated[str | None, Query(description="One of [sources]. Default: as 
 
 
 def create_app(backend: Backend) -> FastAPI:
-    app = FastAPIOffline(title="Offbeat", redoc_url=None)
+    # FastAPI would give each request's query, which names an entity, to any collector that the environment sets up.
+    no_telemetry = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
+    app = FastAPIOffline(title="Offbeat", redoc_url=None, telemetry=no_telemetry)
     settings, guard, app.state.rates = backend.settings, Guard(backend.settings.http), RecentRates(backend.metrics)
     app.add_middleware(Screen, guard=guard)
     private = [Depends(guard.admit), Depends(_only_known_parameters)]
