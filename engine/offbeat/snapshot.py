@@ -207,6 +207,7 @@ def _restore_windows(engine: Engine, arrays: Mapping[str, Records], derived: dic
         changes = changes.compress(_still_valid(engine, changes))
     _fill(engine.deriver.store, inputs, slots)
     _fill(engine.store, changes if derived == now else engine.deriver.expand(changes), slots)
+    engine.deriver.resume()
     return len(cells)
 
 

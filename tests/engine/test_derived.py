@@ -6,6 +6,7 @@ import pytest
 
 from helpers import at, checked, frame, make_settings, messages, micros, record, window
 from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
+from offbeat.base.durations import HOUR
 from offbeat.base.episodes import Episode
 from offbeat.history import History
 from offbeat.windows.clocks import ROW
@@ -182,3 +183,65 @@ def test_readings_that_do_not_enter_the_window_are_previewed_with_their_derived_
         ("shock", micros(9.25), 1.2, 2),
     ]
     assert (window(engine), len(engine.deriver.store)) == (before, 10)
+
+
+LAPSED = 10 / 60 + 1 / HOUR  # when a reading at hour 0 is older than the preset's ten minutes
+LINE_FAILS = [(0, 84, "MAP"), (4 / 60, 45, "NIMAP")]
+
+
+def live_icu(readings, late=0.0, variables=None):
+    """Each reading comes by itself, `late` hours after its time."""
+    pipeline = Pipeline(make_settings(preset="icu", variables=variables or {}, learning={"enabled": False}))
+    for reading in readings:
+        pipeline.feed([record(*reading)], micros(reading[0] + late))
+    return pipeline
+
+
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        pytest.param([(0.15, 37, "Temp")], {}, id="the clock has not passed the lapse"),
+        pytest.param([(0.2, 37, "Temp")], {LAPSED: 45}, id="any reading moves the clock"),
+        pytest.param([(1, 50, "NIMAP")], {LAPSED: 45, 1: 50}, id="the next cuff"),
+        pytest.param([(0.2, 37, "Temp"), (0.1, 83, "MAP")], {0.1: 83}, id="the line was only late"),
+    ],
+)
+def test_a_value_is_worked_out_again_when_an_input_lapses(then, expected, size):
+    settings, records = make_settings(preset="icu"), [record(*one) for one in LINE_FAILS + then]
+    intake, engine = Intake(settings), Engine(settings)
+    readings = intake.check(intake.decode(records)).readings
+    for part in readings.iter_slices(size):
+        engine.apply([intake.route(part, micros(1))[0]])
+        engine = snapshot.load(snapshot.dump(engine), settings)
+    expected = {micros(hour): value for hour, value in ({0: 84, 4 / 60: 84} | expected).items()}
+    assert {micros(hour): value for (name, hour), value in window(engine).items() if name == "any_map"} == expected
+    history = History.of(readings, settings)
+    trained = history.cells[history.cells["variable"] == history.variables.find(["any_map"])]
+    assert dict(trained[["time", "value"]].tolist()) == expected
+
+
+@pytest.mark.parametrize("late", [0, 0.5])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_lapse_comes_due_by_the_wall_clock_when_nothing_else_arrives(late, restart):
+    pipeline = live_icu(LINE_FAILS, late, {"twice": {"derive": "2 * any_map"}})
+    engine = snapshot.load(snapshot.dump(pipeline.engine), pipeline.settings) if restart else pipeline.engine
+    due, before = micros(LAPSED + late), window(engine)
+    assert engine.deriver.next_lapse() == due
+    assert len(engine.deriver.take_lapsed(due - 1)) == 0
+    found = engine.deriver.take_lapsed(due)[["variable", "time", "value", "arrival"]].tolist()
+    any_map, twice = engine.variables.find(["any_map", "twice"])
+    assert found == [(any_map, micros(LAPSED), 45, due), (twice, micros(LAPSED), 90, due)]
+    assert (engine.deriver.next_lapse(), len(engine.deriver.take_lapsed(due)), window(engine)) == (None, 0, before)
+
+
+@pytest.mark.parametrize("then", [record(0.1, 83, "MAP"), record(0.1, close=True)])
+def test_no_lapse_is_due_once_the_line_is_read_again_or_the_stay_ends(then):
+    pipeline = live_icu(LINE_FAILS)
+    pipeline.feed([then], micros(0.1))
+    assert pipeline.engine.deriver.next_lapse() is None
+
+
+def test_an_input_that_was_never_read_is_null():
+    pipeline, _ = fed({"x": {"derive": "coalesce(first_choice, 2 * fallback)"}}, [record(0, 5, "first_choice")])
+    assert values(pipeline, "x") == {0: 5}

@@ -79,7 +79,7 @@ class Engine:
             settings.forecast.lookback, self.variables, settings.limits.entity_readings, settings.forecast.remembered
         )
         self.outside = Outside(settings, self.entities, self.store, self.variables)
-        self.deriver = Deriver(settings, self.variables)
+        self.deriver = Deriver(settings, self.variables, self.entities)
         self.agenda = Agenda(self.entities, self.store, settings.forecast.min_interval)
         self.scorer = Scorer(settings.forecast, self.entities, self.variables)
         self.collector = EvidenceCollector(settings, self.entities, self.variables, self.outside.lots)

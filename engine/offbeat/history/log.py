@@ -3,9 +3,10 @@
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import Flags, Records, joined, keys_of
+from offbeat.base.arrays import Flags, Ints, Records, joined, keys_of
 from offbeat.features.derived import derive
 from offbeat.settings import Settings
+from offbeat.settings.expressions import Derivation
 from offbeat.windows.thinning import thinned
 from offbeat.windows.variables import AMOUNT, Variables
 from offbeat_connectors.files.spool import Spool
@@ -76,18 +77,38 @@ def logged(readings: pl.DataFrame, variables: Variables, settings: Settings) -> 
         log["delay"] = (readings["known_at"] - readings["time"]).dt.total_microseconds().fill_null(0)
     log = log.compress((log["variable"] >= 0) | (log["action"] == CLOSE))
     for derivation in settings.derivations():
-        read = np.isin(log["variable"], variables.find(derivation.inputs)) | (log["action"] == CLOSE)
-        own = settle(log.compress(read), variables, settings.forecast.lookback)
-        life, own = lives(own), own.compress(own["action"] != CLOSE)
-        last, values = derive(derivation, life, own, variables)
-        rows = own.take(last)
-        rows["variable"], rows["value"] = variables.find([derivation.variable]), values
-        if own["delay"].any():  # it is known once all that it may rest on is
-            known = pl.DataFrame({"life": life, "time": own["time"], "known": own["time"] + own["delay"]})
-            latest = pl.col("known").rolling_max_by("time", f"{derivation.reach + 1}i").over("life")
-            rows["delay"] = known.select(latest - pl.col("time")).to_series().to_numpy()[last]
-        log = joined([log, rows.compress(~np.isnan(values))], LOGGED)
+        log = joined([log, _derived(log, derivation, variables, settings.forecast.lookback)], LOGGED)
     return log
+
+
+def _derived(log: Records, derivation: Derivation, variables: Variables, lookback: int) -> Records:
+    """Returns the values that a derived variable would have had in the windows."""
+    read = np.isin(log["variable"], variables.find(derivation.inputs)) | (log["action"] == CLOSE)
+    inputs = settle(log.compress(read), variables, lookback)
+    life = lives(inputs)
+    inputs = inputs.compress(inputs["action"] != CLOSE)
+    found = derive(derivation, life, inputs, variables)
+    rows = inputs.take(found.cell)
+    kept = ~found.lapse
+    if found.lapse.any():  # a window takes a lapse only once its clock has passed it
+        kept[found.lapse] = found.time[found.lapse] <= _last_clocks(rows[found.lapse], log, variables, lookback)
+    rows["variable"] = variables.find([derivation.variable])
+    rows["time"] = found.time
+    rows["value"] = found.value
+    if inputs["delay"].any():  # it is known once all that it may rest on is
+        known = pl.DataFrame({"life": life, "time": inputs["time"], "known": inputs["time"] + inputs["delay"]})
+        latest = pl.col("known").rolling_max_by("time", f"{derivation.reach + 1}i").over("life")
+        rows["delay"] = (known.select(latest).to_series().to_numpy()[found.cell] - found.time).clip(0)
+    return rows.compress(kept)
+
+
+def _last_clocks(rows: Records, log: Records, variables: Variables, lookback: int) -> Ints:
+    """Returns the time of the last reading in each row's life. The rows are in order of entity and time."""
+    settled = settle(log.compress(~is_ahead(log, variables)), variables, lookback)
+    last = settled.compress(settled["action"] != CLOSE)[np.diff(lives(settled), append=-1) != 0]
+    ends = pl.DataFrame({"entity": last["entity"], "time": last["time"], "end": last["time"]})
+    asked = pl.DataFrame({"entity": rows["entity"], "time": rows["time"]})
+    return asked.join_asof(ends, on="time", by="entity", strategy="forward", check_sortedness=False)["end"].to_numpy()
 
 
 def lives(log: Records) -> Records:
