@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from offbeat.alerts.upgrade import upgraded_alerts
 from offbeat.base.archive import Pieces, pack_in_place, unpack, upgraded
 from offbeat.base.arrays import NEVER, Flags, Ints, Records, joined, owners
 from offbeat.base.episodes import Episode
@@ -74,7 +75,6 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
         "entities": list(engine.entities.slots),
         "copies": list(engine.outside.copies.entities.slots),
         "derivations": _derivations(engine),
-        "alerts": [vars(episode) for episode in engine.alerts.opened()],
         "faults": [
             (int(places[slot]), variable, *fault)
             for slot, faults in engine.collector.sensors.open.items()
@@ -97,6 +97,7 @@ def freeze(engine: Engine) -> Callable[[], Pieces]:
     arrays["memory"], arrays["memory_counts"] = engine.store.memory.dump(slots)
     for name in SHELVES:
         arrays[name], arrays[f"{name}_counts"] = getattr(engine.scorer, name).of(slots)
+    arrays["alerts"] = np.frombuffer(engine.alerts.dump(), np.uint8)
     stays = copy(engine.stays.records)
     return lambda: pack_in_place(
         "snapshot", header, arrays | _thawed(stores) | {"stays": msgspec.msgpack.encode(stays)}
@@ -151,7 +152,6 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     _restore_clocks(engine, header["entities"], arrays)
     if "stays" in arrays:
         engine.stays.records = msgspec.msgpack.decode(arrays["stays"].tobytes(), type=StayRecords)
-    engine.alerts.adopt_published(Episode(**fields) for fields in header["alerts"])
     for place, variable, kind, start, value in header["faults"]:
         engine.collector.sensors.open.setdefault(place, {})[variable] = kind, start, value
 
@@ -171,10 +171,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
         _restore_outside(engine, header["copies"], arrays, numbers)
     forecasts = _restore_pending(engine, arrays, changed, numbers)
     engine.agenda.note(engine.entities.used())
-    engine.note_read(engine.store.variables_in_use())
-    if engine.alerts.rules:  # the rules and the model may both be new
-        engine.recount_alerts(engine.entities.used(), opening=False)
-        engine.judge_again()
+    _restore_alerts(engine, header, arrays)
     if changed:
         log.info(
             "%s changed: windows were rebuilt with %d of %d readings, and %d of %d forecasts still await scoring",
@@ -182,6 +179,19 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
             *(len(engine.store), readings, len(engine.scorer.pending.of(engine.entities.used())[0]), forecasts),
         )
     return engine
+
+
+def _restore_alerts(engine: Engine, header: Mapping[str, Any], arrays: Mapping[str, Records]) -> None:
+    alerts = engine.alerts
+    alerts.table = engine.outside.table
+    alerts.offset = engine.offset
+    now = int(engine.entities.table["arrived"].max(initial=engine.ticker.last))
+    if "alerts" in arrays:
+        engine.start_rules(alerts.load(arrays["alerts"].tobytes(), now), now)
+    else:  # before format 5, only the open alerts were stored
+        engine.start_rules(list(alerts.rules), now)
+        stored = [Episode(**fields) for fields in header["alerts"]]
+        alerts.adopt(upgraded_alerts(stored, engine.entities, engine.settings, engine.offset))
 
 
 def _fill(store: WindowStore, changes: Records, slots: int) -> None:

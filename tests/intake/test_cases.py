@@ -113,7 +113,7 @@ def test_init_stops_with_the_true_cause(name, message):
 
 def test_a_mean_pressure_under_an_arterial_code_opens_the_guides_alert():
     pipeline = assert_read_as_expected("pcd_arterial_codes", settings_of("pcd_arterial_codes"))
-    assert [(one.rule, one.cause) for one in pipeline.engine.alerts.opened()] == [("low_map", "reading")]
+    assert [(one.rule, one.cause) for one in pipeline.engine.alerts.episodes()] == [("low_map", "reading")]
 
 
 def test_a_lifetime_total_needs_only_the_preset_and_forecasts_no_rain():

@@ -12,7 +12,7 @@ from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 from offbeat.base.arrays import Records
 from offbeat.base.errors import StateError
 
-FORMAT = 4
+FORMAT = 5
 Pieces = list[bytes | memoryview]  # which make a whole when joined
 
 

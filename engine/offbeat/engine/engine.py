@@ -13,10 +13,12 @@ from itertools import chain
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Records, joined, owners
+from offbeat.alerts.tracker import AlertTracker
+from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Records, joined, owners
 from offbeat.base.durations import DAY
 from offbeat.engine.agenda import PASS_CELLS, PASS_WINDOWS, Agenda
 from offbeat.engine.deriving import Deriver
+from offbeat.engine.descriptions import describe
 from offbeat.engine.issuing import forecasts_of, issue
 from offbeat.engine.outside import Outside
 from offbeat.engine.repeats import Repeats
@@ -28,7 +30,6 @@ from offbeat.forecasting.forecaster import BESIDE, Forecaster
 from offbeat.forecasting.forecasts import Description, Forecasts, number_columns, table_schema
 from offbeat.intake.journal import COPY, ENTRIES, JournalBatch
 from offbeat.intake.reconcile import Reconciler
-from offbeat.monitoring.alerts import AlertTracker
 from offbeat.monitoring.evidence import Evidence, EvidenceCollector
 from offbeat.monitoring.recent import RecentForecasts
 from offbeat.monitoring.scoring import Scorer, Scores
@@ -38,10 +39,10 @@ from offbeat.windows.clock_rules import ESTABLISHED
 from offbeat.windows.clocks import ROW, Clocks, Verdict
 from offbeat.windows.entities import Entities
 from offbeat.windows.grid import Grid, Windows
-from offbeat.windows.store import CHANGE, WindowStore
+from offbeat.windows.store import CHANGE, WindowStore, as_changes
 from offbeat.windows.ticks import Ticker, tick_period
 from offbeat.windows.variables import Variables, number_names
-from offbeat_connectors.readings import CLOSE, IN, SET
+from offbeat_connectors.readings import CLOSE, SET
 
 RECONCILED = frozenset({"unit", "revision", "channel", "authority"})
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
@@ -84,7 +85,7 @@ class Engine:
         self.scorer = Scorer(settings.forecast, self.entities, self.variables)
         self.collector = EvidenceCollector(settings, self.entities, self.variables, self.outside.lots)
         self.stays = Stays(settings, self.entities, self.variables, self.clocks, (self.store, self.deriver.store))
-        self.alerts, self.recent = AlertTracker(settings, self.entities, self.variables, self), RecentForecasts()
+        self.recent = RecentForecasts()
         self.offset = -1  # of the last batch applied
         self.began = NEVER  # arrival time of the first batch
         self.ticker = Ticker(tick_period(settings))
@@ -92,6 +93,9 @@ class Engine:
         self.doubted = self._doubted_told = 0  # readings, since this Engine was made
         self.repeats = Repeats()
         self.reconciler = Reconciler(settings.limits.entities, settings.limits.variables)
+        self.describe = partial(describe, self.outside, self.stays, self.reconciler)
+        self.alerts = AlertTracker(settings, self.entities, self.variables, self.describe)
+        self.alerts.model = self._forecaster.name
         self.variables_read: set[str] = set()  # of which a reading has come; kept only for rules and expressions
         self.on_changes: Callable[[Records], None] = lambda changes: None  # is given every CHANGE that is written
         self._untold: int | None = None  # the first offset whose evidence is still to be given
@@ -107,10 +111,27 @@ class Engine:
         if forecaster.name != self._forecaster.name:
             self.judge_again()
         self._forecaster = forecaster
+        self.alerts.model = forecaster.name
+
+    def use_rules(self, settings: Settings, now: int) -> None:
+        """Takes on settings that differ only in their alert rules."""
+        self.settings = settings
+        self.start_rules(self.alerts.use_rules(settings, now), now)
+
+    def start_rules(self, names: Sequence[str], now: int) -> None:
+        """Shows these new rules the readings that are in windows, and has every rule judge the next forecasts."""
+        slots = self.entities.used() if names else np.empty(0, np.int64)
+        for part in self.agenda.passes(slots):
+            windows = self.windows(slots[part])
+            changes = as_changes(windows.cells, slots[part].repeat(np.diff(windows.start)))
+            changes["arrival"] = now
+            self.alerts.read(changes, judged=True, rules=names)
+        self.note_read(self.store.variables_in_use())
+        self.judge_again()
 
     def judge_again(self) -> None:
         """Has `forecast` judge the alert rules of every entity, changed or not."""
-        if self.alerts.rules:
+        if self.settings.threshold_rules:
             self.agenda.unjudged = self.entities.used()
 
     def apply(self, batches: Sequence[JournalBatch], *, collect: bool = True) -> Applied:
@@ -121,19 +142,26 @@ class Engine:
         if batches and self.began == NEVER:
             self.began = batches[0].arrival
         for index, batch in enumerate(batches):
-            if (ticks := self.ticker.ticks(batch.arrival)) or batch.table or batch.erase:
+            ticks = self.ticker.ticks(batch.arrival)
+            adopts = self.alerts.awaits(self.offset)
+            if ticks or adopts or batch.table or batch.erase or batch.acknowledgement:
                 self._take(batches[first:index], offsets[first:], applied)
+                self.alerts.reach(self.offset, batch.arrival)
                 first = index
             if ticks:
                 self._tick(batch.arrival, applied)
-            if batch.table and self.outside.take_table(batch.table) and self.alerts.rules:
-                self.recount_alerts(self.entities.used())  # its thresholds may have changed
+            if batch.table and self.outside.take_table(batch.table):
+                self.alerts.use_table(self.outside.table, batch.arrival)
                 self.judge_again()
             if batch.erase:
-                self._erase(frozenset(batch.erase), applied)
+                self._erase(frozenset(batch.erase), batch.arrival, applied)
+            if batch.acknowledgement:
+                self.alerts.acknowledge(batch.acknowledgement, batch.arrival)
             self.offset = self.offset + 1 if batch.offset is None else batch.offset
             offsets.append(self.offset)
         self._take(batches[first:], offsets[first:], applied)
+        if batches:
+            self.alerts.reach(self.offset, batches[-1].arrival)
         self.accepted += applied.accepted
         if collect:
             self._score()
@@ -145,7 +173,12 @@ class Engine:
 
     def next_due(self, now: int) -> int | None:
         """The wall time at which `forecast` next has something to do."""
-        return self.agenda.next_due(now)
+        times = (self.agenda.next_due(now), self.alerts.next_due())
+        return min((time for time in times if time is not None), default=None)
+
+    def wake(self, now: int) -> None:
+        """Does for alert rules what the wall clock has made due. `forecast` calls it."""
+        self.alerts.wake(now)
 
     def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
         """Forecasts for changed entities, longest waiting first. Call it until it gives None."""
@@ -153,19 +186,8 @@ class Engine:
             pass
         return forecasts
 
-    def descriptions(self, slots: Ints) -> dict[str, Description]:
-        """Of those of which anything is known. Where one is, the feed knows better than the entity table."""
-        found, locations = self.outside.descriptions(slots), self.stays.records.locations
-        for name in map(self.entities.names.__getitem__, slots.tolist()) if locations or self.reconciler else ():
-            own = found.get(name, Description())
-            if location := locations.get(name):
-                ward, _, bed = location.detail.partition(IN)
-                own = own._replace(ward=ward or None, bed=bed or None)
-            found[name] = own._replace(units=self.reconciler.units(name))
-        return found
-
     def description(self, entity: str) -> Description:
-        return self.descriptions(np.array([self.entities.slots[entity]])).get(entity, Description())
+        return self.describe([entity]).get(entity, Description())
 
     def thresholds(self, rule: str, slots: Ints) -> Floats:
         table, default = self.outside.table, self.alerts.rules[rule].threshold
@@ -173,10 +195,6 @@ class Engine:
 
     def note_read(self, numbers: Ints) -> None:
         self.variables_read.update(self.variables.names[number] for number in np.flatnonzero(np.bincount(numbers)))
-
-    def recount_alerts(self, slots: Ints, *, opening: bool = True) -> None:
-        for part in self.agenda.passes(slots):
-            self.alerts.recount(slots[part], self.windows(slots[part]), opening=opening)
 
     def peek(self, entity: str, horizons: Sequence[int], now: int) -> Forecasts | None:
         """One entity's forecast at any horizons, with no effect on what is published. None if it is unknown."""
@@ -268,9 +286,9 @@ class Engine:
             frame, rows, offset = frame.filter(~crowded), rows[~crowded], offset[~crowded]
         effects = Effects(
             partial(self.clocks.judge_all, enact=partial(self._enact, applied=applied)),
-            partial(self._enact, applied=applied, news=False),
+            partial(self._enact, applied=applied, moved_at=batches[-1].arrival),
             self.collector.see_event,
-            self.alerts.relocate,
+            partial(self.alerts.review, batches[-1].arrival),
         )
         if (transfers := self.stays.take(frame, rows, offset, effects)) is not None:
             applied.transfers.append(transfers)
@@ -296,7 +314,7 @@ class Engine:
             expiring |= evicted
         if len(expired := used[expiring]):
             self._enact(self.clocks.forget(expired), applied)
-            self._release(expired)
+            self._release(expired, arrival)
         self.stays.age(arrival)
         self.outside.age(-(-self.settings.forecast.idle_limit // self.ticker.period))
         self.reconciler.keep(ChainMap(self.entities.slots, self.outside.copies.entities.slots))
@@ -311,13 +329,16 @@ class Engine:
         for part in self.agenda.passes(quiet):
             self.collector.sensors.inspect_quiet(quiet[part], self.windows(quiet[part]), arrival)
 
-    def _release(self, slots: Ints) -> None:
+    def _release(self, slots: Ints, arrival: int) -> None:
+        for slot in slots.tolist():
+            self.alerts.drop(self.entities.names[slot], "silent", arrival)
         self._score()
         self.store.clear(slots)
         self.deriver.store.clear(slots)
         self.entities.release(slots)
 
-    def _erase(self, names: Collection[str], applied: Applied) -> None:
+    def _erase(self, names: Collection[str], arrival: int, applied: Applied) -> None:
+        self.alerts.erase(sorted(names), arrival)
         applied.linked += [
             *self.stays.erase(names),
             *((name, plain) for name in sorted(names) if (plain := self.reconciler.first_holder(name))),
@@ -326,8 +347,8 @@ class Engine:
         slots = np.array([self.entities.slots[name] for name in sorted(names) if name in self.entities.slots], np.int64)
         verdict = self.clocks.forget(slots)
         verdict.accepted, verdict.rejected = len(verdict.rejected), []  # a dead letter would name it again
-        self._enact(verdict, applied, news=False)
-        self._release(slots)
+        self._enact(verdict, applied, moved_at=arrival)
+        self._release(slots, arrival)
         self.outside.erase(names)
         self.reconciler.keep(ChainMap(self.entities.slots, self.outside.copies.entities.slots))
 
@@ -342,16 +363,19 @@ class Engine:
         self.recent = RecentForecasts()
         self.variables_read &= {*self.variables.names, *(rule.variable for rule in self.alerts.rules.values())}
 
-    def _enact(self, verdict: Verdict, applied: Applied, *, news: bool = True) -> None:
-        """Changes that are no `news` only move readings, which have been watched and learned from already."""
+    def _enact(self, verdict: Verdict, applied: Applied, *, moved_at: int | None = None) -> None:
+        """With the wall time `moved_at`, the changes only move readings, which were judged and learned from before."""
+        news = moved_at is None
         applied.accepted += verdict.accepted
         applied.resets += verdict.resets
         if verdict.rejected:
             rows, reasons = zip(*verdict.rejected, strict=True)
             self._reject(np.array(list(rows), ROW), reasons, applied)
-        if not len(verdict.changes):
-            return
         changes = self.deriver.expand(verdict.changes)
+        if self.alerts.rules:
+            self._show_rules(changes, verdict.held, moved_at)
+        if not len(changes):
+            return
         if news:
             self.collector.see_changes(changes)
         self.on_changes(changes)
@@ -365,13 +389,26 @@ class Engine:
                 self.scorer.withdraw(np.array([slot]))
         if self.alerts.rules or self.deriver.derivations:
             self.note_read(changes["variable"][changes["action"] == SET])
-        if self.alerts.rules and news:
-            self.recount_alerts(self.alerts.see(changes))
-        elif self.alerts.rules:
-            self.alerts.see(changes.compress(closes := changes["action"] == CLOSE))
-            self.recount_alerts(np.unique(changes["slot"][~closes]).astype(np.int64))
         if (changes["action"] == CLOSE).any():
             self.agenda.drop_closed()
+
+    def _show_rules(self, changes: Records, held: Records, moved_at: int | None) -> None:
+        """Gives alert rules every reading, whether it enters the window, is held, or is too old for it."""
+        for slot, time, arrival in changes.compress(changes["action"] == CLOSE)[["slot", "time", "arrival"]].tolist():
+            if time != FOREVER:  # which only says that the window is forgotten
+                self.alerts.close(self.entities.names[slot], time, arrival)
+            elif moved_at is not None:
+                self.alerts.drop(self.entities.names[slot], "merged", moved_at)
+        past = changes["past"]
+        if moved_at is not None:
+            moved = changes.compress(~past)
+            moved["arrival"] = moved_at
+            self.alerts.read(moved, judged=True)
+        elif past.any() or len(held):
+            aside = self.deriver.preview(joined([changes.compress(past), held], CHANGE))
+            self.alerts.read(joined([changes.compress(~past), aside], CHANGE))
+        else:
+            self.alerts.read(changes)
 
     def _owe_for_statics(self, old: Records) -> None:
         """Of changes dated before the look-back, those that the window has taken are owed a forecast."""

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import lru_cache
+from math import isfinite
 from typing import Protocol
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Floats, Ints, joined, offsets
+from offbeat.alerts.tracker import AlertTracker, Describe
+from offbeat.alerts.watch import Outlook
+from offbeat.base.arrays import Floats, Ints, Records, joined
 from offbeat.engine.agenda import Agenda
 from offbeat.engine.outside import Outside
 from offbeat.features.series import Queries
@@ -15,7 +18,6 @@ from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.forecasts import Assessment, Description, Forecasts
 from offbeat.forecasting.novelty import stale
 from offbeat.forecasting.spans import nest
-from offbeat.monitoring.alerts import AlertTracker
 from offbeat.monitoring.chances import outlook, questions
 from offbeat.monitoring.scoring import Scorer
 from offbeat.settings import Settings
@@ -40,12 +42,16 @@ class Issuer(Protocol):
     @property
     def forecaster(self) -> Forecaster: ...
     def windows(self, slots: Ints) -> Windows: ...
-    def descriptions(self, slots: Ints) -> dict[str, Description]: ...
+    def wake(self, now: int) -> None: ...
+    @property
+    def describe(self) -> Describe: ...
     def thresholds(self, rule: str, slots: Ints) -> Floats: ...
 
 
 def issue(engines: Sequence[Issuer], now: int, *, throttle: bool = True) -> Forecasts | None:
     """For changed entities, each Engine's longest waiting first. They must share their settings and forecaster."""
+    for engine in engines:
+        engine.wake(now)
     # Their forecasts are not published again, but a new model may see a danger that the last did not.
     if unjudged := [(engine, slots) for engine in engines if len(slots := engine.agenda.take_unjudged(len(engines)))]:
         forecasts_of(unjudged, (), now, alerting=True)
@@ -71,7 +77,9 @@ def forecasts_of(
 ) -> Forecasts:
     first, (windows, variables) = chosen[0][0], _gathered(chosen)
     names = [engine.entities.names[slot] for engine, slots in chosen for slot in slots.tolist()]
-    series, rules = first.forecaster.describe(windows, variables), first.alerts.rules if alerting else {}
+    series = first.forecaster.describe(windows, variables)
+    rules = {name: rule for name, rule in first.alerts.rules.items() if alerting and not rule.silent_for}
+    homes = [engine for engine, slots in chosen for _ in slots] if first.alerts.rules else []
     queries, assessments = series.at_horizons(windows.origin, horizons), []
     asked = [questions(rule, series, windows.origin) for rule in rules.values()]
     counts, done, forecaster = [len(slots) for _, slots in chosen], len(queries.time), first.forecaster
@@ -82,20 +90,16 @@ def forecasts_of(
         quantiles = answers.quantiles[done : (done := done + len(own.time))]
         thresholds = np.concatenate([engine.thresholds(name, slots) for engine, slots in chosen])
         window, found = outlook(rule, series, own, quantiles, thresholds, forecaster.calibration)
-        everywhere, edges = np.zeros(len(names), found.dtype), offsets(np.array(counts)).tolist()
-        everywhere["extreme"], everywhere["crossing"] = np.nan, NEVER
-        everywhere[window] = found  # so an alert ends when its variable leaves the window
-        judged = [
-            engine.alerts.judge(name, slots, windows.origin[begin:end], everywhere[begin:end])
-            for (engine, slots), begin, end in zip(chosen, edges, edges[1:], strict=False)
-        ]
-        raised, last = (np.concatenate(parts)[window] for parts in zip(*judged, strict=True))
-        assessments.append(Assessment(name, window, last, thresholds[window], found["chance"].copy(), raised))
+        for home, entity, foreseen in zip(homes, names, _outlooks(windows.origin, window, found), strict=True):
+            home.alerts.foresee(name, entity, foreseen, now)
+        assessments.append(Assessment(name, window, found["chance"].copy()))
     table = joined([engine.entities.table.take(slots) for engine, slots in chosen], ENTITY)
     # A station that uploads in batches is not silent between them.
     unheard = (now - table["arrived"] - 2 * table["lull"]).clip(0)
     silence = (windows.origin + unheard)[series.window] - series.time[series.start[1:] - 1]
-    homes = (engine for engine, slots in chosen for _ in slots) if first.alerts.rules else ()
+    descriptions: dict[str, Description] = {}
+    for engine, slots in chosen:
+        descriptions |= engine.describe([engine.entities.names[slot] for slot in slots.tolist()])
     return Forecasts(
         entities=names,
         origins=windows.origin,
@@ -111,8 +115,17 @@ def forecasts_of(
         stale=stale(series, silence, first.settings.forecast.longest),
         alerts={name: told for name, home in zip(names, homes, strict=False) if (told := home.alerts.episodes(name))},
         assessments=assessments,
-        descriptions={name: own for engine, slots in chosen for name, own in engine.descriptions(slots).items()},
+        descriptions=descriptions,
     )
+
+
+def _outlooks(origins: Ints, windows: Ints, found: Records) -> list[Outlook]:
+    """Returns one for every window, given the OUTLOOK records of those that have the rule's variable."""
+    outlooks = list(map(Outlook, origins.tolist()))
+    for window, (chance, extreme, crossing) in zip(windows.tolist(), found.tolist(), strict=True):
+        if isfinite(chance) and isfinite(extreme):
+            outlooks[window] = Outlook(outlooks[window].origin, chance, extreme, crossing)
+    return outlooks
 
 
 def _gathered(chosen: Sequence[tuple[Issuer, Ints]]) -> tuple[Windows, Variables]:

@@ -4,7 +4,7 @@ All of it comes through the journal. A neighbour that another partition owns is 
 and a window and nothing more.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -146,13 +146,13 @@ class Outside:
             found[NEARBY] = nearby(windows, near, until, self._summaries, self._variables, settings.forecast)
         return replace(windows, outside=found)
 
-    def descriptions(self, slots: Ints) -> dict[str, Description]:
+    def descriptions(self, names: Sequence[str]) -> dict[str, Description]:
+        """Returns the labels and places that the entity table gives."""
         if not len(self.table) or _DESCRIBING.isdisjoint(self.table.rows.columns):
             return {}
-        keys = self._entities.table["key"][slots]
+        keys = keys_of(names)
         columns = (self.table.column(name, keys).to_list() for name in Description._fields[:3])
-        rows = zip(slots.tolist(), *columns, strict=True)
-        return {self._entities.names[slot]: Description(*own) for slot, *own in rows if any(own)}
+        return {name: Description(*cells) for name, *cells in zip(names, *columns, strict=True) if any(cells)}
 
     def lots(self, keys: Ints) -> Ints:
         """Numbers by which to sample entities for training, so that each one's informants are sampled with it."""

@@ -19,7 +19,7 @@ from offbeat_connectors.readings import TIME
 
 NUMBERS = ("value", "lower", "upper")
 AMOUNT_NUMBERS = ("mean", "chance")
-ALERT_FIELDS = ("id", "rule", "severity", "variable", "cause", "value", "unit", "chance")
+ALERT_FIELDS = ("id", "rule", "severity", "variable", "cause", "value", "unit", "chance", "historic")
 FORECAST_TABLE = pl.Schema(
     {"entity": pl.String(), "origin": TIME, "variable": pl.String(), "time": TIME}
     | dict.fromkeys(NUMBERS, pl.Float64())
@@ -93,10 +93,7 @@ class Assessment:
 
     rule: str
     window: Ints
-    last: Floats
-    threshold: Floats
     chance: Floats
-    open: Flags
 
 
 @dataclass(frozen=True)

@@ -48,11 +48,11 @@ class _Sample:
 def tally(history: History, settings: Settings, cycle: int, forecaster: Forecaster) -> Tallies:
     rules, found = resolved(settings).values(), Tallies()
     horizons = settings.forecast.horizons if forecaster.spans else ()
-    for length in sorted({*horizons, *(rule.within for rule in rules)}):
+    for length in sorted({*horizons, *(rule.span for rule in rules)}):
         sample = _draw(history, np.random.default_rng([settings.seed, cycle, 2]), cycle, length, forecaster)
         if length in horizons:
             found |= _tally_spans(sample, length, forecaster)
-        for rule in (rule for rule in rules if rule.within == length):
+        for rule in (rule for rule in rules if rule.span == length):
             found |= _tally_rule(sample, rule, forecaster)
     return found
 

@@ -19,9 +19,9 @@ OUTLOOK = np.dtype([("chance", np.float64), ("extreme", np.float64), ("crossing"
 
 def questions(rule: AlertSettings, series: Series, origins: Ints) -> Queries:
     """Of every window that has its variable."""
-    (number,) = series.variables.find([rule.variable])
+    (number,) = series.variables.find([rule.variable or ""])
     window = series.window[series.variable == number]
-    times = origins[window, None] + rule.within * np.arange(1, ASKED + 1).clip(max=LEADS) // LEADS
+    times = origins[window, None] + rule.span * np.arange(1, ASKED + 1).clip(max=LEADS) // LEADS
     spans = np.tile([*[VALUE] * LEADS, HIGHEST if rule.side > 0 else LOWEST], len(window))
     return Queries(window.repeat(ASKED), np.full(times.size, number), times.ravel(), spans)
 
@@ -61,8 +61,8 @@ def outlook(
         special.expit(log_odds),
         series.variables.confine(asked.variable[::ASKED], medians),
     )
-    step = max(min(SECOND, rule.within // 60), 1)  # any finer, and it would show the rounding of its batch
-    early = np.rint(rule.within * (1 - _share_until_crossing(each)) / step).astype(np.int64) * step
+    step = max(min(SECOND, rule.span // 60), 1)  # any finer, and it would show the rounding of its batch
+    early = np.rint(rule.span * (1 - _share_until_crossing(each)) / step).astype(np.int64) * step
     found["crossing"] = asked.time[LEADS::ASKED] - early
     return window, found
 

@@ -12,29 +12,32 @@ ALIKE = 1.3  # of 2: MPA and MAP have 1.7, and temperature and pressure 1.2
 
 
 def resolved(settings: Settings) -> dict[str, AlertSettings]:
-    """The rules, with their variables' own names."""
+    """Returns the rules on thresholds, with their variables' own names."""
     return {
-        name: rule.model_copy(update={"variable": settings.variable(rule.variable)})
-        for name, rule in settings.alerts.items()
+        name: rule.model_copy(update={"variable": settings.variable(rule.variable or "")})
+        for name, rule in settings.threshold_rules.items()
     }
 
 
 def unable_to_fire(settings: Settings, read: Collection[str] | None) -> dict[str, str]:
     """Why, for each rule that cannot. `read` are the variables that have arrived, or None if it is too soon to say."""
     reasons = {}
-    for name, rule in resolved(settings).items():
-        own = settings.variables.get(rule.variable, VariableSettings())
-        low, high = own.range or (-np.inf, np.inf)
-        low = max(low, 0) if own.kind == "amount" else 0 if own.kind == "counter" else low
-        if rule.threshold >= high if rule.side > 0 else rule.threshold <= low:
+    for name, rule in settings.alerts.items():
+        if rule.variable is None:
+            continue
+        variable = settings.variable(rule.variable)
+        declared = settings.variables.get(variable, VariableSettings())
+        low, high = declared.range or (-np.inf, np.inf)
+        low = max(low, 0) if declared.kind == "amount" else 0 if declared.kind == "counter" else low
+        out_of_range = rule.threshold >= high if rule.side > 0 else rule.threshold <= low
+        if out_of_range and not rule.silent_for:
             side = "above" if rule.side > 0 else "below"
-            reasons[name] = f"no reading of {rule.variable} can be {side} {rule.threshold:g}; check its range and unit"
-        elif settings.input.only_declared and rule.variable not in settings.variables:
-            nearest = _nearest(rule.variable, settings.variables)
-            reasons[name] = f"input.only_declared leaves out {rule.variable}{nearest}"
-        elif read is not None and rule.variable not in read:
-            nearest = _nearest(rule.variable, {*read, *settings.variables} - {rule.variable})
-            reasons[name] = f"no reading of {rule.variable} has arrived{nearest}"
+            reasons[name] = f"no reading of {variable} can be {side} {rule.threshold:g}; check its range and unit"
+        elif settings.input.only_declared and variable not in settings.variables:
+            reasons[name] = f"input.only_declared leaves out {variable}{_nearest(variable, settings.variables)}"
+        elif read is not None and variable not in read:
+            nearest = _nearest(variable, {*read, *settings.variables} - {variable})
+            reasons[name] = f"no reading of {variable} has arrived{nearest}"
     return reasons
 
 

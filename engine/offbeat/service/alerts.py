@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from itertools import compress
 
 import msgspec
 
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
+from offbeat.intake.journal import partitions_of
 from offbeat.service.context import Context, wall_clock
 from offbeat_connectors.log.interface import Outgoing, Partition
 
@@ -31,6 +33,13 @@ async def latest(context: Context) -> list[Episode]:
         Episode.from_message(record.value) for part in partitions async for record in cluster.read_all(part, -TAIL)
     ]
     return list(filter(None, found))
+
+
+async def of_partition(context: Context, number: int) -> list[Episode]:
+    """Returns the latest messages about the alerts of one journal partition's entities, in order."""
+    episodes = [episode for episode in await latest(context) if episode.rule]
+    homes = partitions_of([episode.entity or "" for episode in episodes], context.partitions)
+    return sorted(compress(episodes, homes == number), key=lambda episode: episode.offset or 0)
 
 
 async def follow(context: Context, on_episode: Callable[[Episode, float], None]) -> None:

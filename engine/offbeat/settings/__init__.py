@@ -16,9 +16,10 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from offbeat.base.durations import DAY, format_duration
 from offbeat.base.errors import UsageError
+from offbeat.settings.alerts import AlertSettings
 from offbeat.settings.base import Table
+from offbeat.settings.conditions import PLACE_COLUMNS
 from offbeat.settings.engine import (
-    AlertSettings,
     AuditSettings,
     BatchSettings,
     EntitySettings,
@@ -85,15 +86,7 @@ class Settings(Table):
             if source.topic in self.topics.written:
                 raise ValueError(f"sources.{name}.topic is one that Offbeat writes")
         for name, rule in self.alerts.items():
-            if rule.within > self.forecast.longest:
-                raise ValueError(
-                    f"alerts.{name}.within is past the longest horizon, {format_duration(self.forecast.longest)}"
-                )
-            watched = self.variables.get(self.variable(rule.variable), VariableSettings())
-            if watched.kind == "angle":
-                raise ValueError(f"alerts.{name}: an angle has no above or below")
-            if not watched.published:
-                raise ValueError(f"alerts.{name}: {rule.variable} is not forecast, and a rule needs its forecast")
+            self._check_rule(f"alerts.{name}", rule)
         if self.entities.ahead_from and not self.known_ahead:
             raise ValueError("entities.ahead_from needs a variable with ahead = true")
         if self.reopen_within > self.forecast.idle_limit:
@@ -102,6 +95,42 @@ class Settings(Table):
             raise ValueError(f'mllp.source needs a table [sources.{name}], with format = "hl7"')
         self.derivations()
         return self
+
+    def _check_rule(self, key: str, rule: AlertSettings) -> None:
+        """Raises ValueError if the rule does not fit the other settings."""
+        watched = self.variables.get(self.variable(rule.variable or ""), VariableSettings())
+        if rule.condition and not self.entities.table:
+            for column in sorted(set(rule.condition.columns) - set(PLACE_COLUMNS)):
+                raise ValueError(
+                    f"{key}.where names {column}, and with no entities.table there are only entity, ward and bed; "
+                    "put text in single quotes, as in ward = 'ICU'"
+                )
+        if rule.silent_for:
+            if rule.silent_for >= self.forecast.idle_limit:
+                raise ValueError(f"{key}.silent_for must be less than forecast.forget_after, which ends an entity")
+            if watched.ahead:
+                raise ValueError(f"{key}: {rule.variable} is known ahead, and so is no part of the window")
+            return
+        if rule.span > self.forecast.longest:
+            raise ValueError(f"{key}.within is past the longest horizon, {format_duration(self.forecast.longest)}")
+        if watched.kind == "angle":
+            raise ValueError(f"{key}: an angle has no above or below")
+        if not watched.published:
+            raise ValueError(f"{key}: {rule.variable} is not forecast, and a rule needs its forecast")
+
+    @property
+    def threshold_rules(self) -> dict[str, AlertSettings]:
+        """The rules that ask a forecast for the chance of a crossing."""
+        return {name: rule for name, rule in self.alerts.items() if not rule.silent_for}
+
+    def with_rules(self, other: "Settings") -> Self:
+        """Returns these settings with the other's alert rules. Raises UsageError if one does not fit them."""
+        try:
+            for name, rule in other.alerts.items():
+                self._check_rule(f"alerts.{name}", rule)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        return self.model_copy(update={"alerts": other.alerts})
 
     @property
     def reopen_within(self) -> int:

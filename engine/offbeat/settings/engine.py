@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from offbeat.base.durations import DAY, HOUR, SECOND
-from offbeat.settings.base import Duration, PositiveDuration, Secret, Table, Url
+from offbeat.settings.base import Duration, PositiveDuration, Secret, Table
 
 
 class ForecastSettings(Table):
@@ -122,42 +122,3 @@ class LimitSettings(Table):
 class BatchSettings(Table):
     size: int = Field(default=50_000, ge=1)
     deadline: Duration = 50_000
-
-
-class AlertSettings(Table):
-    variable: str
-    below: float | None = Field(default=None, allow_inf_nan=False)
-    above: float | None = Field(default=None, allow_inf_nan=False)
-    within: PositiveDuration
-    probability: float = Field(default=0.5, ge=0.02, le=0.98)
-    clear: float | None = Field(default=None, ge=0.01)
-    readings: int = Field(default=1, ge=1, le=1000)
-    severity: Literal["info", "warning", "critical"] = "warning"
-    webhook: Url | None = None
-    webhook_format: Literal["offbeat", "alertmanager"] | None = None
-    webhook_secret: Secret | None = None
-    webhook_secret_file: Path | None = None
-    webhook_cafile: Path | None = None
-
-    @model_validator(mode="after")
-    def _one_threshold(self) -> Self:
-        if (self.below is None) == (self.above is None):
-            raise ValueError("give either below or above")
-        if self.clears_at > self.probability:
-            raise ValueError("clear must be at most the probability")
-        if not self.webhook and any(name.startswith("webhook_") for name in self.model_fields_set):
-            raise ValueError("the webhook_ settings need a webhook")
-        return self
-
-    @property
-    def threshold(self) -> float:
-        return self.below if self.below is not None else self.above or 0.0
-
-    @property
-    def side(self) -> int:
-        """The sign of a reading's distance from the threshold, where it is past it."""
-        return 1 if self.below is None else -1
-
-    @property
-    def clears_at(self) -> float:
-        return self.clear or self.probability / 2

@@ -1,11 +1,12 @@
 """Sends what Engines make and makes their work durable, in the background, so that the next forecasts need not wait.
 
-A report sends dead letters and evidence, and then commits. Now and again a snapshot follows.
+A report sends alerts, dead letters and evidence, and then commits. Now and again a snapshot follows.
 
 - The state is always the latest snapshot plus the journal after it. The commit says only which batches have been
   reported (counted, dead-lettered and told to the Learner), so recovery applies those again in silence.
 - A commit also comes before the evidence, and promises how far it will reach. Whoever repeats it after a crash cuts it
   at the same place, so the Learner can tell that it is a repeat.
+- That commit fails if the partition has gone to another worker, so one that has stalled announces no alerts.
 """
 
 import asyncio
@@ -19,7 +20,6 @@ import polars as pl
 from offbeat import snapshot
 from offbeat.base.archive import Pieces
 from offbeat.base.durations import SECOND
-from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Applied, Engine
 from offbeat.forecasting.forecasts import Forecasts
 from offbeat.service import alerts, erasures
@@ -49,7 +49,6 @@ class PartitionState:
     promised: int = -1  # the offset at which the evidence that follows must end
     unsent: list[Outgoing] = field(default_factory=list)  # for the next report
     uncounted: list[Applied] = field(default_factory=list)  # until it is committed, as it may yet be done again
-    published: list[Episode] = field(default_factory=list)  # alerts for the Engine to take on once it is restored
     unsaved: float = 0.0  # seconds of work since the last snapshot
     reported_at: float = 0.0
     awaited: bool = False  # another partition, or an erasure, is waiting for its next report
@@ -66,7 +65,14 @@ class PartitionState:
 
     @property
     def can_save(self) -> bool:
-        return self.restored and not self.published and self.engine.offset > self.snapshots.offset
+        return self.restored and self.engine.offset > self.snapshots.offset
+
+    @property
+    def pressing(self) -> bool:
+        """Whether its next report should not wait for its turn."""
+        if self.restored and self.engine.alerts.has_news:
+            return True
+        return self.unreported >= (1 if self.awaited else MAX_UNREPORTED)
 
 
 class _Report(NamedTuple):
@@ -119,7 +125,7 @@ class Checkpointer:
     async def take_turn(self, owned: Mapping[Partition, PartitionState]) -> bool:
         """Starts a report if one is due and the last has ended, and says whether a turn has passed."""
         now = time.monotonic()
-        pressing = [part for part, own in owned.items() if own.unreported >= (1 if own.awaited else MAX_UNREPORTED)]
+        pressing = [part for part, own in owned.items() if own.pressing]
         if (self._reporting and not self._reporting.done()) or (now - self._turn_at < TURN_SECONDS and not pressing):
             return False
         await self._finish(everything=False)
@@ -136,7 +142,9 @@ class Checkpointer:
         await self._finish(everything=True)
         to_save = [part for part, own in owned.items() if own.can_save]
         await self._start(
-            {part: own for part, own in owned.items() if own.unreported or own.can_save}, to_save, urgent=True
+            {part: own for part, own in owned.items() if own.unreported or own.can_save or own.pressing},
+            to_save,
+            urgent=True,
         )
         await self._finish(everything=True)
 
@@ -183,8 +191,8 @@ class Checkpointer:
         reports = {}
         for partition, own in owned.items():
             self.note(partition, own, own.engine.apply([]))
-            # Until it has taken on the alerts that were published, those of a catch-up may be repeats.
-            outgoing = own.unsent + ([] if own.published else alerts.take_from(self._context, own.engine))
+            # Until it has caught up, its alerts may be repeats of those that were published.
+            outgoing = (alerts.take_from(self._context, own.engine) if own.restored else []) + own.unsent
             frozen = snapshot.freeze(own.engine) if partition in to_save else None
             reports[partition] = _Report(own, own.engine.offset, outgoing, len(own.uncounted), frozen)
             own.unsent, own.unsaved, own.reported_at = [], 0 if frozen else own.unsaved, time.monotonic()

@@ -6,11 +6,12 @@ Catching up marks its entities as owed a forecast, as does a snapshot, so a cras
 import asyncio
 import time
 from collections.abc import Callable, Collection
-from itertools import compress
 
 import msgspec
 
 from offbeat import snapshot
+from offbeat.alerts.upgrade import upgraded_alerts
+from offbeat.base.archive import unpack
 from offbeat.base.durations import SECOND
 from offbeat.engine.engine import Engine
 from offbeat.engine.issuing import issue
@@ -27,13 +28,13 @@ from offbeat.service.serving.owners import Owner, signatures
 from offbeat.service.snapshots import Snapshots
 from offbeat.web.backend import Status, Unavailable
 from offbeat_connectors.log.group import Member
-from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Outgoing, Partition, Polled, Record
+from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Mark, Outgoing, Partition, Polled, Record
 
 POLL_SECONDS = 0.25
 # Forecasting gives way to reading after this long, so that under load forecasts merge and readings keep flowing.
 FORECAST_SECONDS = 0.25
 FHIR_ENTRIES = 200  # in a bundle, so that it fits in a record
-REPEATS = 4  # of a lasting alert in each `audit.keep`, so that it stays on its topic even if one is missed
+NEWS_SECONDS = 0.005  # between tries to report alerts, while the last report is still on its way
 Issued = tuple[Forecasts | None, list[Outgoing]]
 
 
@@ -47,7 +48,7 @@ class EngineLoop:
         self._parked: dict[Partition, PartitionState] = {}  # during a rebalance, which gives most partitions back
         self._awaited = 0  # partitions assigned and not yet loaded
         self._patience, self._checkpointer = POLL_SECONDS, Checkpointer(context, member, owner, writer)
-        self._packer, self._forecast_at = Compute("snapshots"), wall_clock()
+        self._packer = Compute("snapshots")
 
     def progress(self) -> Status:
         behind = [owned.caught_up_at - owned.engine.offset for owned in self.owned.values() if not owned.restored]
@@ -69,10 +70,13 @@ class EngineLoop:
         async def take_on(partition: Partition) -> None:
             self.owned.pop(partition, None)
             async with turns:
-                owned = await self._resume(partition, parked.pop(partition, None)) or await self._restore(partition)
+                owned = await self._resume(partition, parked.pop(partition, None))
+                owned = owned or await self._restore(partition, marks.get(partition, Mark(0)).offset)
             if mark := marks.get(partition):
                 owned.committed, signer = min(mark.offset, owned.caught_up_at + 1), Owner.of(mark.metadata)
                 owned.promised = min(signer.promised, owned.caught_up_at) if signer else -1
+            # Readings that waited at their source meanwhile come first, so that an outage is not taken for silence.
+            owned.engine.alerts.asleep_until = wall_clock() + context.kafka.session_timeout
             self.owned[partition], self._awaited = owned, self._awaited - 1
 
         turns = asyncio.Semaphore(2)  # one snapshot is fetched while another is loaded
@@ -88,26 +92,30 @@ class EngineLoop:
 
     async def _resume(self, partition: Partition, parked: PartitionState | None) -> PartitionState | None:
         consumer = self._member.consumer
-        # A report that failed half way has left its Engine ahead of the commit, with nothing to send again.
-        if parked is None or parked.engine.offset >= parked.committed or not await parked.snapshots.untouched(consumer):
+        # A report that failed has left its Engine ahead of what was published.
+        if parked is None or parked.engine.offset >= parked.committed or parked.unsent:
+            return None
+        if not await parked.snapshots.untouched(consumer):
             return None
         parked.caught_up_at = (await consumer.end_offsets([partition]))[partition] - 1
         return parked
 
-    async def _restore(self, partition: Partition) -> PartitionState:
+    async def _restore(self, partition: Partition, committed: int) -> PartitionState:
         context, forecaster = self._context, self._active.forecaster
         snapshots = Snapshots(context, self._packer, partition, context.kafka.own("snapshots"))
         restored = await snapshots.restore(self._member.consumer, any_will_do=True)
         engine = Engine(context.settings, forecaster)
         if restored.data:
             engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
-        engine.offset = restored.resume_at - 1
-        owned = PartitionState(engine, restored.end - 1, snapshots)
-        if engine.alerts.rules:  # which may have opened and ended since the snapshot
-            published = await alerts.latest(context)
-            homes = partitions_of([episode.entity or "" for episode in published], context.partitions)
-            owned.published = list(compress(published, homes == partition.partition))
-        return owned
+        engine.offset = engine.alerts.offset = restored.resume_at - 1
+        published = await alerts.of_partition(context, partition.partition)
+        since = [one for one in published if one.offset is not None and engine.offset <= one.offset < restored.end]
+        if not restored.data or unpack(restored.data, "snapshot")[0]["format"] < 5:
+            earlier = (one for one in published if one.offset is None)
+            offset = min(max(committed, restored.resume_at), restored.end) - 1
+            since[:0] = upgraded_alerts(earlier, engine.entities, context.settings, offset)
+        await context.compute(engine.alerts.adopt, since)
+        return PartitionState(engine, restored.end - 1, snapshots)
 
     async def handle(self, polled: Polled) -> None:
         issued = await self._context.compute(self._step, polled)
@@ -150,12 +158,10 @@ class EngineLoop:
         forecaster = self._active.forecaster
         for owned in self.owned.values():
             owned.engine.forecaster = forecaster
+            if owned.engine.settings is not self._context.settings:
+                owned.engine.use_rules(self._context.settings, wall_clock())
         for partition, records in polled.items():
             self._apply(partition, records)
-        for owned in self.owned.values():
-            if owned.published and owned.restored:  # only now, since a close in the catch-up came before them
-                owned.engine.alerts.adopt_published(owned.published)
-                owned.published = []
         # The rest of a catch-up comes first, so that the worker is ready sooner.
         catching_up = polled and not all(owned.restored for owned in self.owned.values())
         return (None, []) if catching_up else self._forecast(throttle=True)
@@ -180,24 +186,15 @@ class EngineLoop:
         topic, now = self._context.kafka.output, wall_clock()
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
         forecasts = issue(engines, now, throttle=throttle)
-        self._repeat_old_alerts(engines, now)
         records = (
             [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
         )
         if fhir := self._context.kafka.fhir:
             records += [Outgoing(fhir, data, one.key) for one in records for data in self._as_fhir(one.value)]
-        records += [record for engine in engines for record in alerts.take_from(self._context, engine)]
         waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
+        waits += [NEWS_SECONDS for engine in engines if engine.alerts.has_news]
         self._patience = max(min([*waits, POLL_SECONDS]), 0)
         return forecasts, records
-
-    def _repeat_old_alerts(self, engines: list[Engine], now: int) -> None:
-        """At fixed times of the wall clock, so that restarts do not put it off."""
-        period = max(self._context.settings.audit.keep // REPEATS, SECOND)
-        if now // period > self._forecast_at // period:
-            for engine in engines:
-                engine.alerts.repeat(now - period)
-        self._forecast_at = now
 
     def _as_fhir(self, message: bytes) -> list[bytes]:
         bundles = fhir_bundles(msgspec.json.decode(message), self._context.settings, FHIR_ENTRIES)

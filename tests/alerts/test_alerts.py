@@ -9,7 +9,7 @@ import pytest
 
 from helpers import biased, checked, frame, make_settings, messages, micros, record, to_rounding
 from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
-from offbeat.backtest.rule_scores import judge_rule
+from offbeat.alerts.watch import Outlook
 from offbeat.backtest.summary import alert_table, summarise
 from offbeat.base.durations import HOUR
 from offbeat.base.episodes import Episode
@@ -20,7 +20,7 @@ from offbeat.forecasting.baseline import NORMAL_SCORES
 from offbeat.forecasting.calibration import Calibration
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.metrics import Metrics
-from offbeat.monitoring.chances import OUTLOOK, outlook, questions
+from offbeat.monitoring.chances import outlook, questions
 from offbeat.settings import AlertSettings
 
 LOW = {"variable": "MAP", "below": 65, "within": "2h"}
@@ -55,10 +55,14 @@ def test_an_alert_on_a_forecast_stands_until_its_probability_has_halved_and_stay
     pipeline = Pipeline(SETTINGS)
     pipeline.feed([record(0, 80, "MAP")], micros(0))
     alerts, steps = pipeline.engine.alerts, [(1, 0.49), (2, 0.5), (3, 0.3), (4, 0.6), (4.1, 0.1), (5, 0.24), (6, 0.49)]
-    outlooks = [(np.array([micros(h)]), np.array([(p, 60, micros(h + 1))], OUTLOOK)) for h, p in steps]
-    states = [alerts.judge("low", np.array([0]), *own)[0][0] for own in outlooks]
+    states, news = [], []
+    for hour, chance in steps:
+        alerts.foresee("low", "a", Outlook(micros(hour), chance, 60, micros(hour + 1)), micros(hour))
+        states.append(bool(alerts.episodes()))
+        news += alerts.take_news()
     assert states == [False, True, True, True, True, False, False]
-    opened, ended = alerts.take_news()
+    opened, ended = news
+    assert ended.reason == "unlikely"
     assert (opened.id, opened.start, opened.probability, ended.end) == (ended.id, micros(2), 0.5, micros(5))
     assert (opened.cause, opened.description) == ("forecast", "MAP is 80, and 50% likely to be below 65 within 2h.")
     assert Episode.from_message(msgspec.json.encode(ended.message())) == ended
@@ -111,7 +115,7 @@ def test_an_open_alert_carries_its_present_value_unit_and_chance():
         messages(pipeline.feed([record(hour, value, "MAP")], micros(hour)))[0]["alerts"][0]
         for hour, value in enumerate([64, 41])
     )
-    ((opened,), (present,)) = pipeline.news, pipeline.engine.alerts.episodes()
+    ((opened, _), (present,)) = pipeline.news, pipeline.engine.alerts.episodes()
     assert (opened.value, opened.unit, opened.chance, opened.probability) == (64, "mmHg", first["chance"], 1)
     assert (second["id"], second["cause"], second["value"], second["unit"]) == (opened.id, "reading", 41, "mmHg")
     assert present.chance == second["chance"] > first["chance"] > 0.4
@@ -200,10 +204,11 @@ def test_what_was_published_after_the_snapshot_is_taken_on_and_a_removed_rule_en
     assert [one.end is None for one in published] == [True, False, True]
     for known in range(1, 4):  # the worker died with this many published
         restored = snapshot.load(saved, SETTINGS)
+        restored.alerts.adopt(published[:known])
         restored.apply(journal)
-        restored.alerts.adopt_published(published[:known])
-        restored.forecast(micros(40))
-        assert [one.id for one in restored.alerts.take_news()] == [published[2].id] * (known == 2)
+        restored.forecast(micros(31))
+        unsent = {1: [(published[0].id, "crossed")], 2: [(published[2].id, "opened")], 3: []}
+        assert [(one.id, one.notice) for one in restored.alerts.take_news()] == unsent[known]
         assert [one.id for one in restored.alerts.episodes()] == [published[0 if known == 1 else 2].id]
     (ended,) = snapshot.load(snapshot.dump(pipeline.engine), make_settings()).alerts.take_news()
     assert (ended.id, ended.end) == (published[2].id, micros(31))
@@ -218,8 +223,8 @@ def test_a_brief_crossing_in_a_catch_up_is_not_taken_for_part_of_an_alert_that_h
     assert [one.end is None for one in pipeline.news] == [True, False]
     restored, rows = snapshot.load(saved, pipeline.settings), enumerate([*values, 40, 90], 1)
     readings = checked(frame(("a", hour, "MAP", value) for hour, value in rows), pipeline.settings)
-    restored.apply([pipeline.intake.route(readings, micros(14))[0]])
-    restored.alerts.adopt_published(pipeline.news)
+    restored.alerts.adopt(pipeline.news)
+    restored.apply([pipeline.intake.route(readings[place], micros(place + 1))[0] for place in range(len(readings))])
     assert [(one.start, one.value) for one in restored.alerts.take_news()] == [(micros(13), 40)]
 
 
@@ -239,11 +244,11 @@ def test_wherever_a_crash_falls_among_closes_each_crossing_is_in_an_alert_of_its
         pipeline.feed(sent, micros(hour))
     for since, known, until in rng.sample(list(combinations(range(14), 3)), 40):
         restored = snapshot.load(saved[since], pipeline.settings)
+        restored.alerts.adopt(one for one in published[known] if one.offset >= restored.offset)
         restored.apply(journal[since:until])
-        restored.alerts.adopt_published(published[known])
         restored.forecast(micros(until))
         last = {one.id: one for one in (*published[known], *restored.alerts.take_news())}.values()
-        assert {one.id for one in last if one.end is None} == {one.id for one in restored.alerts.opened()}
+        assert {one.id for one in last if one.end is None} == {one.id for one in restored.alerts.episodes()}
         for time in (micros(hour) for hour in crossings if hour < until):
             began = max((close for close in closes if close < time), default=0)
             assert any(began < one.start <= time <= (one.end or time) for one in last), (since, known, until)
@@ -256,7 +261,6 @@ def test_a_move_during_a_crash_is_told_and_an_open_alert_outlives_its_record_on_
     restored, intake = snapshot.load(snapshot.dump(pipeline.engine), pipeline.settings), pipeline.intake
     move = pipeline.check(intake.decode([record(3, None, None, move_to={"ward": "HDU"})])).readings
     restored.apply([intake.route(move, micros(3))[0]])
-    restored.alerts.adopt_published(pipeline.news[:2])
     assert [(one.id, one.ward, one.end) for one in restored.alerts.take_news()] == [(pipeline.news[2].id, "HDU", None)]
 
 
@@ -273,55 +277,6 @@ def test_engines_that_share_a_pass_give_what_they_would_alone(ward_model):
         outcomes.append([found, [[one.message() for one in engine.alerts.take_news()] for engine in engines]])
     assert outcomes[0] == to_rounding(outcomes[1])
     assert 0 < sum(len(engine.alerts.episodes()) for engine in engines) < 12
-
-
-def judged(values, open_at, **changes):
-    """Hourly readings, and a forecast after each."""
-    readings = checked(frame([("a", hour, "MAP", value) for hour, value in enumerate(values)]), SETTINGS)
-    readings = readings.with_columns(pl.col("time").dt.epoch("us"))
-    standing = pl.int_range(pl.len()).is_in(open_at)
-    assessed = readings.select("entity", origin="time", last="value", open=standing, threshold=65)
-    return judge_rule(SETTINGS.alerts["low"].model_copy(update=changes), assessed, readings, 24 * HOUR)
-
-
-def test_a_plain_threshold_is_not_moved_onto_a_value_that_nearly_every_reading_has():
-    matched = judged([100] * 8 + [90, 60] + [100] * 11, [6, 7, 8, 9])["matched_threshold"]
-    assert (matched["at"], matched["share_open"]) == (90, 0.1)
-
-
-def test_a_rule_that_waits_for_several_readings_is_not_judged_on_lone_ones():
-    values = [80, 50, 80, 80, 80, 80, 50, 80, 80, 80, 80, 60, 60, 60, 80]
-    once, thrice = (judged(values, [12, 13], readings=count) for count in (1, 3))
-    assert [(own["onsets"], own["threshold"]["alerts"]) for own in (once, thrice)] == [(3, 3), (1, 1)]
-    assert (once["rule"]["warned"], thrice["rule"]["warned"]) == (0, 1)
-
-
-def test_precision_recall_and_lead_on_a_known_stay():
-    found = judged([80, 75, 70, 60, 62, 80, 80, 80], [1, 2, 3, 5])
-    assert (found["forecasts"], found["followed_by_a_crossing"], found["onsets"]) == (7, 3, 1)
-    assert found["rule"] == {
-        "alerts": 2,
-        "share_open": 4 / 7,
-        "false_alerts": 1,
-        "false_alerts_per_entity_day": 24 / 7,
-        "warned": 1,
-        "precision": 0.75,
-        "recall": 1,
-        "onsets_warned": 1,
-        "median_lead_minutes": 120,
-    }
-    assert found["threshold"] == {
-        "alerts": 1,
-        "share_open": 2 / 7,
-        "false_alerts": 0,
-        "false_alerts_per_entity_day": 0,
-        "warned": 0,
-        "precision": 0.5,
-        "recall": 1 / 3,
-        "onsets_warned": 0,
-        "median_lead_minutes": None,
-    }
-    assert found["matched_threshold"]["at"] == 75
 
 
 @pytest.mark.parametrize(
