@@ -63,7 +63,6 @@ class AlertTracker:
         self.table = EntityTable()
         self.model: str | None = None  # for messages
         self.offset = -1  # likewise
-        self.asleep_until = NEVER  # no watch is woken before this wall time
         self.on_input: OnInput | None = None  # is told of each input, with its wall time, before the watch takes it
         self._watches: dict[Key, Watch] = {}
         self._open: dict[str, Watch] = {}  # by the id of its alert
@@ -150,11 +149,11 @@ class AlertTracker:
 
     def next_due(self) -> int | None:
         """Returns the wall time at which `wake` may next have something to do."""
-        return max(self._alarms[0][0], self.asleep_until) if self._alarms else None
+        return self._alarms[0][0] if self._alarms else None
 
     def wake(self, now: int) -> None:
         """Gives the reminders, and opens and ends the alerts, that the wall clock has made due."""
-        while self._alarms and self._alarms[0][0] <= now and self.asleep_until <= now:
+        while self._alarms and self._alarms[0][0] <= now:
             due, key = heapq.heappop(self._alarms)
             if self._alarm_of.get(key) == due:
                 del self._alarm_of[key]

@@ -87,6 +87,7 @@ class Engine:
         self.stays = Stays(settings, self.entities, self.variables, self.clocks, (self.store, self.deriver.store))
         self.recent = RecentForecasts()
         self.offset = -1  # of the last batch applied
+        self.asleep_until = NEVER  # the wall time before which `wake` does nothing
         self.began = NEVER  # arrival time of the first batch
         self.ticker = Ticker(tick_period(settings))
         self.accepted = 0  # ever, from this journal partition
@@ -173,11 +174,16 @@ class Engine:
 
     def next_due(self, now: int) -> int | None:
         """The wall time at which `forecast` next has something to do."""
-        times = (self.agenda.next_due(now), self.alerts.next_due())
-        return min((time for time in times if time is not None), default=None)
+        lapse = self.deriver.next_lapse() if self.alerts.rules else None
+        alarm = _earliest(self.alerts.next_due(), lapse)
+        return _earliest(self.agenda.next_due(now), None if alarm is None else max(alarm, self.asleep_until))
 
     def wake(self, now: int) -> None:
         """Does for alert rules what the wall clock has made due. `forecast` calls it."""
+        if not self.alerts.rules or now < self.asleep_until:
+            return
+        if len(lapsed := self.deriver.take_lapsed(now)):
+            self.alerts.read(lapsed, rules=self.settings.threshold_rules)
         self.alerts.wake(now)
 
     def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
@@ -469,3 +475,7 @@ class Engine:
             }
         ).with_columns(value=pl.when(pl.col("action") == SET).then("value"))
         applied.rejected = pl.concat([applied.rejected, described.select(REJECTED.names()).cast(REJECTED)])
+
+
+def _earliest(*times: int | None) -> int | None:
+    return min((time for time in times if time is not None), default=None)

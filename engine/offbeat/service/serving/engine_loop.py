@@ -76,7 +76,7 @@ class EngineLoop:
                 owned.committed, signer = min(mark.offset, owned.caught_up_at + 1), Owner.of(mark.metadata)
                 owned.promised = min(signer.promised, owned.caught_up_at) if signer else -1
             # Readings that waited at their source meanwhile come first, so that an outage is not taken for silence.
-            owned.engine.alerts.asleep_until = wall_clock() + context.kafka.session_timeout
+            owned.engine.asleep_until = wall_clock() + context.kafka.session_timeout
             self.owned[partition], self._awaited = owned, self._awaited - 1
 
         turns = asyncio.Semaphore(2)  # one snapshot is fetched while another is loaded
