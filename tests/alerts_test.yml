@@ -41,6 +41,20 @@ tests:
       - { expr: *firing, eval_time: 35m, exp_samples: [] }
       - { expr: *firing, eval_time: 45m, exp_samples: *down }
 
+  - name: one worker's share of the feed stops, then all of it, and it comes back after both have been restarted
+    interval: 1m
+    input_series:
+      - { series: 'up{job="offbeat",instance="a"}', values: 1x300 }
+      - { series: 'offbeat_readings_total{instance="a"}', values: 0+600x10 6000x69 0x219 }
+      - { series: 'offbeat_readings_total{instance="b"}', values: 0+600x40 24000x49 stale }
+      - { series: 'offbeat_readings_total{instance="c"}', values: _x94 0x185 600+600x20 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 40m, exp_samples: [] }
+      - { expr: *firing, eval_time: 52m, exp_samples: [] }
+      - { expr: *firing, eval_time: 56m, exp_samples: [{ labels: '{alertname="OffbeatFeedStopped"}', value: 1 }] }
+      - { expr: 'count_over_time(ALERTS{alertstate="firing"}[220m30s]) > bool 220', eval_time: 277m, exp_samples: [{ labels: '{alertname="OffbeatFeedStopped",alertstate="firing",severity="critical"}', value: 1 }] }
+      - { expr: *firing, eval_time: 283m, exp_samples: [] }
+
   - name: a worker starts with a gap already counted, and then comes and goes
     interval: 1m
     input_series:

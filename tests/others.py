@@ -86,10 +86,13 @@ class Mosquitto:
 
 
 class Alertmanager:
-    def __init__(self, folder, program):
+    def __init__(self, folder, program, notifies=None):
+        """It posts its notifications for each entity to the address `notifies`, promptly."""
         self._folder, self._program, self.port = folder, program, free_port()
         self.url = f"http://127.0.0.1:{self.port}/api/v2/alerts"
-        (folder / "alertmanager.yml").write_text("route: {receiver: none}\nreceivers: [{name: none}]\n")
+        route = {"receiver": "pager", "group_by": ["entity"], "group_wait": "0s", "group_interval": "200ms"}
+        receiver = {"name": "pager", "webhook_configs": [{"url": notifies}] if notifies else []}
+        (folder / "alertmanager.yml").write_text(json.dumps({"route": route, "receivers": [receiver]}))
 
     def __enter__(self):
         options = [

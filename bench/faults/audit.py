@@ -172,11 +172,19 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
     return facts | {"faults": faults | _of_alerts(trace, follower.crossings) | _of_erasures(trace)}
 
 
+def identity(message: dict) -> tuple:
+    """What the repeats of a message have in common."""
+    return message["id"], "end" if message["end"] else message.get("sequence")
+
+
 def _of_alerts(trace: Trace, crossings: list[tuple[str, int]]) -> dict[str, int]:
     """An alert of an entity that has been erased need not be delivered."""
     erased, spans = {name + end for name in trace.erased for end in ("", TEMPORARY)}, defaultdict(dict)
-    due = {offset for offset, one in trace.alerts.items() if one.get("rule") and one["entity"] not in erased}
-    firsts = dict.fromkeys(offset for offset, _ in trace.delivered)
+    live = (one for one in trace.alerts.values() if one.get("rule") and not one.get("historic"))
+    due = {identity(one) for one in live if one["entity"] not in erased}
+    firsts = defaultdict(dict)  # by entity, the offsets in the order that they first came
+    for offset, one in trace.delivered:
+        firsts[one["entity"]][offset] = None
     ended = {one["id"] for _, one in trace.delivered if one["end"]}
     last = {one["id"]: one for _, one in trace.delivered}  # a reopening may open one again
     for offset, one in trace.delivered:
@@ -190,8 +198,8 @@ def _of_alerts(trace: Trace, crossings: list[tuple[str, int]]) -> dict[str, int]
     for entity, time in missed[:20]:
         print(f"no alert held {entity} at {datetime.fromtimestamp(time / 1e6, UTC)}", file=sys.stderr)
     return {
-        "alerts_undelivered": len(due - firsts.keys()),
-        "alerts_out_of_order": sum(later < earlier for earlier, later in pairwise(firsts)),
+        "alerts_undelivered": len(due - {identity(one) for _, one in trace.delivered}),
+        "alerts_out_of_order": sum(later < earlier for came in firsts.values() for earlier, later in pairwise(came)),
         "crossings_with_no_alert": len(missed),
     }
 

@@ -8,14 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 class Receiver:
     def __init__(self) -> None:
-        self.taken: list[tuple[int, dict]] = []  # with each one's offset in the alerts topic
+        self.taken: list[dict] = []
         self.down_until, receiver = 0.0, self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self) -> None:
                 alert = json.loads(self.rfile.read(int(self.headers["content-length"])))
                 if up := time.monotonic() >= receiver.down_until:
-                    receiver.taken.append((int(self.headers["webhook-id"].rpartition("-")[2]), alert))
+                    receiver.taken.append(alert)
                 self.send_response(204 if up else 503)
                 self.end_headers()
 

@@ -20,12 +20,14 @@ import msgspec
 import polars as pl
 
 from deployment import Deployment, LocalKafka, Worker, eventually
-from faults.audit import Trace
+from faults.audit import Trace, identity
 from faults.receiver import Receiver
 from faults.script import Step, script
 from offbeat.base.archive import unpack
 from offbeat.learning import state
-from offbeat.service.erasures import Request, read_secrets, requests_in
+from offbeat.service.context import Context
+from offbeat.service.erasures import Erased, Request, read_secrets, requests_in
+from offbeat.service.outputs.ledger_store import LedgerStore
 from offbeat.settings import OWN_TOPICS
 from offbeat_connectors.errors import Outage
 from offbeat_connectors.log import chunks
@@ -214,11 +216,15 @@ class Run:
         # Read before the workers stop, since a stop publishes whatever is still owed.
         forecasts = [json.loads(found.value) for found in deployment.read(kafka.output)]
         alerts = {found.offset: json.loads(found.value) for found in deployment.read(kafka.alerts_topic)}
-        topic, hook = Partition(kafka.alerts_topic, 0), kafka.own("webhook.low")
-        eventually(
-            lambda: deployment.on_cluster(lambda log: log.committed(hook, [topic]))[topic].offset >= len(alerts),
-            "alerts",
-        )
+
+        async def all_are_delivered(cluster) -> bool:
+            context = Context(deployment.settings, kafka, cluster, None, 0)
+            context.erased = await Erased.read(cluster, deployment.settings)
+            async with cluster.consumer() as asker:
+                ledger = await LedgerStore(context, asker).load()
+            return ledger.places[0] >= len(alerts) and not any(box.waiting for box in ledger.outboxes.values())
+
+        eventually(lambda: deployment.on_cluster(all_are_delivered), "alerts")
         for worker in self.workers:
             assert worker.stop() == 0, worker.log
         for worker in self.leaving:  # 1 if the broker went away meanwhile
@@ -234,7 +240,9 @@ class Run:
         dead = {(int(letter["offbeat.partition"]), int(letter["offbeat.offset"])) for letter in letters}
         learned = set(self.learner.replay.rows()["entity"].tolist())
         erasure = self.erased, receipts, stored, learned
-        return Trace(inputs, self.bad, self.journal, forecasts, dead, applied, alerts, self.receiver.taken, *erasure)
+        offsets = {identity(one): offset for offset, one in reversed(alerts.items())}
+        delivered = [(offsets[identity(one)], one) for one in self.receiver.taken if identity(one) in offsets]
+        return Trace(inputs, self.bad, self.journal, forecasts, dead, applied, alerts, delivered, *erasure)
 
     def _snapshots(self, topic: str) -> list[tuple[dict, bytes]]:
         """The latest in each partition, with its header."""

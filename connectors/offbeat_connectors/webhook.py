@@ -1,11 +1,11 @@
 """Posts JSON to a receiver, signed as Standard Webhooks describes."""
 
 import base64
-import binascii
 import hashlib
 import hmac
 import ssl
 import time
+from contextlib import suppress
 from typing import Self
 
 import httpx
@@ -13,14 +13,23 @@ import httpx
 from offbeat_connectors.errors import ConnectorError, Outage
 from offbeat_connectors.web import fetch
 
-INVALID = (400, 413, 422)  # which are about the message. Any other failure may be mended at the receiver.
+BUSY = (408, 429)  # which are about the receiver, as 5xx is, and not about the message
+PREFIX = "whsec_"
+
+
+class Refused(ConnectorError):
+    """The receiver is there, and would not take a message."""
 
 
 def signing_key(secret: str, setting: str) -> bytes:
-    try:
-        return base64.b64decode(secret[6:] + "==") if secret.startswith("whsec_") else secret.encode()
-    except binascii.Error:
-        raise ConnectorError(f"{setting} starts with whsec_, so the rest must be base64") from None
+    """Decodes a secret as the Standard Webhooks libraries do."""
+    with suppress(ValueError):
+        if secret.startswith(PREFIX) and (key := base64.b64decode(secret.removeprefix(PREFIX) + "==")):
+            return key
+    raise ConnectorError(
+        f"{setting} must be {PREFIX} and then a key in base64, or the Standard Webhooks libraries will refuse every "
+        f'signature. Make one with: echo "{PREFIX}$(openssl rand -base64 32)"'
+    )
 
 
 class Webhook:
@@ -35,8 +44,8 @@ class Webhook:
     async def __aexit__(self, *error: object) -> None:
         await self._client.aclose()
 
-    async def post(self, identity: str, body: bytes) -> bool:
-        """False if the receiver calls it invalid. Raises Outage for any other failure."""
+    async def post(self, identity: str, body: bytes) -> None:
+        """Raises Refused for a status of 3xx or 4xx, and Outage for any other failure. It follows no redirection."""
         headers = {
             "content-type": "application/json",
             "webhook-id": identity,
@@ -48,6 +57,6 @@ class Webhook:
                 f"v1,{base64.b64encode(hmac.digest(self._key, signed, hashlib.sha256)).decode()}"
             )
         status, _ = await fetch(self._client, "POST", self._url, self._name, content=body, headers=headers)
-        if not (200 <= status < 300 or status in INVALID):
-            raise Outage(f"{self._name} answered with status {status}")
-        return status not in INVALID
+        if not 200 <= status < 300:
+            failure = Refused if 300 <= status < 500 and status not in BUSY else Outage
+            raise failure(f"{self._name} answered with status {status}")

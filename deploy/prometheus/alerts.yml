@@ -18,6 +18,13 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations: { summary: A worker is not ready or has lost MQTT or a partition or its schema registry. Its log says why. }
+      - alert: OffbeatFeedStopped
+        # No worker has applied a reading for a quarter of an hour. Widen the range for a feed that is slower than that.
+        # It asks nothing of the time before, so it lasts through restarts, and for as long as the feed is away.
+        expr: sum(increase(offbeat_readings_total[10m])) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "No readings are arriving, so alert rules have nothing to judge. Check the feed." }
       - alert: OffbeatLagging
         # Over a minute's worth of input, and not shrinking.
         expr: >-

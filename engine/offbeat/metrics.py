@@ -80,9 +80,9 @@ class Metrics(Collector):
         self.mqtt_refused = counter("mqtt_refused", "Forecasts and alerts that the MQTT broker would not take.")
         self.webhook_sent = counter("webhook_delivered", "Alerts that a rule's webhook has taken.", "rule")
         self.webhook_failures = counter("webhook_failures", "Attempts to deliver an alert that failed.", "rule")
-        self.webhook_refused = counter("webhook_refused", "Alerts that a webhook kept calling invalid.", "rule")
+        self.webhook_refused = counter("webhook_refused", "Messages for a webhook that were given up.", "rule")
         self.webhook_delay = gauge(
-            "webhook_delay_seconds", "The age of the alert that a webhook has not taken.", "rule"
+            "webhook_delay_seconds", "The age of the oldest message that a webhook is owed.", "rule"
         )
         self.registry_down = gauge("registry_unavailable", "1 while records wait for the schema registry.")
         self.mllp_open = gauge("mllp_connections", "Open MLLP connections.")

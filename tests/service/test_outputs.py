@@ -4,6 +4,7 @@ import json
 import subprocess
 import time
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import jinja2
 import pytest
@@ -11,7 +12,7 @@ from fhir.resources.R4B.bundle import Bundle
 from standardwebhooks import Webhook
 
 from deployment import HTTP, eventually
-from helpers import ALERT, WARD_TOML, at, record
+from helpers import ALERT, EPOCH, WARD_TOML, at, record
 from local_kafka import free_port
 from others import web_server
 from wire import read
@@ -19,8 +20,21 @@ from wire import read
 SECRET = "whsec_b2ZmYmVhdCB0ZXN0IGtleSBvbmx5ISEh"
 
 
-def close(hours, entity):
-    return json.dumps({"entity": entity, "time": at(hours).isoformat(), "close": True}).encode()
+def live(value, entity, variable="MAP"):
+    """A reading of this moment."""
+    return record((datetime.now(UTC) - EPOCH) / timedelta(hours=1), value, variable, entity)
+
+
+def close(entity):
+    return json.dumps({"entity": entity, "time": datetime.now(UTC).isoformat(), "close": True}).encode()
+
+
+def mqtt_table(mosquitto):
+    return "[mqtt]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in mosquitto.table.items())
+
+
+def by_entity(taken):
+    return sorted(taken, key=lambda one: one[0])
 
 
 def test_alerts_arrive_in_order_and_signed_whatever_other_receivers_do(alone):
@@ -49,28 +63,29 @@ def test_alerts_arrive_in_order_and_signed_whatever_other_receivers_do(alone):
         )
         worker, expected = alone.start(), []
         for name in ("a", "poison", "b"):
-            worker.post(record(0, 50, "MAP", name)), worker.post(close(1, name))
+            worker.post(live(50, name))
+            worker.post(close(name))
             expected += [(name, "open"), (name, "ended")] * (name != "poison")
-        eventually(lambda: taken["/good"] == expected, "the good receiver's alerts")
-        assert worker.metric("webhook_refused_total", rule="good") == 2
-        assert worker.metric("webhook_delay_seconds", rule="late") > 0
+        eventually(lambda: by_entity(taken["/good"]) == expected, "the good receiver's alerts")
+        assert worker.metric("webhook_failures_total", rule="good") > 0
+        eventually(lambda: worker.metric("webhook_delay_seconds", rule="late") > 0, "the delay to show")
         assert "hush" not in worker.log
         worker.kill()
         with web_server(receive, late_port):
             worker = alone.start()
-            eventually(lambda: taken["/late"] == expected, "those that waited through a crash")
-        assert list(dict.fromkeys(taken["/good"])) == expected
+            eventually(lambda: by_entity(taken["/late"]) == expected, "those that waited through a crash")
+        assert by_entity(dict.fromkeys(taken["/good"])) == expected
         assert "Traceback" not in worker.log
 
 
 def test_a_new_webhook_gets_what_is_open_and_not_the_past(alone):
     alone.configure(WARD_TOML + ALERT)
     worker, taken = alone.start(), []
-    worker.post(b"[%s,%s,%s]" % (record(0, 50, "MAP", "past"), close(1, "past"), record(0, 50, "MAP", "present")))
+    worker.post(b"[%s,%s,%s]" % (live(50, "past"), close("past"), live(50, "present")))
     assert worker.stop() == 0
     with web_server(lambda request: taken.append(json.loads(request.body)["entity"]) or (204, b"")) as url:
         alone.configure(f'{WARD_TOML}{ALERT}webhook = "{url}"\n')
-        alone.start().post(record(0, 50, "MAP", "next"))
+        alone.start().post(live(50, "next"))
         eventually(lambda: len(taken) > 1, "alerts")
     assert taken == ["present", "next"]
 
@@ -78,22 +93,23 @@ def test_a_new_webhook_gets_what_is_open_and_not_the_past(alone):
 def test_an_alert_that_outlasts_its_topics_records_still_reaches_alertmanager_after_a_restart(alone):
     taken = []
     with web_server(lambda request: taken.extend(json.loads(request.body)) or (200, b"")) as url:
-        alone.configure(f'{WARD_TOML}{ALERT}webhook = "{url}/api/v2/alerts"\n[audit]\nkeep = "4s"\n')
-        (worker := alone.start()).post(record(0, 50, "MAP", "a"))
-        eventually(lambda: len(alone.read(alone.kafka.alerts_topic)) > 5, "repeats, until the opening is too old")
+        alone.configure(f'{WARD_TOML}{ALERT}webhook = "{url}/api/v2/alerts"\n[audit]\nkeep = "1ms"\n')
+        (worker := alone.start()).post(live(50, "a"))
+        first = eventually(lambda: taken, "the opening")[0]
         assert worker.stop() == 0
-        first, taken[:] = taken[0], []
-        alone.start()  # which deletes what has lapsed
+        taken.clear()
+        alone.on_cluster(lambda log: log.call(log.database.expire))
+        assert not alone.read(alone.kafka.alerts_topic)
+        alone.start()
         eventually(lambda: taken, "the alert")
     assert (taken[0]["labels"], taken[0]["startsAt"]) == (first["labels"], first["startsAt"])
-    assert all(json.loads(one.value)["update"] for one in alone.read(alone.kafka.alerts_topic))
 
 
 def erase(worker, entity):
     return HTTP.post(f"http://127.0.0.1:{worker.port}/api/erase", params={"entity": entity}, timeout=120).json()
 
 
-def test_a_receiver_that_was_down_during_an_erasure_gets_ends_and_nothing_new(alone):
+def test_a_receiver_that_was_down_during_an_erasure_gets_ends_and_nothing_new_even_after_a_crash(alone):
     taken, refused, down = [], [], False
 
     def receive(request):
@@ -102,21 +118,25 @@ def test_a_receiver_that_was_down_during_an_erasure_gets_ends_and_nothing_new(al
 
     with web_server(receive) as url:
         alone.configure(f'{WARD_TOML}{ALERT}webhook = "{url}"\n')
-        (worker := alone.start()).post(record(0, 50, "MAP", "told"))
+        (worker := alone.start()).post(live(50, "told"))
         eventually(lambda: taken, "the first alert")
         down = True
-        worker.post(record(0, 50, "MAP", "untold"))
+        worker.post(live(50, "untold"))
         eventually(lambda: refused, "a try at the second")
-        assert [erase(worker, name)["found"] for name in ("told", "untold")] == [True, True]
+        for receipt in (erase(worker, name) for name in ("told", "untold")):
+            assert receipt["found"]
+            assert any("receiver that is down" in line for line in receipt["out_of_reach"])
+        worker.kill()
         down = False
+        alone.start()
         eventually(lambda: len({one["id"] for one in taken if one["end"]}) == 2, "both ends")
     assert [one["entity"] for one in taken if not one["end"]] == ["told"]
 
 
 def test_an_erasure_clears_a_renamed_rules_topic_and_does_not_wait_for_ever_for_mqtt(alone, mosquitto):
-    table = "[mqtt]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in mosquitto.table.items())
+    table = mqtt_table(mosquitto)
     alone.configure(WARD_TOML + ALERT + table)
-    (worker := alone.start()).post(b"[%s,%s]" % (record(0, 50, "MAP", "a"), record(0, 50, "MAP", "b")))
+    (worker := alone.start()).post(b"[%s,%s]" % (live(50, "a"), live(50, "b")))
     eventually(lambda: len(retained(mosquitto)) == 4, "retained messages")
     assert worker.stop() == 0
     alone.configure(WARD_TOML + ALERT.replace("low", "renamed", 1) + table)
@@ -156,7 +176,7 @@ def test_mqtt_keeps_each_entitys_state_for_home_assistant_until_it_is_erased(alo
         f'{WARD_TOML}{ALERT}[variables.MAP]\nunit = "mmHg"\n[mqtt]\n{table}input = "#"\ndiscovery = "homeassistant"\n'
     )
     worker, odd = alone.start(), 'it\'s {{ 7 }} "é" 🌱'
-    sent = record(0, 50, "MAP", "bed/1"), record(0, 0.003, odd, "bed/1"), record(0, 90, "MAP", "b")
+    sent = live(50, "bed/1"), live(0.003, "bed/1", odd), live(90, "b")
     worker.post(b"[%s]" % b",".join(sent))
     kept = eventually(lambda: len(found := retained(mosquitto)) == 5 and found, "retained messages")
     assert kept["offbeat/rules/low/bed%2F1"]["state"] == "open"

@@ -14,6 +14,7 @@ from offbeat_connectors.log.interface import Outgoing, Record, Topic
 FORMAT = 1
 FETCH_BYTES = 8 * 2**20
 _REWRITTEN = "(rewritten)"  # among the readers' marks
+_HELD = "(held)"  # likewise
 _SCHEMA = (
     # `written` counts the bytes ever appended, and a record's `position` is its value before that record.
     "CREATE TABLE topics (name TEXT PRIMARY KEY, configs TEXT, first INTEGER, next INTEGER, written INTEGER)",
@@ -99,6 +100,10 @@ class Database:
             self._sql.execute("DELETE FROM records WHERE topic = ? AND offset < ?", (topic, before))
             self._sql.execute("UPDATE topics SET first = max(first, min(?, next)) WHERE name = ?", (before, topic))
 
+    def hold(self, topic: str, start: int) -> None:
+        if self.marks(_HELD).get(topic) != (start, ""):
+            self.mark(_HELD, {topic: (start, "")})
+
     def configure(self, topic: str, configs: Mapping[str, str]) -> None:
         with self._transaction():
             merged = json.dumps(self.configs()[topic] | dict(configs))
@@ -133,12 +138,14 @@ class Database:
         return not self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
     def expire(self) -> None:
-        """Applies each topic's retention.ms and retention.bytes."""
+        """Applies each topic's retention.ms and retention.bytes, to all but the records that are held."""
+        held = {topic: offset for topic, (offset, _) in self.marks(_HELD).items()}
         query = "SELECT offset FROM records WHERE topic = ? AND time >= ? AND position >= ? ORDER BY offset LIMIT 1"
         for name, text, first, end, written in self._sql.execute("SELECT * FROM topics").fetchall():
             age, size = (int(json.loads(text).get(f"retention.{what}", -1)) for what in ("ms", "bytes"))
             since = (time.time_ns() // 10**6 - age if age >= 0 else -(2**62)), (written - size if size >= 0 else 0)
-            if (kept := (self._sql.execute(query, (name, *since)).fetchone() or (end,))[0]) > first:
+            (retained,) = self._sql.execute(query, (name, *since)).fetchone() or (end,)
+            if (kept := min(retained, held.get(name, end))) > first:
                 self.trim(name, kept)
 
     def _version(self) -> int:

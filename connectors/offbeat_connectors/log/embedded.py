@@ -87,6 +87,9 @@ class Embedded(Log):
     async def trim(self, partition: Partition, before: int) -> None:
         await self.call(self.database.trim, partition.topic, before)
 
+    async def hold(self, partition: Partition, start: int) -> None:
+        await self.call(self.database.hold, partition.topic, start)
+
     async def configure(self, topic: str, configs: Mapping[str, str]) -> bool:
         await self.call(self.database.configure, topic, configs)
         return True

@@ -143,6 +143,10 @@ class Log(ABC):
         """Deletes single records, and says how many; None if it cannot. Their offsets are left as gaps."""
         return None
 
+    async def hold(self, partition: Partition, start: int) -> None:
+        """Keeps the records from an offset on, whatever the topic's retention, where that is in its power."""
+        return
+
     def partition_of(self, key: bytes, count: int) -> int:
         """To which `send` sends a record with that key."""
         return 0

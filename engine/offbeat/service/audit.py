@@ -14,7 +14,7 @@ import msgspec
 from offbeat.base.arrays import FOREVER, NEVER
 from offbeat.base.durations import SECOND, to_micros
 from offbeat.base.episodes import Episode
-from offbeat.service.erasures import ENTITIES, Erased
+from offbeat.service.erasures import ENTITIES, Erased, offset_of
 from offbeat.settings import KafkaSettings
 from offbeat_connectors.log.interface import Log, Partition, Record
 from offbeat_connectors.readings import NAMESAKE
@@ -45,6 +45,22 @@ def entities_of(kafka: KafkaSettings, record: Record) -> list[str] | None:
         listed = dict(record.headers).get(ENTITIES)
         return json.loads(listed) if listed else None
     return [record.key.decode(errors="replace")] if record.key else None
+
+
+def journal_offset(kafka: KafkaSettings, record: Record) -> int | None:
+    """Returns the offset by which an erasure cuts a forecast or an alert. Other records have none."""
+    if record.topic == kafka.output:
+        return heading.offset if (heading := _heading(record)) else None
+    if record.topic == kafka.alerts_topic:
+        return offset_of(episode) if (episode := Episode.from_message(record.value)) else None
+    return None
+
+
+def is_hidden(kafka: KafkaSettings, erased: Erased, entity: str | None, record: Record) -> bool:
+    """Whether a record of this entity is from before its erasure. Only those of an erased name are decoded."""
+    if not erased.hides(entity, record.timestamp, -1):
+        return False
+    return erased.hides(entity, record.timestamp, journal_offset(kafka, record))
 
 
 def owners(kafka: KafkaSettings, topic: str, names: Collection[str]) -> Callable[[Record], set[str]]:
@@ -88,7 +104,7 @@ async def published(
         async for record in cluster.read_all(partition, start, stop):
             if (whose is None or whose(record)) and (time := _time_of(kafka, record, by)) is not None and time in times:
                 names = (entities_of(kafka, record) or [entity or ""]) if erased.receipts else ()
-                if not any(erased.hides(name, record.timestamp) for name in names):
+                if not any(is_hidden(kafka, erased, name, record) for name in names):
                     yield record
 
 
@@ -104,17 +120,19 @@ def _time_of(kafka: KafkaSettings, record: Record, by: By) -> int | None:
 
 class ForecastArchive:
     def __init__(self, cluster: Log, kafka: KafkaSettings, erased: Erased) -> None:
-        self._cluster, self._topic, self._erased = cluster, kafka.output, erased
+        self._cluster = cluster
+        self._kafka = kafka
+        self._erased = erased
         self._turn = asyncio.Semaphore(2)  # searches share the process with forecasting
 
     async def newest(self, entity: str, time: int, by: By) -> bytes | None:
         """The forecast that a subscriber had at that time, or the newest from an origin up to it."""
         async with self._turn:
-            partitions = await self._cluster.partitions(self._topic)
+            partitions = await self._cluster.partitions(self._kafka.output)
             home = self._cluster.partition_of(entity.encode(), len(partitions))
             for partition in sorted(partitions, key=lambda one: one.partition != home):  # the topic may have grown
                 if record := await self._search(partition, entity.encode(), time, by):
-                    return None if self._erased.hides(entity, record.timestamp) else record.value
+                    return None if is_hidden(self._kafka, self._erased, entity, record) else record.value
         return None
 
     async def _search(self, partition: Partition, key: bytes, time: int, by: By) -> Record | None:

@@ -3,35 +3,54 @@
 1. Every Engine is told the names, and says what other names they went by, until there are no more.
 2. The Engines take snapshots until the journal and the snapshots from before that have been trimmed away.
 3. The same for the Learner, which by then has had all the evidence about them.
-4. Retained MQTT messages are cleared, and on the embedded journal, what was published is deleted.
-5. The receipts are written, and the requests are trimmed away.
+4. Delivery drops what it holds about them, but for the ends that receivers are still owed.
+5. Retained MQTT messages are cleared, and on the embedded journal, what was published is deleted.
+6. The receipts are written, and the requests are trimmed away.
+
+An entity that still reports starts anew after the last batch of step 1. What it publishes from there on is left alone.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import msgspec
 
 from offbeat.base.durations import format_duration, to_datetime
-from offbeat.intake.journal import ENTRIES, JournalBatch
+from offbeat.base.episodes import Episode
+from offbeat.intake.journal import ENTRIES, JournalBatch, partitions_of
 from offbeat.service import audit
 from offbeat.service.context import Context, log, wall_clock
-from offbeat.service.erasures import Found, Receipt, Request, receipts_in, requests_in
+from offbeat.service.erasures import Cut, Found, Receipt, Request, offset_of, receipts_in, requests_in
 from offbeat.service.ingest.journal_writer import JournalWriter
 from offbeat.service.learning.releases import send_erasure
+from offbeat.service.outputs.delivery import Delivery
+from offbeat.service.outputs.ledger_store import deliveries_in
 from offbeat_connectors.log.interface import OffsetsGone, Outgoing, Partition, Polled, Reader, Record
 
 POLL_SECONDS, FIRST_NUDGE_SECONDS, LAST_NUDGE_SECONDS, OVERDUE_SECONDS = 0.1, 0.3, 30.0, 120.0
 MAX_PASSES = 8  # each follows one more merge that was still on its way
 NAMES_PER_RECORD = 200
-Clear = Callable[[Collection[str]], Awaitable[bool]]  # of MQTT's retained messages; says whether all went
+Clear = Callable[[Mapping[str, Cut], int], Awaitable[bool]]  # of MQTT's retained messages; says whether all went
 _DECODE = msgspec.json.Decoder(Request | Found).decode
 
 
+@dataclass
+class _Outcome:
+    """What a round of erasures has done, for their receipts."""
+
+    listed: set[str]  # in the entity table
+    cuts: dict[str, Cut] = field(default_factory=dict)  # of the names that are done
+    removed: set[str] = field(default_factory=set)  # names of which records were deleted
+    owed: set[str] = field(default_factory=set)  # names whose alerts' ends a receiver has yet to take
+    cleared: bool = True  # of all retained MQTT messages
+
+
 class Eraser:
-    def __init__(self, context: Context, writer: JournalWriter, clear: Clear | None) -> None:
+    def __init__(self, context: Context, writer: JournalWriter, delivery: Delivery, clear: Clear | None) -> None:
+        self._delivery = delivery
         self._context, self._writer, self._clear, self._home = context, writer, clear, requests_in(context.kafka)
         self._requests: dict[str, str] = {}
         self._pairs: list[tuple[str, str]] = []
@@ -55,20 +74,25 @@ class Eraser:
 
     async def _erase_all(self) -> None:
         """Requests that come meanwhile join in, since the topic can be trimmed only from its start."""
-        context, done, removed = self._context, set[str](), set[str]()
-        cleared, listed = True, set(context.table.rows["entity"])  # as it is before any snapshot is asked for
+        context = self._context
+        outcome = _Outcome(listed=set(context.table.rows["entity"]))  # as it is before any snapshot is asked for
         await self._read()
-        while not self._names() <= done:
-            await self._remove(context.kafka.input, self._names() - done, removed)
-            names = await self._tell_engines(done)
-            await self._tell_learner(names)
-            cleared = (await self._clear(names) if self._clear else True) and cleared
-            for topic in (context.kafka.input, *context.kafka.published):
-                await self._remove(topic, names, removed)
-            done |= names
+        while unerased := self._names() - outcome.cuts.keys():
+            asked = Cut(None, wall_clock() // 1000)
+            outcome.removed |= await self._remove(context.kafka.input, dict.fromkeys(unerased, asked))
+            offsets, erased_at = await self._tell_engines(set(outcome.cuts))
+            await self._tell_learner(set(offsets))
+            cuts = {name: Cut(offset, wall_clock() // 1000) for name, offset in offsets.items()}
+            outcome.owed |= await self._tell_delivery(cuts)
+            if self._clear and not await self._clear(cuts, erased_at):
+                outcome.cleared = False
+            outcome.removed |= await self._remove(context.kafka.input, dict.fromkeys(cuts, Cut(None, erased_at)))
+            for topic in context.kafka.published:
+                outcome.removed |= await self._remove(topic, cuts)
+            outcome.cuts |= cuts
             await self._read()
-        listed |= set(context.table.rows["entity"])
-        receipts = [self._receipt(*request, removed, listed, cleared=cleared) for request in self._requests.items()]
+        outcome.listed |= set(context.table.rows["entity"])
+        receipts = [self._receipt(number, entity, outcome) for number, entity in self._requests.items()]
         end, home = await self._reader.position(self._home), receipts_in(context.kafka)
         await context.cluster.send(Outgoing(home.topic, msgspec.json.encode(one), partition=0) for one in receipts)
         for receipt in receipts:
@@ -102,14 +126,21 @@ class Eraser:
             names |= more
         return names
 
-    async def _tell_engines(self, done: set[str]) -> set[str]:
-        """Gives the names. The last pass comes after any window that was on its way from one to another."""
+    async def _tell_engines(self, done: set[str]) -> tuple[dict[str, int], int]:
+        """Returns the journal offset at which each name was last erased, and the time in milliseconds.
+
+        The last pass comes after any window that was on its way from one name to another.
+        """
         context, journal = self._context, dict[Partition, int]()
-        names = self._names() - done
+        offsets: dict[str, int] = {}
         for turn in range(MAX_PASSES):
             names, heard = self._names() - done, len(self._pairs)
             for part in _in_parts(names):
                 journal = await self._writer.announce(JournalBatch(wall_clock(), ENTRIES.to_frame(), erase=part))
+                by_number = {partition.partition: offset for partition, offset in journal.items()}
+                homes = partitions_of(part, context.partitions).tolist()
+                offsets |= {name: by_number[home] for name, home in zip(part, homes, strict=True)}
+            erased_at = wall_clock() // 1000
             while True:
                 marks = await context.cluster.committed(context.kafka.own("engine"), list(journal))
                 if all(part in marks and marks[part].offset > offset for part, offset in journal.items()):
@@ -126,7 +157,7 @@ class Eraser:
         snapshots = [Partition(context.kafka.own("snapshots"), part.partition) for part in journal]
         ends = await self._reader.end_offsets(snapshots) | {part: offset + 1 for part, offset in journal.items()}
         await self._until_trimmed(ends, ask_for_snapshots)
-        return names
+        return offsets, erased_at
 
     async def _tell_learner(self, names: set[str]) -> None:
         cluster, kafka = self._context.cluster, self._context.kafka
@@ -136,6 +167,18 @@ class Eraser:
             [Partition(kafka.own(name), 0) for name in ("evidence", "learner-snapshots")]
         )
         await self._until_trimmed(ends, lambda _: send_erasure(cluster, kafka, []))
+
+    async def _tell_delivery(self, cuts: Mapping[str, Cut]) -> set[str]:
+        """Returns the names whose alerts' ends a receiver has yet to take."""
+
+        def erases(episode: Episode, published: int) -> bool:
+            cut = cuts.get(episode.entity or "")
+            return cut is not None and cut.covers(published, offset_of(episode))
+
+        home = deliveries_in(self._context.kafka)
+        start, owed = await self._delivery.erase(erases)
+        await self._until_trimmed({home: start}, lambda _: self._context.cluster.trim(home, start))
+        return owed
 
     async def _until_trimmed(
         self, ends: Mapping[Partition, int], nudge: Callable[[list[Partition]], Awaitable[None]]
@@ -154,17 +197,23 @@ class Eraser:
                 log.error('an erasure is waiting for "%s" to be trimmed; workers need Delete on it', left[0].topic)
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _remove(self, topic: str, names: set[str], removed: set[str]) -> None:
-        """Adds those that it had records of to `removed`."""
-        owners = audit.owners(self._context.kafka, topic, names)
+    async def _remove(self, topic: str, cuts: Mapping[str, Cut]) -> set[str]:
+        """Deletes each name's records from before its cut, if the topic allows. Returns the names that had any."""
+        kafka = self._context.kafka
+        owners = audit.owners(kafka, topic, cuts.keys())
+        removed: set[str] = set()
 
         def chosen(record: Record) -> bool:
-            removed.update(own := owners(record))
-            return bool(own)
+            names = owners(record)
+            offset = audit.journal_offset(kafka, record) if names else None
+            covered = {name for name in names if cuts[name].covers(record.timestamp, offset)}
+            removed.update(covered)
+            return bool(covered)
 
         await self._context.cluster.remove(topic, chosen)
+        return removed
 
-    def _receipt(self, number: str, entity: str, removed: set[str], listed: set[str], *, cleared: bool) -> Receipt:
+    def _receipt(self, number: str, entity: str, outcome: _Outcome) -> Receipt:
         context, names = self._context, self._names(entity) - {""}
         settings, kafka = context.settings, context.kafka
         erased = [
@@ -172,6 +221,7 @@ class Eraser:
             "neighbours' copies of its readings",
             "the journal and its snapshots",
             "the Learner's evidence, replay store and snapshots",
+            "its alerts that were waiting for a receiver",
         ]
         left = ["what models, blends and drift monitors have learned from it, which holds no name and no reading"]
         if settings.kafka:
@@ -185,18 +235,23 @@ class Eraser:
             ]
         else:
             erased.append("its input, forecasts, alerts and dead letters, and their bytes in the embedded journal")
-        if self._clear and cleared:
+        if self._clear and outcome.cleared:
             erased.append("retained MQTT messages")
         elif self._clear:
             left.append("retained MQTT messages, since the broker refused or was away: mend that, and erase again")
-        if not names.isdisjoint(listed):
+        if not names.isdisjoint(outcome.owed):
+            left.append(
+                "its name and bed, sealed, until a receiver that is down takes its alerts' ends: a week at most"
+            )
+        if not names.isdisjoint(outcome.listed):
             left.append("its row of the entity table, which is also in the journal: remove it, and erase again")
         left.append("what was published under an earlier name of its, if another entity has since used that name")
         left.append("whatever subscribers, webhooks and exports have been given, and any backup")
         left.append("readings under its name that have yet to be read, which will start a new entity")
-        found = not names.isdisjoint({*removed, *(name for pair in self._pairs for name in pair)})
-        marks = sorted(map(context.erased.fingerprint, names))
-        return Receipt(number, to_datetime(wall_clock()), found, len(names), erased, left, marks)
+        found = not names.isdisjoint({*outcome.removed, *(name for pair in self._pairs for name in pair)})
+        offsets = {context.erased.fingerprint(name): outcome.cuts[name].offset for name in names}
+        cuts = {mark: offset for mark, offset in offsets.items() if offset is not None}
+        return Receipt(number, to_datetime(wall_clock()), found, len(names), erased, left, sorted(offsets), cuts)
 
 
 def _in_parts(names: set[str]) -> list[list[str]]:

@@ -9,12 +9,13 @@ import secrets
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import polars as pl
 
 from offbeat.base.durations import SECOND
+from offbeat.base.episodes import Episode
 from offbeat.base.errors import UsageError
 from offbeat.base.sealing import fingerprint
 from offbeat.intake.normaliser import MAX_NAME_BYTES
@@ -24,6 +25,7 @@ from offbeat_connectors.log.interface import Log, Outgoing, Partition
 
 POLL_SECONDS = 0.25
 SEGMENT_SECONDS = 7 * 86_400  # for which Kafka, by default, may keep a record past its retention
+SKEW_MS = 60_000  # by which one worker's clock may be ahead of another's
 ENTITIES = (
     "offbeat.entities"  # a dead letter's header, by which it is found: a JSON list, if each of its rows named one
 )
@@ -48,9 +50,30 @@ class Receipt(msgspec.Struct):
     erased: list[str]
     out_of_reach: list[str]
     fingerprints: list[str]
+    cuts: dict[str, int] = {}  # by fingerprint, the journal offset at which it was erased
 
     def shown(self) -> dict[str, Any]:
-        return {name: own for name, own in msgspec.to_builtins(self).items() if name != "fingerprints"}
+        return {
+            name: value for name, value in msgspec.to_builtins(self).items() if name not in ("fingerprints", "cuts")
+        }
+
+
+class Cut(NamedTuple):
+    """Parts what came before an erasure from what a new entity of that name has done since."""
+
+    offset: int | None  # of the last batch that erased the name, in its partition of the journal
+    time: float  # in milliseconds, by which all that came before had been published
+
+    def covers(self, written: float, offset: int | None = None) -> bool:
+        """Whether a record is from before it: by the journal offset that it reflects, or else by its time."""
+        if offset is None or self.offset is None:
+            return written <= self.time
+        return offset <= self.offset and written <= self.time + SKEW_MS  # a journal that is made anew counts from 0
+
+
+def offset_of(episode: Episode) -> int | None:
+    """Returns the journal offset by which a message is cut. The end that an erasure gives belongs to before it."""
+    return -1 if episode.reason == "erased" else episode.offset
 
 
 def requests_in(kafka: KafkaSettings) -> Partition:
@@ -82,7 +105,7 @@ class Erased:
     def __init__(self, keys: Iterable[bytes] = (), keep: int = 0) -> None:
         self.secrets, self._keep = list(keys), keep / SECOND
         self.receipts: dict[str, Receipt] = {}
-        self._times: dict[str, float] = {}  # by fingerprint, in seconds
+        self._cuts: dict[str, Cut] = {}  # by fingerprint, the latest
         self._next = 0
         self.on_receipt: Callable[[], None] = lambda: None
 
@@ -98,24 +121,31 @@ class Erased:
             self._take(record.offset, record.value)
 
     def add(self, receipt: Receipt) -> None:
-        self.receipts[receipt.id], now = receipt, receipt.finished.timestamp()
-        self._times |= dict.fromkeys(receipt.fingerprints, now)
-        while (
-            now - (oldest := next(iter(self.receipts.values()))).finished.timestamp() > 2 * self._keep + SEGMENT_SECONDS
-        ):
+        self.receipts[receipt.id] = receipt
+        now = receipt.finished.timestamp()
+        self._cuts |= {mark: Cut(receipt.cuts.get(mark), 1000 * now) for mark in receipt.fingerprints}
+        for oldest in list(self.receipts.values()):
+            finished = oldest.finished.timestamp()
+            if now - finished <= 2 * self._keep + SEGMENT_SECONDS:
+                break
             del self.receipts[oldest.id]
             for mark in oldest.fingerprints:
-                if self._times.get(mark) == oldest.finished.timestamp():
-                    del self._times[mark]
+                if mark in self._cuts and self._cuts[mark].time == 1000 * finished:
+                    del self._cuts[mark]
         self.on_receipt()
 
     def fingerprint(self, entity: str) -> str:
         return fingerprint(self.secrets[0], entity)
 
-    def hides(self, entity: str | None, written: float) -> bool:
-        """Whether a record of this entity, written at a time in milliseconds, is from before its erasure."""
-        marks = (fingerprint(secret, entity) for secret in self.secrets) if entity and self._times else ()
-        return any(written <= 1000 * self._times.get(mark, -1) for mark in marks)
+    def hides(self, entity: str | None, written: float, offset: int | None = None) -> bool:
+        """Whether a record of this entity is from before its erasure. `written` is in milliseconds."""
+        if not entity or not self._cuts:
+            return False
+        cuts = (self._cuts.get(fingerprint(secret, entity)) for secret in self.secrets)
+        return any(cut.covers(written, offset) for cut in cuts if cut)
+
+    def hides_episode(self, episode: Episode, written: float) -> bool:
+        return self.hides(episode.entity, written, offset_of(episode))
 
     def _take(self, offset: int, record: bytes | None) -> None:
         self._next = offset + 1

@@ -26,11 +26,17 @@ WATCH_SECONDS, REMIND_SECONDS = 0.2, 60.0
 
 class MqttBridge:
     def __init__(
-        self, context: Context, mqtt: MqttSettings, journal_writer: JournalWriter, leading: Callable[[], bool | None]
+        self,
+        context: Context,
+        mqtt: MqttSettings,
+        journal_writer: JournalWriter,
+        leading: Callable[[], bool | None],
+        output: MqttOutput,
     ) -> None:
         """`leading` gives None during a rebalance."""
         self._context, self._mqtt, self._journal_writer, self._leading = context, mqtt, journal_writer, leading
-        self._sources, self.output = Sources(context.settings), MqttOutput(context, mqtt)
+        self._sources = Sources(context.settings)
+        self.output = output
 
     async def run(self) -> None:
         filters, name = (

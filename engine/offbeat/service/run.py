@@ -12,6 +12,7 @@ from typing import Any
 
 from offbeat import warm_up
 from offbeat.base.durations import SECOND
+from offbeat.base.episodes import Episode
 from offbeat.base.errors import StateError
 from offbeat.base.garbage import calm_collector
 from offbeat.forecasting.trained import TrainedModel
@@ -31,7 +32,9 @@ from offbeat.service.learning.active_model import ActiveModel
 from offbeat.service.learning.learner_loop import LearnerLoop
 from offbeat.service.learning.releases import ReleaseReader
 from offbeat.service.mqtt_bridge import MqttBridge
-from offbeat.service.outputs.webhooks import Courier, webhook_for, with_webhooks
+from offbeat.service.outputs.delivery import Delivery
+from offbeat.service.outputs.mqtt_output import MqttOutput
+from offbeat.service.outputs.webhooks import webhook_for, with_webhooks
 from offbeat.service.serving.engine_loop import EngineLoop
 from offbeat.service.serving.owners import Owner
 from offbeat.service.storage import open_log
@@ -157,13 +160,15 @@ async def _work(
             await entity_table.announce(context, table, journal_writer)
         posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer, registry)
         engines = EngineLoop(context, keeper, active, owner, posts, journal_writer)
-        if bridge := settings.mqtt and MqttBridge(context, settings.mqtt, journal_writer, intake.leading):
-            await bridge.output.note_ends()
-        couriers = [Courier(context, name, rule) for name, rule in with_webhooks(settings).items()]
-        for courier in couriers:
-            await courier.take_place()
+        delivery = Delivery(context)
+        await delivery.prepare()
+        bridge = None
+        if settings.mqtt:
+            output = MqttOutput(context, settings.mqtt, delivery)
+            await output.note_ends()
+            bridge = MqttBridge(context, settings.mqtt, journal_writer, intake.leading, output)
         retained = bridge.output.clear if bridge and settings.mqtt and settings.mqtt.prefixes else None
-        leaders = [Eraser(context, journal_writer, retained).run, *(courier.run for courier in couriers)]
+        leaders = [Eraser(context, journal_writer, delivery, retained).run, delivery.run]
         learner = LearnerLoop(context, student, active, lambda: backend.status().status in ("joining", "restoring"))
         stack.callback(learner.close)
         stack.callback(engines.close)
@@ -215,8 +220,8 @@ async def _erase(context: Context, entity: str, seconds: float) -> dict[str, Any
     return receipt.shown() if receipt else {"id": number}
 
 
-def _gone(context: Context, entity: str | None, written: float) -> bool:
-    return 1000 * written < wall_clock() - context.settings.audit.keep or context.erased.hides(entity, written)
+def _gone(context: Context, episode: Episode, written: float) -> bool:
+    return 1000 * written < wall_clock() - context.settings.audit.keep or context.erased.hides_episode(episode, written)
 
 
 def _receipt(context: Context, number: str) -> dict[str, Any] | None:

@@ -43,7 +43,10 @@ async def ensure_topics(cluster: Log, settings: Settings, *, only_create: bool =
             *(Topic(name, 1, written) for name in (kafka.dead_letter_topic, kafka.alerts_topic)),
             Topic(journal, kafka.partitions, TRIMMED),
             Topic(kafka.own("evidence"), 1, EVIDENCE),
-            *(Topic(kafka.own(name), 1, TRIMMED) for name in ("learner-snapshots", "versions", "erasures")),
+            *(
+                Topic(kafka.own(name), 1, TRIMMED)
+                for name in ("learner-snapshots", "versions", "erasures", "deliveries")
+            ),
             Topic(kafka.own("receipts"), 1, receipts),
             Topic(kafka.own("secret"), 1, KEPT),
         ]
@@ -59,7 +62,7 @@ async def ensure_topics(cluster: Log, settings: Settings, *, only_create: bool =
         for name, configs in (dict.fromkeys(kafka.published, written) | {kafka.own("receipts"): receipts}).items():
             if not await cluster.configure(name, configs):
                 log.warning("[audit] is not applied to the topic %s: workers need AlterConfigs on it", name)
-    for name in (journal, snapshots, *map(kafka.own, ("learner-snapshots", "versions", "secret"))):
+    for name in (journal, snapshots, *map(kafka.own, ("learner-snapshots", "versions", "secret", "deliveries"))):
         configs = await cluster.configs(name)
         if wrong := [f"{key}={value}" for key, value in KEPT.items() if configs.get(key, value) != value]:
             log.warning(

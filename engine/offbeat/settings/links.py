@@ -10,7 +10,17 @@ from pydantic import Field, IPvAnyNetwork, field_validator, model_validator
 from offbeat.base.durations import SECOND
 from offbeat.settings.base import MqttFilter, MqttTopic, PositiveDuration, Secret, Table, TopicName, Url
 
-OWN_TOPICS = ("journal", "snapshots", "evidence", "learner-snapshots", "versions", "erasures", "receipts", "secret")
+OWN_TOPICS = (
+    "journal",
+    "snapshots",
+    "evidence",
+    "learner-snapshots",
+    "versions",
+    "erasures",
+    "receipts",
+    "secret",
+    "deliveries",
+)
 
 
 def is_loopback(host: str | None) -> bool:

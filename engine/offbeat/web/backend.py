@@ -39,20 +39,20 @@ class AlertBook:
 
     faults: dict[tuple[str | None, str | None], Episode] = field(default_factory=dict)
     drifts: dict[str, Episode] = field(default_factory=dict)
-    hides: Callable[[str | None, float], bool] = lambda entity, written: False  # erased, or no longer kept
+    hides: Callable[[Episode, float], bool] = lambda episode, written: False  # erased, or no longer kept
     _ended: dict[str, tuple[Episode, float]] = field(default_factory=dict)
 
     def ended(self) -> list[Episode]:
         """Newest first."""
-        return [episode for episode, written in reversed(self._ended.values()) if not self.hides(None, written)]
+        return [episode for episode, written in reversed(self._ended.values()) if not self.hides(episode, written)]
 
     def drop_hidden(self) -> None:
         """To be called after each erasure."""
-        self._ended = {key: own for key, own in self._ended.items() if not self.hides(own[0].entity, own[1])}
+        self._ended = {key: own for key, own in self._ended.items() if not self.hides(*own)}
 
     def add(self, episode: Episode, written: float = 0) -> None:
         """`written` is in milliseconds."""
-        if episode.rule and episode.end is not None and not self.hides(episode.entity, written):
+        if episode.rule and episode.end is not None and not self.hides(episode, written):
             self._ended[episode.id] = episode, written
         if len(self._ended) > KEPT_ENDED:
             del self._ended[next(iter(self._ended))]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from urllib.parse import quote
 
 from offbeat.base.durations import SECOND, format_duration
-from offbeat.base.episodes import Episode
+from offbeat.service.outputs.ledger import Message
 from offbeat.settings import MqttSettings, Settings
 from offbeat_connectors.log.interface import Record
 from offbeat_connectors.mqtt.publisher import Outgoing
@@ -35,10 +35,20 @@ def _template(expression: str, own: str) -> str:
 
 class MqttMessages:
     def __init__(self, settings: Settings, mqtt: MqttSettings) -> None:
-        self._settings, self._mqtt = settings, mqtt
+        self._settings = settings
+        self._mqtt = mqtt
         # A retained forecast lapses with its horizons, so that a closed entity's does not stay for ever.
         self._life = max(settings.forecast.longest // SECOND, 60)
         self._announced: dict[str, dict[str, str | None]] = {}  # by entity: the unit of each variable
+        self._outdated: set[str] = set()  # entities that were announced with other rules
+        self._former_rules: set[str] = set()
+
+    def use(self, settings: Settings) -> None:
+        """Takes on other rules. Each device is then announced again, with its next forecast."""
+        if settings.alerts.keys() != self._settings.alerts.keys():
+            self._former_rules = (self._former_rules | self._settings.alerts.keys()) - settings.alerts.keys()
+            self._outdated = set(self._announced)
+        self._settings = settings
 
     def of_forecast(self, record: Record) -> Iterator[Outgoing]:
         if self._mqtt.discovery:
@@ -47,21 +57,27 @@ class MqttMessages:
             f"{self._mqtt.output}/{_level(record.key or b'')}", record.value or b"", self._mqtt.retain, self._life
         )
 
-    def of_alert(self, record: Record, episode: Episode | None) -> Iterator[Outgoing]:
-        if self._mqtt.alerts:
-            yield Outgoing(f"{self._mqtt.alerts}/{_level(record.key or b'')}", record.value or b"")
-        if self._mqtt.rules and episode and episode.rule and episode.entity:
-            life = None if episode.end is None else self._life
-            yield Outgoing(self._rule_topic(episode.rule, episode.entity), record.value or b"", self._mqtt.retain, life)
+    def of_alert(self, record: Record) -> Iterator[Outgoing]:
+        yield Outgoing(f"{self._mqtt.alerts}/{_level(record.key or b'')}", record.value or b"")
+
+    def of_rule(self, message: Message) -> Iterator[Outgoing]:
+        """An erased entity's end reaches subscribers, and leaves nothing retained."""
+        topic = self._rule_topic(message.rule, message.entity)
+        if message.erased:
+            yield Outgoing(topic, message.body())
+            yield Outgoing(topic, b"", retain=True)
+        else:
+            yield Outgoing(topic, message.body(), self._mqtt.retain, self._life if message.ends else None)
 
     def clearing(self, entity: str, former_rules: Collection[str]) -> Iterator[Outgoing]:
         """An empty message takes the retained one away."""
-        mqtt, rules = self._mqtt, sorted({*self._settings.alerts, *former_rules})
+        mqtt, rules = self._mqtt, sorted({*self._settings.alerts, *self._former_rules, *former_rules})
         topics = [self._rule_topic(rule, entity) for rule in rules if mqtt.rules]
         topics += [f"{mqtt.output}/{_level(entity)}"] * bool(mqtt.output) + [self._device_topic(entity)] * bool(
             mqtt.discovery
         )
         self._announced.pop(entity, None)
+        self._outdated.discard(entity)
         return (Outgoing(topic, b"", retain=True) for topic in topics)
 
     def _rule_topic(self, rule: str, entity: str) -> str:
@@ -77,8 +93,10 @@ class MqttMessages:
             entity, units = message["entity"], {name: own.get("unit") for name, own in message["variables"].items()}
         except (ValueError, KeyError, TypeError, AttributeError):  # something else has written to the topic
             return
-        if units.items() <= (known := self._announced.get(entity, {})).items():
+        known = self._announced.get(entity, {})
+        if units.items() <= known.items() and entity not in self._outdated:
             return
+        self._outdated.discard(entity)
         self._announced[entity], mqtt, parts = known | units, self._mqtt, {}
         if len(self._announced) > KEPT_DEVICES:
             del self._announced[next(iter(self._announced))]
@@ -96,7 +114,8 @@ class MqttMessages:
                 } | ({"unit_of_measurement": unit} if unit else {})
         for rule in self._settings.alerts:
             # The forecast lists the open alerts, so a rule that has never fired is off, and not unknown.
-            listed = f"value_json.get('alerts', []) | selectattr('rule', 'eq', {_literal(rule)}) | list"
+            live = "value_json.get('alerts', []) | rejectattr('historic', 'true')"
+            listed = f"{live} | selectattr('rule', 'eq', {_literal(rule)}) | list"
             parts[_identity(mqtt.output, entity, rule)] = {
                 "platform": "binary_sensor",
                 "name": rule,
@@ -107,5 +126,9 @@ class MqttMessages:
             }
         device = {"identifiers": [f"offbeat_{_identity(mqtt.output, entity)}"], "name": message.get("label") or entity}
         components = {key: part | {"unique_id": f"offbeat_{key}"} for key, part in parts.items()}
+        # A component with nothing but its platform is how Home Assistant is told that one has gone.
+        components |= {
+            _identity(mqtt.output, entity, rule): {"platform": "binary_sensor"} for rule in self._former_rules
+        }
         config = {"device": device, "origin": {"name": "Offbeat"}, "components": components}
         yield Outgoing(self._device_topic(entity), json.dumps(config).encode(), retain=True)

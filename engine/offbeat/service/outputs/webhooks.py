@@ -1,30 +1,33 @@
-"""From the alerts topic to each rule's webhook, one alert at a time.
+"""Posts what one webhook is owed, in order within each entity.
 
-The topic is the queue, and each rule has a place of its own in it, which moves on once the receiver has answered. So a
-dead receiver holds up nothing else, and costs no memory.
+First attempts and further attempts take turns of their own, each with a pause that grows while they fail. So a dead
+receiver gets a few requests however many alerts wait, and a message that it will not take holds up no other entity's.
 """
 
 import asyncio
 import hashlib
 import re
 import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
 
-import msgspec
-
-from offbeat.base.durations import SECOND
-from offbeat.base.episodes import Episode
+from offbeat.base.errors import UsageError
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.outputs import alertmanager
+from offbeat.service.outputs.ledger import Erases, Ledger, Message
 from offbeat.settings import AlertSettings, Settings
-from offbeat_connectors.errors import ConnectorError, Outage
-from offbeat_connectors.log.interface import Mark, OffsetsGone, Partition, Reader, Record
+from offbeat_connectors.errors import ConnectorError
 from offbeat_connectors.tls import tls_context
-from offbeat_connectors.webhook import Webhook, signing_key
+from offbeat_connectors.webhook import Refused, Webhook, signing_key
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS, REMIND_SECONDS = 0.25, 15.0, 60.0
-STRIKES = 3  # times that a receiver must call an alert invalid, before it is skipped
-BATCH, REFRESHED_AT_ONCE = 100, 500
-NEW = "new"  # in a mark: the alerts that were open at that place have yet to be sent
+FIRST_PAUSE_SECONDS = 0.25
+LAST_PAUSE_SECONDS = 15.0
+ANSWERING_PAUSE_SECONDS = 1.0  # the most that a first attempt waits, while the receiver is there to refuse
+GIVE_WAY_SECONDS = 5.0  # of refusals, after which the entity's later messages are tried too
+GIVE_UP_SECONDS = 3600.0  # of refusals, by a receiver that has taken other messages meanwhile
+REMIND_SECONDS = 60.0
 
 
 def webhook_for(name: str, rule: AlertSettings) -> Webhook:
@@ -32,132 +35,188 @@ def webhook_for(name: str, rule: AlertSettings) -> Webhook:
     assert rule.webhook
     key = (secret := rule.secret("webhook_secret")) and signing_key(secret, f"alerts.{name}.webhook_secret")
     tls = tls_context(f"alerts.{name}", rule.webhook_cafile, None, None, authority="webhook_cafile")
-    return Webhook(rule.webhook.get_secret_value(), key or None, tls, f"the webhook of {name}")
+    return Webhook(rule.webhook.get_secret_value(), key or None, tls, "it")
 
 
 def with_webhooks(settings: Settings) -> dict[str, AlertSettings]:
     return {name: rule for name, rule in settings.alerts.items() if rule.webhook}
 
 
-class Courier:
-    def __init__(self, context: Context, name: str, rule: AlertSettings) -> None:
-        assert rule.webhook
-        self._context, self._name, self._rule = context, name, rule
-        plain = re.fullmatch(r"[\w-]{1,100}", name, re.ASCII)
-        self._group = context.kafka.own(f"webhook.{name if plain else hashlib.sha256(name.encode()).hexdigest()[:16]}")
-        usual = re.search(r"/api/v2/alerts/?(\?|$)", rule.webhook.get_secret_value())
-        self._managed = rule.webhook_format == "alertmanager" or bool(usual and not rule.webhook_format)
-        self._told_at = -REMIND_SECONDS
+def key_of(rule: AlertSettings) -> str | None:
+    """Returns what stands for a rule's receiver: its form and its address, whatever the user name and password."""
+    if not rule.webhook:
+        return None
+    address = re.sub(r"(?<=://)[^/?#]*@", "", rule.webhook.get_secret_value(), count=1)
+    form = rule.webhook_format or ("alertmanager" if re.search(r"/api/v2/alerts/?(\?|$)", address) else "offbeat")
+    return f"{form}:{hashlib.sha256(address.encode()).hexdigest()}"
 
-    async def take_place(self) -> None:
-        """Before this worker forecasts anything. A new webhook starts here, and is spared the past."""
-        cluster = self._context.cluster
-        partitions = await cluster.partitions(self._context.kafka.alerts_topic)
-        if new := set(partitions) - (await cluster.committed(self._group, partitions)).keys():
-            async with cluster.consumer(self._group) as reader:
-                reader.assign(partitions)
-                await reader.commit({part: (end, NEW) for part, end in (await reader.end_offsets(new)).items()})
+
+def _pause(failures: int, longest: float = LAST_PAUSE_SECONDS) -> float:
+    return min(FIRST_PAUSE_SECONDS * 2.0 ** min(failures - 1, 16), longest)
+
+
+@dataclass
+class _Turn:
+    """The pace of first attempts, or of further ones."""
+
+    failures: int = 0  # in a row
+    next_at: float = 0.0
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class _Trouble:
+    """An entity whose first waiting message has failed."""
+
+    failures: Counter[str] = field(default_factory=Counter)  # by message
+    next_at: float = 0.0
+    refused_since: float | None = None
+
+
+class Courier:
+    def __init__(self, context: Context, ledger: Ledger, key: str) -> None:
+        self._context = context
+        self._ledger = ledger
+        self._key = key
+        self._outbox = ledger.outboxes[key]
+        self._manager = alertmanager.Alertmanager(self._outbox) if key.startswith("alertmanager") else None
+        self._first = _Turn()
+        self._further = _Turn()
+        self._troubles: dict[str, _Trouble] = {}  # by entity
+        self._taken_at = -1.0  # when the receiver last took a message
+        self._told_at = -REMIND_SECONDS
+        self._clients: dict[object, Webhook] = {}  # by the credentials that they use
+        self._closing = AsyncExitStack()
+
+    def wake(self) -> None:
+        self._first.woken.set()
+
+    def erase(self, erases: Erases) -> None:
+        if self._manager:
+            self._manager.erase(erases)
 
     async def run(self) -> None:
-        cluster = self._context.cluster
-        await self.take_place()
-        try:
-            async with webhook_for(self._name, self._rule) as self._webhook, cluster.consumer(self._group) as reader:
-                partitions = await cluster.partitions(self._context.kafka.alerts_topic)
-                reader.assign(partitions)
-                await self._resume(reader, await cluster.committed(self._group, partitions))
-                await self._forward(reader)
-        finally:
-            self._context.metrics.webhook_delay.labels(self._name).set(0)
+        async with self._closing, asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._take_turns(self._first, self._untroubled))
+            tasks.create_task(self._take_turns(self._further, self._least_tried))
+            if self._manager:
+                tasks.create_task(self._refresh(self._manager))
 
-    async def _resume(self, reader: Reader, marks: dict[Partition, Mark]) -> None:
-        self._manager = alertmanager.Alertmanager()  # it knows which are open, whatever the receiver's form
-        for partition, (offset, state) in marks.items():
-            reader.seek(partition, offset)
-            standing: dict[str, tuple[Episode, Record]] = {}
-            async for record in self._context.cluster.read_all(partition, 0, offset):
-                if episode := self._own(record):
-                    standing.pop(episode.id, None)
-                    standing |= {episode.id: (episode, record)} if episode.end is None else {}
-            for episode, record in standing.values():
-                if state == NEW:
-                    await self._deliver(episode, record)
-                else:
-                    self._manager.note(episode, record.timestamp)
-        await reader.commit({partition: mark.offset for partition, mark in marks.items()})
-
-    async def _forward(self, reader: Reader) -> None:
-        refreshed, receipt = 0, None
+    async def _take_turns(self, turn: _Turn, choose: Callable[[], str | None]) -> None:
         while True:
-            try:
-                polled = await reader.poll(0.5, BATCH)
-            except OffsetsGone as gone:
-                for partition, first in (await reader.beginning_offsets(list(gone.positions))).items():
-                    self._context.report_gap(partition, min(gone.positions[partition], first), first)
-                    reader.seek(partition, first)
+            turn.woken.clear()
+            entity = choose() if time.monotonic() >= turn.next_at else None
+            if entity is not None:
+                await self._attempt(entity, turn)
                 continue
-            for partition, records in polled.items():
-                for record in records:
-                    if episode := self._own(record):
-                        await self._deliver(episode, record)
-                    if episode or record is records[-1]:
-                        await reader.commit({partition: record.offset + 1})
-            if receipt != (newest := next(reversed(self._context.erased.receipts), None)) and not polled:
-                receipt = newest
-                await self._end_erased()
-            if self._managed and wall_clock() - refreshed >= alertmanager.REFRESH:
-                refreshed = wall_clock()
-                await self._refresh()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_PAUSE_SECONDS / 2 if self._outbox.waiting else 1):
+                    await turn.woken.wait()
 
-    def _own(self, record: Record) -> Episode | None:
-        """An erased entity's alerts are not opened, but those that were are ended."""
-        episode = Episode.from_message(record.value)
-        if episode is None or episode.rule != self._name:
-            return None
-        return None if episode.end is None and self._context.erased.hides(episode.entity, record.timestamp) else episode
+    def _untroubled(self) -> str | None:
+        """The entity that has waited longest; while attempts fail, the newest, which the failures say least about."""
+        waiting = reversed(self._outbox.waiting) if self._first.failures else iter(self._outbox.waiting)
+        return next((entity for entity in waiting if entity not in self._troubles), None)
 
-    async def _deliver(self, episode: Episode, record: Record) -> None:
-        metrics, identity = self._context.metrics, f"{episode.id}-{record.partition}-{record.offset}"
-        noted = self._manager.note(episode, record.timestamp)
-        alerts = noted if self._managed else None
-        pause, strikes = FIRST_RETRY_SECONDS, 0
-        while alerts != [] and strikes < STRIKES and self._own(record):
-            try:
-                body = alertmanager.body(alerts, wall_clock()) if alerts else record.value or b""
-                if await self._webhook.post(identity, body):
-                    metrics.webhook_sent.labels(self._name).inc()
-                    break
-                strikes += 1
-                self._failed(ConnectorError(f"the webhook of {self._name} called an alert invalid"))
-            except Outage as error:
-                self._failed(error)
-            metrics.webhook_delay.labels(self._name).set(wall_clock() / SECOND - record.timestamp / 1000)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LAST_RETRY_SECONDS)
-        metrics.webhook_refused.labels(self._name).inc(strikes == STRIKES)
-        metrics.webhook_delay.labels(self._name).set(0)
+    def _least_tried(self) -> str | None:
+        waiting = self._outbox.waiting
+        now = time.monotonic()
+        self._troubles = {entity: trouble for entity, trouble in self._troubles.items() if entity in waiting}
+        due = (entity for entity, trouble in self._troubles.items() if trouble.next_at <= now)
+        return min(due, key=lambda entity: self._troubles[entity].failures[waiting[entity][-1].identity], default=None)
 
-    async def _end_erased(self) -> None:
-        """On the embedded journal an erasure deletes the queued end of an alert, which the receiver is still owed."""
-        for episode, published in list(self._manager.open.values()):
-            if self._context.erased.hides(episode.entity, published):
-                end, about = max(wall_clock(), episode.start), (episode.kind, episode.variable, episode.entity)
-                ended = Episode(*about, episode.start, end, "Its entity was erased.", episode.rule)
-                data, now = msgspec.json.encode(ended.message()), wall_clock() // 1000
-                await self._deliver(ended, Record(self._context.kafka.alerts_topic, 0, -1, now, None, data, []))
+    async def _attempt(self, entity: str, turn: _Turn) -> None:
+        message = self._outbox.waiting[entity][0]
+        error = await self._send(message)
+        if error is None:
+            self._troubles.pop(entity, None)
+            return
+        now = time.monotonic()
+        refused = isinstance(error, Refused)
+        turn.failures += 1
+        longest = ANSWERING_PAUSE_SECONDS if refused and turn is self._first else LAST_PAUSE_SECONDS
+        turn.next_at = now + _pause(turn.failures, longest)
+        trouble = self._troubles.setdefault(entity, _Trouble())
+        trouble.failures[message.identity] += 1
+        trouble.next_at = now + _pause(trouble.failures[message.identity])
+        if not refused:
+            trouble.refused_since = None
+        elif trouble.refused_since is None:
+            trouble.refused_since = now
+        elif now - trouble.refused_since >= GIVE_UP_SECONDS and self._taken_at > trouble.refused_since:
+            self._give_up([message])
+        elif now - trouble.refused_since >= GIVE_WAY_SECONDS:
+            await self._try_later_one(entity, trouble)
 
-    async def _refresh(self) -> None:
-        erased, standing = self._context.erased, self._manager.open.values()
-        alerts = [(episode, True) for episode, published in standing if not erased.hides(episode.entity, published)]
+    async def _try_later_one(self, entity: str, trouble: _Trouble) -> None:
+        """If the receiver takes a later message, the fault was in those before it, which are given up."""
+        queue = list(self._outbox.waiting.get(entity, ()))
+        place = min(range(1, len(queue)), key=lambda place: trouble.failures[queue[place].identity], default=None)
+        if place is None:
+            return
+        error = await self._send(queue[place])
+        if error is None:
+            self._give_up(queue[:place])
+        elif isinstance(error, Refused):
+            trouble.failures[queue[place].identity] += 1
+
+    def _give_up(self, messages: list[Message]) -> None:
+        """Drops some messages of one entity."""
+        for message in messages:
+            if self._ledger.settle(self._key, message, taken=False):
+                self._context.metrics.webhook_refused.labels(message.rule).inc()
+                log.error("a message of %s was given up, since its webhook refuses it and takes others", message.rule)
+        self._troubles.pop(messages[0].entity, None)
+
+    async def _send(self, message: Message) -> ConnectorError | UsageError | None:
+        """Posts a message, and returns what went wrong."""
+        self._outbox.untried.discard(message.episode.id)
         try:
-            for first in range(0, len(alerts), REFRESHED_AT_ONCE):
-                body = alertmanager.body(alerts[first : first + REFRESHED_AT_ONCE], now := wall_clock())
-                await self._webhook.post(f"refresh-{now}", body)
-        except Outage as error:
-            self._failed(error)
+            if self._manager:
+                async with self._manager.turn:
+                    await self._post(message.rule, message.identity, self._manager.body(message, wall_clock()))
+                    self._manager.note_taken(message, wall_clock())
+            else:
+                await self._post(message.rule, message.identity, message.body())
+        except (ConnectorError, UsageError) as error:
+            self._failed(message.rule, error)
+            return error
+        self._ledger.settle(self._key, message, taken=True)
+        self._context.metrics.webhook_sent.labels(message.rule).inc()
+        self._taken_at = time.monotonic()
+        for turn in (self._first, self._further):
+            turn.failures = 0
+            turn.next_at = 0.0
+        return None
 
-    def _failed(self, error: ConnectorError) -> None:
-        self._context.metrics.webhook_failures.labels(self._name).inc()
+    async def _refresh(self, manager: alertmanager.Alertmanager) -> None:
+        while True:
+            for rule, messages in manager.to_repeat(wall_clock()):
+                try:
+                    async with manager.turn:
+                        now = wall_clock()
+                        await self._post(rule, f"refresh-{now}", manager.repeated(messages, now))
+                except (ConnectorError, UsageError) as error:
+                    self._failed(rule, error)
+                    if not isinstance(error, Refused):
+                        break
+            await asyncio.sleep(alertmanager.REFRESH_SECONDS)
+
+    async def _post(self, name: str, identity: str, body: bytes) -> None:
+        """Uses that rule's credentials, or if it no longer names this receiver, those of a rule that does."""
+        rules = {name: rule for name, rule in self._context.settings.alerts.items() if key_of(rule) == self._key}
+        if not rules:
+            raise UsageError("the settings no longer name it")
+        if name not in rules:
+            name = next(iter(rules))
+        rule = rules[name]
+        credentials = rule.webhook, rule.secret("webhook_secret"), rule.webhook_cafile
+        if credentials not in self._clients:
+            self._clients[credentials] = await self._closing.enter_async_context(webhook_for(name, rule))
+        await self._clients[credentials].post(identity, body)
+
+    def _failed(self, rule: str, error: Exception) -> None:
+        self._context.metrics.webhook_failures.labels(rule).inc()
         if time.monotonic() - self._told_at >= REMIND_SECONDS:
             self._told_at = time.monotonic()
-            log.error("%s", error)
+            log.error("the webhook of %s has not taken an alert: %s", rule, error)
