@@ -431,7 +431,7 @@ def test_alertmanager_is_sent_ends_again_and_after_a_restart_what_is_open(alone,
 
 
 def test_a_receipt_hides_only_what_came_before_its_cut_and_an_older_one_goes_by_time():
-    erased = Erased([b"key"], DAY)
+    erased = Erased([b"key"])
     stored = {"finished": "2026-03-01T00:00:00Z", "found": True, "names": 1, "erased": [], "out_of_reach": []}
     for name, more in (("old", {}), ("new", {"cuts": {erased.fingerprint("new"): 40}})):
         erased.add(msgspec.convert(stored | more | {"id": name, "fingerprints": [erased.fingerprint(name)]}, Receipt))

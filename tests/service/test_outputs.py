@@ -1,19 +1,30 @@
 """Webhooks, retained MQTT messages, Home Assistant's discovery, and FHIR."""
 
+import asyncio
 import json
 import subprocess
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import jinja2
+import msgspec
 import pytest
 from fhir.resources.R4B.bundle import Bundle
 from standardwebhooks import Webhook
 
 from deployment import HTTP, eventually
-from helpers import ALERT, EPOCH, WARD_TOML, at, record
+from helpers import ALERT, EPOCH, WARD_TOML, at, offbeat, record
 from local_kafka import free_port
+from offbeat.base.durations import DAY
+from offbeat.service import erasures
+from offbeat.service.context import wall_clock
+from offbeat.service.outputs.mqtt_messages import MqttMessages
+from offbeat.service.storage import open_used_log
+from offbeat.service.topics import ensure_topics
+from offbeat_connectors.log.database import Database
+from offbeat_connectors.log.interface import Outgoing, Partition, Record
 from others import web_server
 from wire import read
 
@@ -177,8 +188,9 @@ def test_mqtt_keeps_each_entitys_state_for_home_assistant_until_it_is_erased(alo
     )
     worker, odd = alone.start(), 'it\'s {{ 7 }} "é" 🌱'
     sent = live(50, "bed/1"), live(0.003, "bed/1", odd), live(90, "b")
+    sent += (record(0, 50, "MAP", "past"),)
     worker.post(b"[%s]" % b",".join(sent))
-    kept = eventually(lambda: len(found := retained(mosquitto)) == 5 and found, "retained messages")
+    kept = eventually(lambda: len(found := retained(mosquitto)) == 7 and found, "retained messages")
     assert kept["offbeat/rules/low/bed%2F1"]["state"] == "open"
     states = {}
     for config in (own for topic, own in kept.items() if topic.startswith("homeassistant/device/")):
@@ -188,15 +200,110 @@ def test_mqtt_keeps_each_entitys_state_for_home_assistant_until_it_is_erased(alo
             shown = template.render(value_json=kept[part["state_topic"]])
             assert template.render() == "None"  # as for the empty message of an erasure
             states[config["device"]["name"], part["name"]] = shown, part.get("unit_of_measurement")
-    assert (states["bed/1", "low"][0], states["b", "low"][0]) == ("ON", "OFF")
+    assert [states[name, "low"][0] for name in ("bed/1", "b", "past")] == ["ON", "OFF", "OFF"]
+    assert [one["historic"] for one in kept["offbeat/forecasts/past"]["alerts"]] == [True]
+    assert [topic for topic in kept if topic.startswith("offbeat/rules/")] == ["offbeat/rules/low/bed%2F1"]
     assert (float(states["b", "MAP in 4h"][0]), states["b", "MAP in 4h"][1]) == (pytest.approx(90, abs=5), "mmHg")
     assert float(states["bed/1", f"{odd} in 1h"][0]) == pytest.approx(0.003, rel=0.2)
 
     receipt = erase(worker, "bed/1")
     assert "retained MQTT messages" in receipt["erased"]
-    assert len(left := retained(mosquitto)) == 2
+    assert len(left := retained(mosquitto)) == 4
     assert "bed" not in json.dumps(left)
     assert not worker.metric("rejected_total")
+
+
+def test_a_home_assistant_device_follows_the_rules_and_lapses_once_forecasts_stop(alone):
+    mqtt = '[mqtt]\ndiscovery = "homeassistant"\n'
+    alone.configure(WARD_TOML + ALERT + mqtt)
+    messages = MqttMessages(alone.settings, alone.settings.mqtt)
+
+    def announced(hours):
+        forecast = Record("forecasts", 0, 0, hours * 3_600_000, b"a", b'{"entity": "a", "variables": {}}', [])
+        return [one for one in messages.of_forecast(forecast) if one.topic.startswith("homeassistant/")]
+
+    assert [[one.seconds for one in announced(hours)] for hours in (0, 3, 4)] == [[8 * 3600], [], [8 * 3600]]
+    alone.configure(f'{WARD_TOML}[alerts.quiet]\nsilent_for = "10m"\n{mqtt}')
+    messages.use(alone.settings)
+    quiet, removed = json.loads(announced(5)[0].payload)["components"].values()
+    assert removed == {"platform": "binary_sensor"}
+    assert quiet["state_topic"] == "offbeat/rules/quiet/a"
+    template = jinja2.Template(quiet["value_template"], undefined=jinja2.StrictUndefined)
+    assert [template.render(value_json={"state": state}) for state in ("open", "ended")] == ["ON", "OFF"]
+
+
+@pytest.mark.parametrize("journal", ["alone", "deployment"])
+def test_an_entity_that_still_reports_loses_only_what_came_before_its_erasure(journal, request, mosquitto, tmp_path):
+    running, taken = request.getfixturevalue(journal), []
+
+    def learner_snapshots():
+        topic = Partition(running.kafka.own("learner-snapshots"), 0)
+        return running.on_cluster(lambda log: log.bounds([topic]))[topic].stop
+
+    with web_server(lambda request: taken.append(json.loads(request.body)) or (204, b"")) as url:
+        running.configure(f'{WARD_TOML}{ALERT}webhook = "{url}"\n{mqtt_table(mosquitto)}', kafka="")
+        worker = running.start()
+        for sent in (live(51, "stay-17"), b"{stay-17 cut short", b"{stay-170 cut short"):
+            worker.post(sent)
+        eventually(lambda: len(retained(mosquitto)) == 2, "the first forecast and alert")
+        before = learner_snapshots()
+        mosquitto.stop()  # for which the erasure waits, after its cut
+        with ThreadPoolExecutor(1) as pool:
+            erasing = pool.submit(erase, worker, "stay-17")
+            eventually(lambda: any(one["end"] for one in taken), "the first alert's end")
+            eventually(lambda: learner_snapshots() > before, "the step after the cut")
+            worker.post(live(42, "stay-17"))
+            eventually(lambda: len(taken) == 3, "the next alert")
+            mosquitto.start()
+            receipt = erasing.result()
+        assert receipt["finished"] > taken[-1]["issued_at"]
+        kept = eventually(lambda: len(found := retained(mosquitto)) == 2 and "51.0" not in str(found) and found, "MQTT")
+    assert [(one["notice"], one["value"]) for one in taken] == [("opened", 51), ("ended", None), ("opened", 42)]
+    assert kept["offbeat/rules/low/stay-17"]["id"] == taken[-1]["id"]
+    assert worker.get("/api/forecast", entity="stay-17", at=receipt["finished"]).json()["alerts"][0]["value"] == 42
+
+    def exported(what):
+        assert offbeat(running, "export", what, "-o", tmp_path / "out.jsonl").returncode == 0
+        return list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+
+    assert exported("alerts") == taken[-1:]
+    assert [one["record"] for one in exported("dead-letters")] == ["{stay-170 cut short"]
+
+
+def test_a_receipt_is_kept_for_as_long_as_a_topic_has_records_from_before_it(alone):
+    async def a_year_later(cluster):
+        await ensure_topics(cluster, alone.settings)
+        home, forecasts = erasures.receipts_in(alone.kafka), Partition(alone.kafka.output, 0)
+        assert (await cluster.configs(home.topic))["retention.ms"] == "-1"
+        await cluster.send([Outgoing(forecasts.topic, b"{}", b"a")])
+        mark = (await erasures.Erased.read(cluster, alone.settings)).fingerprint("a")
+        for number, days in (("first", 0), ("later", 360)):
+            finished = datetime.now(UTC) + timedelta(days)
+            receipt = erasures.Receipt(number, finished, True, 1, [], [], [mark] if number == "first" else [])
+            await cluster.send([Outgoing(home.topic, msgspec.json.encode(receipt))])
+        for hidden in (True, False):
+            erased = await erasures.Erased.read(cluster, alone.settings)
+            await erased.trim(cluster, alone.kafka, wall_clock() + 365 * DAY)
+            erased = await erasures.Erased.read(cluster, alone.settings)
+            assert (erased.hides("a", 0), "later" in erased.receipts) == (hidden, True)
+            await cluster.trim(forecasts, 1)
+
+    alone.on_cluster(a_year_later)
+
+
+def test_the_erase_command_leaves_the_embedded_journals_checkpoints_to_the_worker(alone, monkeypatch):
+    alone.configure(WARD_TOML)
+    alone.start().post(record(0, 70, entity="patient-5"))
+    for method in ("scrub", "rewrite"):
+        monkeypatch.delattr(Database, method)
+
+    async def as_the_command_does():
+        async with open_used_log(alone.settings) as log:
+            assert await log.call(lambda: log.database._sql.execute("PRAGMA wal_autocheckpoint").fetchone()) == (0,)
+            return await erasures.erase(log, alone.kafka, "patient-5", 120)
+
+    assert asyncio.run(as_the_command_does())[1].found
+    assert not any(b"patient-5" in path.read_bytes() for path in alone.settings.state_dir.iterdir())
 
 
 def test_forecasts_as_fhir_are_valid_and_are_never_read_back(deployment):

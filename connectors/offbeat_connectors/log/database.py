@@ -26,7 +26,8 @@ _SCHEMA = (
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, checkpoints: bool = True) -> None:
+        """A command beside a worker leaves `checkpoints` to it, since before SQLite 3.51.3 they can race."""
         self._sql = sqlite3.connect(path, timeout=30, isolation_level=None)
         if (version := self._version()) > FORMAT:
             raise ConnectorError(f"{path} has format {version}, newer than this Offbeat; upgrade Offbeat")
@@ -38,6 +39,8 @@ class Database:
             "journal_size_limit = 16000000",
         ):
             self._sql.execute(f"PRAGMA {pragma}")
+        if not checkpoints:
+            self._sql.execute("PRAGMA wal_autocheckpoint = 0")
         with self._transaction():
             for statement in () if self._version() else _SCHEMA:
                 self._sql.execute(statement)

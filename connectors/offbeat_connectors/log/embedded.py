@@ -28,6 +28,7 @@ from offbeat_connectors.log.interface import (
 log = logging.getLogger("offbeat.embedded")
 FILE_NAME = "offbeat.sqlite"
 EXPIRY_SECONDS = 30.0
+SCRUBBED = "(scrubbed)"  # among the readers' marks
 Result = TypeVar("Result")
 
 
@@ -107,12 +108,17 @@ class Embedded(Log):
         return count
 
     async def scrub(self, after: Partition) -> None:
+        first = (await self.bounds([after]))[after].start
         try:
             await self.call(self.database.rewrite, after.topic)
         except Outage as error:  # as for want of room, which must not stop forecasts
             log.error("%s. Fragments of what was erased may remain until the next start or erasure.", error)
         while not await self.call(self.database.scrub):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
+        await self.call(self.database.mark, SCRUBBED, {after.topic: (first, "")})
+
+    async def is_scrubbed(self, after: Partition, offset: int) -> bool:
+        return (await self.committed(SCRUBBED, [after])).get(after, Mark(0)).offset > offset
 
     @asynccontextmanager
     async def consumer(self, group: str | None = None, **options: Any) -> AsyncIterator["_Reader"]:
@@ -212,9 +218,9 @@ def _private_file(path: Path) -> Path:
 
 
 @asynccontextmanager
-async def open_embedded(folder: Path) -> AsyncIterator[Embedded]:
+async def open_embedded(folder: Path, *, checkpoints: bool = True) -> AsyncIterator[Embedded]:
     log = Embedded(path := _private_file(folder / FILE_NAME))
-    log.database = await log.call(Database, path)
+    log.database = await log.call(Database, path, checkpoints)
     try:
         yield log
     finally:

@@ -154,9 +154,13 @@ class Log(ABC):
     async def scrub(self, after: Partition) -> None:
         """Leaves nothing on the disk of what has been trimmed or removed, where that is in its power.
 
-        The costly part is done once for each time that `after` has been trimmed.
+        The costly part is done once for each time that `after` has been trimmed. Only a worker may call it.
         """
         return
+
+    async def is_scrubbed(self, after: Partition, offset: int) -> bool:
+        """Whether that record has been trimmed, and `scrub` has run since."""
+        return (await self.bounds([after]))[after].start > offset
 
     async def bounds(self, partitions: Collection[Partition]) -> dict[Partition, range]:
         """The offsets that each holds."""

@@ -102,6 +102,8 @@ async def published(
             start = await cluster.offset_at(partition, (times.start - SENDING) // 1000)
             stop = await cluster.offset_at(partition, (times.stop + SENDING) // 1000)
         async for record in cluster.read_all(partition, start, stop):
+            if topic == kafka.dead_letter_topic and erased.hides_letter(record.partition, record.offset):
+                continue
             if (whose is None or whose(record)) and (time := _time_of(kafka, record, by)) is not None and time in times:
                 names = (entities_of(kafka, record) or [entity or ""]) if erased.receipts else ()
                 if not any(is_hidden(kafka, erased, name, record) for name in names):

@@ -23,7 +23,7 @@ from offbeat.base.episodes import Episode
 from offbeat.intake.journal import ENTRIES, JournalBatch, partitions_of
 from offbeat.service import audit
 from offbeat.service.context import Context, log, wall_clock
-from offbeat.service.erasures import Cut, Found, Receipt, Request, offset_of, receipts_in, requests_in
+from offbeat.service.erasures import Cut, Found, Receipt, Request, Run, joined, offset_of, receipts_in, requests_in
 from offbeat.service.ingest.journal_writer import JournalWriter
 from offbeat.service.learning.releases import send_erasure
 from offbeat.service.outputs.delivery import Delivery
@@ -33,6 +33,7 @@ from offbeat_connectors.log.interface import OffsetsGone, Outgoing, Partition, P
 POLL_SECONDS, FIRST_NUDGE_SECONDS, LAST_NUDGE_SECONDS, OVERDUE_SECONDS = 0.1, 0.3, 30.0, 120.0
 MAX_PASSES = 8  # each follows one more merge that was still on its way
 NAMES_PER_RECORD = 200
+MAX_RUNS = 10_000  # of dead letters in a receipt; beyond that, others' that lie between them are hidden too
 Clear = Callable[[Mapping[str, Cut], int], Awaitable[bool]]  # of MQTT's retained messages; says whether all went
 _DECODE = msgspec.json.Decoder(Request | Found).decode
 
@@ -45,6 +46,7 @@ class _Outcome:
     cuts: dict[str, Cut] = field(default_factory=dict)  # of the names that are done
     removed: set[str] = field(default_factory=set)  # names of which records were deleted
     owed: set[str] = field(default_factory=set)  # names whose alerts' ends a receiver has yet to take
+    letters: dict[str, list[Run]] = field(default_factory=dict)  # by name, dead letters that could not be deleted
     cleared: bool = True  # of all retained MQTT messages
 
 
@@ -89,11 +91,13 @@ class Eraser:
             outcome.removed |= await self._remove(context.kafka.input, dict.fromkeys(cuts, Cut(None, erased_at)))
             for topic in context.kafka.published:
                 outcome.removed |= await self._remove(topic, cuts)
+            outcome.letters |= await self._letters_left(cuts)
             outcome.cuts |= cuts
             await self._read()
         outcome.listed |= set(context.table.rows["entity"])
         receipts = [self._receipt(number, entity, outcome) for number, entity in self._requests.items()]
         end, home = await self._reader.position(self._home), receipts_in(context.kafka)
+        await context.erased.trim(context.cluster, context.kafka, wall_clock())
         await context.cluster.send(Outgoing(home.topic, msgspec.json.encode(one), partition=0) for one in receipts)
         for receipt in receipts:
             context.erased.add(receipt)
@@ -213,6 +217,21 @@ class Eraser:
         await self._context.cluster.remove(topic, chosen)
         return removed
 
+    async def _letters_left(self, cuts: Mapping[str, Cut]) -> dict[str, list[Run]]:
+        """Finds each name's dead letters now, since with only its fingerprint they could not be searched for."""
+        cluster = self._context.cluster
+        topic = self._context.kafka.dead_letter_topic
+        owners = audit.owners(self._context.kafka, topic, cuts.keys())
+        letters: dict[str, list[Run]] = {name: [] for name in cuts}
+        for partition in await cluster.partitions(topic):
+            async for record in cluster.read_all(partition):
+                for name in owners(record):
+                    if cuts[name].covers(record.timestamp):
+                        letters[name].append(Run(record.partition, record.offset, record.offset + 1))
+                    if len(letters[name]) > 2 * MAX_RUNS:
+                        letters[name] = _few(letters[name])
+        return letters
+
     def _receipt(self, number: str, entity: str, outcome: _Outcome) -> Receipt:
         context, names = self._context, self._names(entity) - {""}
         settings, kafka = context.settings, context.kafka
@@ -251,7 +270,18 @@ class Eraser:
         found = not names.isdisjoint({*outcome.removed, *(name for pair in self._pairs for name in pair)})
         offsets = {context.erased.fingerprint(name): outcome.cuts[name].offset for name in names}
         cuts = {mark: offset for mark, offset in offsets.items() if offset is not None}
-        return Receipt(number, to_datetime(wall_clock()), found, len(names), erased, left, sorted(offsets), cuts)
+        letters = _few([run for name in names for run in outcome.letters[name]])
+        return Receipt(
+            number, to_datetime(wall_clock()), found, len(names), erased, left, sorted(offsets), cuts, letters
+        )
+
+
+def _few(runs: list[Run]) -> list[Run]:
+    """Returns at most MAX_RUNS runs that cover them all."""
+    gap = 0
+    while len(runs := joined(runs, gap)) > MAX_RUNS:
+        gap = 2 * gap + 1
+    return runs
 
 
 def _in_parts(names: set[str]) -> list[list[str]]:

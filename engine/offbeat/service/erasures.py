@@ -1,20 +1,22 @@
 """Asking for an erasure, and its receipt. Both are records, so neither depends on who asked or who carries it out.
 
 The erasures topic has the requests, and what Engines and the Learner say they found. It is trimmed once they are done.
-A receipt names nobody: it has keyed hashes, by which what Kafka cannot delete is at least kept out of sight.
+A receipt names nobody: it has keyed hashes, by which what Kafka cannot delete is at least kept out of sight. It is kept
+until the last record that it hides has lapsed.
 """
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable
+from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
 import polars as pl
 
-from offbeat.base.durations import SECOND
+from offbeat.base.durations import DAY
 from offbeat.base.episodes import Episode
 from offbeat.base.errors import UsageError
 from offbeat.base.sealing import fingerprint
@@ -24,11 +26,14 @@ from offbeat_connectors.columns import tidy_names
 from offbeat_connectors.log.interface import Log, Outgoing, Partition
 
 POLL_SECONDS = 0.25
-SEGMENT_SECONDS = 7 * 86_400  # for which Kafka, by default, may keep a record past its retention
+LEAST_KEPT = 21 * DAY  # for which a receipt can be asked for again
 SKEW_MS = 60_000  # by which one worker's clock may be ahead of another's
 ENTITIES = (
     "offbeat.entities"  # a dead letter's header, by which it is found: a JSON list, if each of its rows named one
 )
+
+
+_UNSHOWN = ("fingerprints", "cuts", "letters")
 
 
 class Request(msgspec.Struct, tag=True):
@@ -42,6 +47,14 @@ class Found(msgspec.Struct, tag=True):
     pairs: list[tuple[str, str]]
 
 
+class Run(NamedTuple):
+    """Consecutive records of a partition."""
+
+    partition: int
+    start: int
+    stop: int
+
+
 class Receipt(msgspec.Struct):
     id: str
     finished: datetime
@@ -51,11 +64,10 @@ class Receipt(msgspec.Struct):
     out_of_reach: list[str]
     fingerprints: list[str]
     cuts: dict[str, int] = {}  # by fingerprint, the journal offset at which it was erased
+    letters: list[Run] = []  # its dead letters that could not be deleted, which need not list it
 
     def shown(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in msgspec.to_builtins(self).items() if name not in ("fingerprints", "cuts")
-        }
+        return {name: value for name, value in msgspec.to_builtins(self).items() if name not in _UNSHOWN}
 
 
 class Cut(NamedTuple):
@@ -74,6 +86,17 @@ class Cut(NamedTuple):
 def offset_of(episode: Episode) -> int | None:
     """Returns the journal offset by which a message is cut. The end that an erasure gives belongs to before it."""
     return -1 if episode.reason == "erased" else episode.offset
+
+
+def joined(runs: Iterable[Run], gap: int = 0) -> list[Run]:
+    """Returns them in order, with those that are no further apart than `gap` made one."""
+    result: list[Run] = []
+    for run in sorted(runs):
+        if result and result[-1].partition == run.partition and run.start <= result[-1].stop + gap:
+            result[-1] = result[-1]._replace(stop=max(result[-1].stop, run.stop))
+        else:
+            result.append(run)
+    return result
 
 
 def requests_in(kafka: KafkaSettings) -> Partition:
@@ -102,36 +125,45 @@ async def read_secrets(cluster: Log, settings: Settings) -> list[bytes]:
 class Erased:
     """The receipts that are still kept."""
 
-    def __init__(self, keys: Iterable[bytes] = (), keep: int = 0) -> None:
-        self.secrets, self._keep = list(keys), keep / SECOND
+    def __init__(self, keys: Iterable[bytes] = ()) -> None:
+        self.secrets = list(keys)
         self.receipts: dict[str, Receipt] = {}
         self._cuts: dict[str, Cut] = {}  # by fingerprint, the latest
+        self._letters: list[Run] = []  # of all the receipts, in order and with no overlap
+        self._offsets: dict[str, int] = {}  # by id, in the receipts topic
         self._next = 0
         self.on_receipt: Callable[[], None] = lambda: None
 
     @classmethod
     async def read(cls, cluster: Log, settings: Settings) -> "Erased":
-        erased = cls(await read_secrets(cluster, settings), settings.audit.keep)
+        erased = cls(await read_secrets(cluster, settings))
         async for record in cluster.read_all(receipts_in(settings.topics)):
             erased._take(record.offset, record.value)
         return erased
 
     async def follow(self, cluster: Log, kafka: KafkaSettings) -> None:
-        async for record in cluster.tail(receipts_in(kafka), self._next):
+        home = receipts_in(kafka)
+        async for record in cluster.tail(home, self._next):
             self._take(record.offset, record.value)
+            self._forget_before((await cluster.bounds([home]))[home].start)
+
+    async def trim(self, cluster: Log, kafka: KafkaSettings, now: int) -> None:
+        """Deletes the old receipts that have nothing left to hide, whatever the topics' retention has been."""
+        oldest = (now - LEAST_KEPT) // 1000
+        if not any(1000 * receipt.finished.timestamp() < oldest for receipt in self.receipts.values()):
+            return
+        for topic in kafka.published:
+            for partition in await cluster.partitions(topic):
+                async with aclosing(cluster.read_all(partition)) as records:
+                    if first := await anext(records, None):
+                        oldest = min(oldest, first.timestamp - SKEW_MS)
+        times = {offset: 1000 * self.receipts[number].finished.timestamp() for number, offset in self._offsets.items()}
+        needed = (offset for offset, time in times.items() if time >= oldest)
+        await cluster.trim(receipts_in(kafka), min(needed, default=self._next))
 
     def add(self, receipt: Receipt) -> None:
         self.receipts[receipt.id] = receipt
-        now = receipt.finished.timestamp()
-        self._cuts |= {mark: Cut(receipt.cuts.get(mark), 1000 * now) for mark in receipt.fingerprints}
-        for oldest in list(self.receipts.values()):
-            finished = oldest.finished.timestamp()
-            if now - finished <= 2 * self._keep + SEGMENT_SECONDS:
-                break
-            del self.receipts[oldest.id]
-            for mark in oldest.fingerprints:
-                if mark in self._cuts and self._cuts[mark].time == 1000 * finished:
-                    del self._cuts[mark]
+        self._index([receipt])
         self.on_receipt()
 
     def fingerprint(self, entity: str) -> str:
@@ -147,10 +179,31 @@ class Erased:
     def hides_episode(self, episode: Episode, written: float) -> bool:
         return self.hides(episode.entity, written, offset_of(episode))
 
+    def hides_letter(self, partition: int, offset: int) -> bool:
+        place = bisect_right(self._letters, (partition, offset), key=lambda run: (run.partition, run.start))
+        return place > 0 and self._letters[place - 1].partition == partition and offset < self._letters[place - 1].stop
+
+    def _index(self, receipts: Collection[Receipt]) -> None:
+        for receipt in receipts:
+            time = 1000 * receipt.finished.timestamp()
+            self._cuts |= {mark: Cut(receipt.cuts.get(mark), time) for mark in receipt.fingerprints}
+        if letters := [run for receipt in receipts for run in receipt.letters]:
+            self._letters = joined([*self._letters, *letters])
+
+    def _forget_before(self, start: int) -> None:
+        if trimmed := [number for number, offset in self._offsets.items() if offset < start]:
+            for number in trimmed:
+                del self.receipts[number], self._offsets[number]
+            self._cuts = {}
+            self._letters = []
+            self._index(self.receipts.values())
+
     def _take(self, offset: int, record: bytes | None) -> None:
         self._next = offset + 1
         with suppress(msgspec.MsgspecError):
-            self.add(msgspec.json.decode(record or b"", type=Receipt))
+            receipt = msgspec.json.decode(record or b"", type=Receipt)
+            self._offsets[receipt.id] = offset
+            self.add(receipt)
 
 
 def entity_named(text: str) -> str:
@@ -168,10 +221,9 @@ async def erase(cluster: Log, kafka: KafkaSettings, entity: str, seconds: float)
     start = (await cluster.bounds([receipts_in(kafka)]))[receipts_in(kafka)].stop
     (offset,) = await cluster.send([Outgoing(home.topic, msgspec.json.encode(request), partition=0)])
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds), cluster.consumer() as reader:
-            while (await reader.beginning_offsets([home]))[home] <= offset:  # noqa: ASYNC110
+        async with asyncio.timeout(seconds):
+            while not await cluster.is_scrubbed(home, offset):  # noqa: ASYNC110
                 await asyncio.sleep(POLL_SECONDS)
-            await cluster.scrub(home)
             receipts = [record.value or b"" async for record in cluster.read_all(receipts_in(kafka), start)]
             own = (data for data in receipts if request.id.encode() in data)
             return request.id, next((msgspec.json.decode(data, type=Receipt) for data in own), None)

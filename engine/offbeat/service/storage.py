@@ -26,7 +26,7 @@ def open_used_log(settings: Settings) -> AbstractAsyncContextManager[Log]:
     """For a command that is about what a service has done. Run from another folder, it would find an empty journal."""
     if not (settings.kafka or (settings.state_dir / FILE_NAME).exists()):
         raise UsageError(f"there is no journal in {settings.state_dir.absolute()}; check state_dir")
-    return open_log(settings)
+    return open_log(settings) if settings.kafka else open_embedded(settings.state_dir, checkpoints=False)
 
 
 def open_log(settings: Settings) -> AbstractAsyncContextManager[Log]:

@@ -4,7 +4,6 @@ import logging
 
 from offbeat.base.durations import DAY
 from offbeat.base.errors import StateError, UsageError
-from offbeat.service.erasures import SEGMENT_SECONDS
 from offbeat.settings import Settings
 from offbeat_connectors.log.interface import Log, Topic
 
@@ -27,14 +26,14 @@ async def insist_on_topics(cluster: Log, settings: Settings) -> None:
 async def ensure_topics(cluster: Log, settings: Settings, *, only_create: bool = False) -> int:
     """Returns the journal's number of partitions, which is fixed when it is created."""
     kafka, sources = settings.topics, [source.topic for source in settings.sources.values() if source.topic]
-    # The embedded journal's disk may be a memory card. Receipts must outlast all that they hide.
+    # The embedded journal's disk may be a memory card.
     audit, keep = settings.audit, settings.audit.keep // 1000
     sized = (
         {}
         if settings.kafka and "max_bytes" not in audit.model_fields_set
         else {"retention.bytes": str(audit.max_bytes)}
     )
-    written, receipts = {"retention.ms": str(keep)} | sized, {"retention.ms": str(2 * keep + 1000 * SEGMENT_SECONDS)}
+    written = {"retention.ms": str(keep)} | sized
     journal, snapshots = kafka.own("journal"), kafka.own("snapshots")
     found = await cluster.ensure(
         [
@@ -47,7 +46,7 @@ async def ensure_topics(cluster: Log, settings: Settings, *, only_create: bool =
                 Topic(kafka.own(name), 1, TRIMMED)
                 for name in ("learner-snapshots", "versions", "erasures", "deliveries")
             ),
-            Topic(kafka.own("receipts"), 1, receipts),
+            Topic(kafka.own("receipts"), 1, KEPT),
             Topic(kafka.own("secret"), 1, KEPT),
         ]
     )
@@ -59,10 +58,12 @@ async def ensure_topics(cluster: Log, settings: Settings, *, only_create: bool =
     if only_create:
         return found[journal]
     if audit.model_fields_set or not settings.kafka:  # otherwise a Kafka topic's retention is its owner's affair
-        for name, configs in (dict.fromkeys(kafka.published, written) | {kafka.own("receipts"): receipts}).items():
-            if not await cluster.configure(name, configs):
+        for name in kafka.published:
+            if not await cluster.configure(name, written):
                 log.warning("[audit] is not applied to the topic %s: workers need AlterConfigs on it", name)
-    for name in (journal, snapshots, *map(kafka.own, ("learner-snapshots", "versions", "secret", "deliveries"))):
+    await cluster.configure(kafka.own("receipts"), KEPT)  # an earlier release let them lapse
+    lasting = ("learner-snapshots", "versions", "secret", "deliveries", "receipts")
+    for name in (journal, snapshots, *map(kafka.own, lasting)):
         configs = await cluster.configs(name)
         if wrong := [f"{key}={value}" for key, value in KEPT.items() if configs.get(key, value) != value]:
             log.warning(
