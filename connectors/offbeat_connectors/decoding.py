@@ -50,7 +50,7 @@ def _decode(
     found = {name: cells[place :: len(_FIELDS)] for place, name in enumerate(_FIELDS)}
     time, value = ((found[name], set(map(type, found[name]))) for name in ("time", "value"))
     texts: dict[str, Sequence[Any]] = {
-        name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority", "known_at", "detail")
+        name: found[name] for name in (*NAMES, "unit", "reason", "channel", "authority", "known_at", "detail", "visit")
     }
     texts |= {"time": _only(str, *time), "text": _only(str, *value)}
     micros = _only(int, *time)

@@ -8,7 +8,8 @@ from typing import Literal
 
 Format = Literal["json", "influx", "senml", "hl7", "fhir"]
 Epoch = Literal["excel", "d", "h", "m", "s", "ms", "us", "ns"]
-OWN_FIELDS = ("retract", "close", "reopen", "merge_into", "move_to")  # which say what a record is, and are no readings
+# These say what a record is, and are no readings.
+OWN_FIELDS = ("retract", "close", "reopen", "merge_into", "move_to", "adt_note")
 STAMP, SHEET = "$arrival", "$sheet"
 # The record's key; its topic, or its file's path less its suffixes; or one part of that.
 OUTSIDE = re.compile(r"\$(key|(?:topic|file)(?:\[(-?\d{1,3})\])?)")

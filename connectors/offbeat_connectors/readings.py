@@ -9,7 +9,7 @@ import polars as pl
 # From CLOSE on they are events, of a whole entity. ABSORB is only in the journal: it brings a merged entity's window.
 SET, RETRACT, CLOSE, REOPEN, MERGE, MOVE, ABSORB = range(7)
 NAMESAKE = "@@"  # between an id and its authority, for the second of two patients who have the same id
-IN = "\x1f"  # between a ward and a bed
+IN = "\x1f"  # between a ward and a bed, and between an authority's name and its universal id
 MAX_DEPTH = 64  # of nesting in a record
 ABSENT_TEXTS = ("", "na", "n/a", "#n/a", "null", "none", "-", "--", "---")  # in lower case
 # Between spellings of one unit, in order of preference. After a last one, with nothing more, they may be no unit at
@@ -27,8 +27,16 @@ READINGS = pl.Schema(
 # - `authority`: who issued its entity's id.
 # - `known_at`: when it arrived, or was issued.
 # - `detail`: for a MERGE, the entity that it becomes; otherwise, its entity's ward and bed.
+# - `visit`: a VisitNote, as text.
 PROVENANCE = pl.Schema(
-    {"revision": pl.Int64(), "channel": pl.String(), "authority": pl.String(), "known_at": TIME, "detail": pl.String()}
+    {
+        "revision": pl.Int64(),
+        "channel": pl.String(),
+        "authority": pl.String(),
+        "known_at": TIME,
+        "detail": pl.String(),
+        "visit": pl.String(),
+    }
 )
 # A decoder gives at least one row for every record. One that cannot be used has a `reason`, and may have nulls.
 # `ambiguous` marks a local time that came twice.
@@ -55,6 +63,8 @@ class Fault(StrEnum):
     BAD_QUOTE = "bad_quote"
     SHORT_ROW = "short_row"
     BARE_DELETE = "bare_delete"
+    OTHER_VISIT = "other_visit"
+    OLD_EVENT = "old_event"
 
 
 class Skip(StrEnum):
@@ -95,6 +105,8 @@ ADVICE: dict[str, str] = {
     Fault.SHORT_ROW: "has fewer cells than the header, so its columns cannot be known; "
     "only if such rows leave off empty cells at their ends, set input.pad_rows = true",
     Fault.BARE_DELETE: "deletes a row without saying what it held; in PostgreSQL, give the table REPLICA IDENTITY FULL",
+    Fault.OTHER_VISIT: "is an event of another of its patient's visits than the one that is being followed",
+    Fault.OLD_EVENT: "is an event of an earlier stay, or one that a later event has overruled",
     Skip.SECOND_SOURCE: "gives a variable under two of its names at one time, and the name listed first is kept",
     Skip.MISSING: "has no value, or one of its variable's missing codes",
     Skip.NO_SIGNAL: "has one of its variable's no_signal values, so its probe has probably come off",

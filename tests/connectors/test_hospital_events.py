@@ -30,7 +30,7 @@ SWAP = adt("A17", NOON) + "PID|||p2^^^ward\rPV1||I|ICU^4\r"
         (adt("A40", NOON, prior="t7^^^ward"), "PV1-19", []),
         (adt("A40", NOON, prior="t7^^^ward").partition("PV1")[0] + "MRG|t7\r", "PV1-19", []),
         (adt("A42", NOON, prior="p1^^^ward||||stay8"), "PV1-19", [("stay8", MERGE, "stay9")]),
-        (adt("A42", NOON, prior="p1^^^ward||||stay8"), None, []),
+        (adt("A42", NOON, prior="p1^^^ward||||stay8"), None, [("p1", MOVE, None)]),  # the visit's new number
         (adt("A42", NOON, prior="p1||||stay8"), ["PID-3", "PV1-19"], [("p1/stay8", MERGE, "p1/stay9")]),
     ],
 )

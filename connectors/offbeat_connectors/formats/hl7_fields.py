@@ -9,6 +9,8 @@ from offbeat_connectors.formats.rows import clipped
 
 Segment = list[str]  # its fields, each at its own number
 FIELDS = 46  # a segment is padded to more than any that is read by a fixed number
+BLANK: Segment = [""] * FIELDS
+NO_VALUE = ("", '""')
 TIME = re.compile(r"(\d{4})(\d\d)(\d\d)(?:(\d\d)(?:(\d\d)(\d\d(?:\.\d+)?)?)?)?([+-]\d{4})?")
 _CHARACTER_SET = re.compile(rb"MSH([^\w\s])(?:(?:(?!\1)[^\r\n])*+\1){16}(?:8859/(\d\d?)|(BIG-5|GB 18030))")  # MSH-18
 
@@ -24,11 +26,11 @@ class Separators:
             dict(zip("FSRET", marks, strict=False)),
         )
 
-    def get(self, field: str, component: int = 1, repeat: int = 0) -> str:
-        """The first subcomponent of a part of a field, unescaped."""
+    def get(self, field: str, component: int = 1, repeat: int = 0, subcomponent: int = 1) -> str:
+        """A part of a field, unescaped."""
         if not field or self._is_plain(field):
-            return field.strip() if component == 1 and not repeat else ""
-        for mark, place in ((self.repeat, repeat), (self.component, component - 1), (self._sub, 0)):
+            return field.strip() if component == subcomponent == 1 and not repeat else ""
+        for mark, place in ((self.repeat, repeat), (self.component, component - 1), (self._sub, subcomponent - 1)):
             parts = field.split(mark, place + 1)
             field = parts[place] if place < len(parts) else ""
         return self._escape.sub(lambda found: self._escaped[found[1]], clipped(field).strip())

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import msgspec
 import polars as pl
 
 from offbeat_connectors.cells import may_be_reading
@@ -26,9 +27,11 @@ from offbeat_connectors.formats.rows import Envelope, Row, Unreadable, clipped, 
 from offbeat_connectors.formats.stations import rain_names, unit_fields, units_of
 from offbeat_connectors.readings import ABSENT_TEXTS, ABSORB, CLOSE, IN, MERGE, MOVE, REOPEN, RETRACT, SET, Fault, Skip
 from offbeat_connectors.times import write_times
+from offbeat_connectors.visits import VisitNote
 
 Around = dict[int, dict[str, str]]  # the units that each scope states, by its id, since many items may share one
 _OWN_FIELDS = frozenset(OWN_FIELDS)
+_ADT_NOTE = pl.Struct({"step": pl.String, "several_ids": pl.Boolean})
 _MAY_STATE_UNITS = re.compile(rb"nit|NIT|[uU]o[mM]|UOM")
 _UNIT_MEMBER = re.compile(r".(?:units?|uom)$|units\.", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d++)?|[+-]?(?:nan|inf|infinity)", re.ASCII)
@@ -61,6 +64,8 @@ def mapped(scopes: Scopes, envelope: Envelope, dialect: Dialect, around: Around 
     names = [outside(path, envelope) if path[0] == "$" else as_name(inherited(scopes, path)) for path in sources]
     entity, time = names[0] if len(names) == 1 else joined(names), _time(scopes, dialect.time or ("time",), envelope)
     action, detail = _action(item) if type(item) is dict and not _OWN_FIELDS.isdisjoint(item) else (SET, None)
+    if type(item) is dict and item.get("adt_note") is not None:
+        return [_published_event(Row(entity, time, action=action, detail=detail), item)]
     if action >= CLOSE:
         return [Row(entity, time, action=action, detail=detail)]
     if detail and item.keys() <= dialect.keys:
@@ -95,6 +100,15 @@ def _action(item: dict[str, Any]) -> tuple[int, str | None]:
         raise Unreadable(Fault.BAD_FIELD)
     where = None if place is None else location(as_name(place.get("ward")), as_name(place.get("bed")))
     return actions[0] if actions else SET, target or where
+
+
+def _published_event(event: Row, item: dict[str, Any]) -> Row:
+    """An ADT event, with what `encode` keeps of its visit."""
+    try:
+        note = msgspec.convert(item["adt_note"], VisitNote)
+    except msgspec.ValidationError:
+        raise Unreadable(Fault.BAD_FIELD) from None
+    return event.but(action=event.action if event.action >= CLOSE else MOVE, visit=note.text())
 
 
 def _wide(head: Row, scopes: Scopes, dialect: Dialect, around: Around | None) -> list[Row]:
@@ -166,15 +180,21 @@ def encode(readings: pl.DataFrame) -> list[bytes]:
     detail = pl.col("detail") if detailed else pl.lit(None, pl.String)
     parts = detail.str.splitn(IN, 2).struct.rename_fields(["ward", "bed"])
     place = [pl.when(detail.is_not_null()).then(parts).alias("move_to")] if detailed else []
+    adt = []
+    if "visit" in readings.columns and readings["visit"].count():
+        # A visit's number is left out: its readings go without theirs, and other visits' events have been rejected.
+        adt = [pl.col("visit").str.json_decode(_ADT_NOTE).alias("adt_note")]
     forms = [
         (action == SET, pl.struct(*head, "variable", "value", *(["unit"] if "unit" in notes else []), *known, *place)),
         (action == RETRACT, pl.struct(*head, "variable", *known, retract=True)),
         (action == CLOSE, pl.struct(*head, close=True)),
         (action == REOPEN, pl.struct(*head, *place, reopen=True)),
-        (action.is_in([MERGE, ABSORB]), pl.struct(*head, merge_into=detail)),
-        (action == MOVE, pl.struct(*head, *place)),
+        (action.is_in([MERGE, ABSORB]), pl.struct(*head, *adt, merge_into=detail)),
+        (action == MOVE, pl.struct(*head, *place, *adt)),
     ]
     present = forms if readings["action"].to_numpy().max(initial=0) > CLOSE else forms[:3]
     text = pl.coalesce(pl.when(fits).then(form.struct.json_encode()) for fits, form in present)
     text = text.str.replace_all(',"(?:unit|known_at|move_to)":null', "") if notes or place else text
+    if adt:
+        text = text.str.replace_all(',"(?:adt_note|several_ids)":null', "")
     return readings.select(text.cast(pl.Binary)).to_series().to_list()

@@ -47,6 +47,7 @@ class Row(msgspec.Struct, frozen=True, gc=False):
     authority: str | None = None
     known_at: str | None = None
     detail: str | None = None
+    visit: str | None = None
 
     def but(self, **changes: object) -> "Row":
         return msgspec.structs.replace(self, **changes)

@@ -44,7 +44,7 @@ from offbeat.windows.ticks import Ticker, tick_period
 from offbeat.windows.variables import Variables, number_names
 from offbeat_connectors.readings import CLOSE, SET
 
-RECONCILED = frozenset({"unit", "revision", "channel", "authority"})
+RECONCILED = frozenset({"unit", "revision", "channel", "authority", "visit"})
 REJECTED = pl.Schema({**ENTRIES, "reason": pl.String()})
 _NONE_REJECTED = REJECTED.to_frame()
 

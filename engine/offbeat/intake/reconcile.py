@@ -10,12 +10,19 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from offbeat.base.arrays import NEVER
+from offbeat.base.durations import HOUR
 from offbeat.intake.journal import NOTES
 from offbeat.intake.units import conversion
+from offbeat.intake.visits import Visits
 from offbeat_connectors.dialect import folded
-from offbeat_connectors.readings import CLOSE, NAMESAKE, OR, SET, Fault
+from offbeat_connectors.readings import CLOSE, MERGE, NAMESAKE, OR, REOPEN, SET, Fault
+from offbeat_connectors.visits import Authority, visit_note
 
 MAX_CORRECTIONS = 256  # per entity; the oldest is forgotten
+# Each of a monitor's messages says again that two record numbers are one patient's. Few of those need to be passed on.
+ALIAS_RENEWED_AFTER = HOUR
+_SAID_BEFORE = "said_before"  # in place of a reason, for such a row: it is neither kept nor rejected
 Sorted = tuple[pl.DataFrame, pl.DataFrame]  # the readings kept, and those rejected, with `reason`
 
 
@@ -24,6 +31,11 @@ class _Past(msgspec.Struct, omit_defaults=True):
     units: dict[str, str] = {}  # in which each series began
     newest: dict[str, tuple[int, float | None, str]] = {}  # each variable's time, value and channel
     corrections: dict[str, int] = {}  # the highest revision, by time and variable
+    visits: Visits | None = None
+    alias_of: tuple[str, int] | None = None  # the patient's first record number, and when that was last passed on
+
+    def last_reading(self) -> int:
+        return max((time for time, _, _ in self.newest.values()), default=NEVER)
 
 
 @dataclass
@@ -31,6 +43,7 @@ class Reconciler:
     max_entities: int
     max_variables: int
     _entities: dict[str, _Past] = field(default_factory=dict)
+    _namesakes: dict[str, list[str]] = field(default_factory=dict)  # those of `_entities`, by their plain id
 
     def reconcile(self, readings: pl.DataFrame) -> Sorted:
         kept, outdated = self.by_provenance(readings)
@@ -38,9 +51,11 @@ class Reconciler:
         return kept, pl.concat([outdated, refused]) if len(refused) else outdated
 
     def by_provenance(self, readings: pl.DataFrame) -> Sorted:
-        """Parts namesakes, and rejects a reading that a correction has outdated or that another channel has given."""
-        noted = [pl.col(name).is_not_null() for name in ("revision", "authority") if name in readings.columns]
-        places = readings.select(pl.any_horizontal(*noted, pl.col("action") == CLOSE).arg_true()).to_series()
+        """Parts namesakes. Rejects another visit's event, and a reading that was corrected or came on two channels."""
+        noted = [pl.col(name).is_not_null() for name in ("revision", "authority", "visit") if name in readings.columns]
+        places = readings.select(
+            pl.any_horizontal(*noted, pl.col("action").is_between(CLOSE, REOPEN)).arg_true()
+        ).to_series()
         absent = {name: pl.lit(None) for name in NOTES if name not in readings.columns}
         columns = (
             "entity",
@@ -51,6 +66,8 @@ class Reconciler:
             "revision",
             "channel",
             "authority",
+            "detail",
+            "visit",
         )
         judged = [self._judge(*row) for row in readings[places].with_columns(**absent).select(columns).iter_rows()]
         reasons = pl.repeat(None, len(readings), dtype=pl.String, eager=True)
@@ -63,7 +80,7 @@ class Reconciler:
         return _sorted(readings, reasons)
 
     def keep(self, entities: Collection[str]) -> None:
-        self._entities = {name: past for name, past in self._entities.items() if name in entities}
+        self._use({name: past for name, past in self._entities.items() if name in entities})
 
     def units(self, entity: str) -> dict[str, str]:
         """Of its series whose variables declare none."""
@@ -73,8 +90,10 @@ class Reconciler:
     def first_holder(self, name: str) -> str | None:
         """The plain id, if `name` adds the authority of the entity that has that."""
         entity, _, authority = name.partition(NAMESAKE)
-        known = authority and name not in self._entities and (past := self._entities.get(entity)) and past.authority
-        return entity if known and _fuller(known, authority) else None
+        if not authority or name in self._entities:
+            return None
+        known = self._authority(entity)
+        return entity if authority == known.universal_id or known.is_same(Authority(authority, "")) else None
 
     def __bool__(self) -> bool:
         return bool(self._entities)
@@ -83,7 +102,7 @@ class Reconciler:
         return msgspec.to_builtins(self._entities)
 
     def load(self, dumped: Any) -> None:
-        self._entities = msgspec.convert(dumped, dict[str, _Past])
+        self._use(msgspec.convert(dumped, dict[str, _Past]))
 
     def _past(self, entity: str) -> _Past:
         """Past the limit on entities, whose readings are rejected anyway, nothing is remembered."""
@@ -103,14 +122,19 @@ class Reconciler:
         revision: int | None,
         channel: str | None,
         authority: str | None,
+        detail: str | None,
+        visit: str | None,
     ) -> tuple[str, str | None]:
         """The entity's name, and any reason to reject the reading."""
         entity = self._identify(entity, authority) if authority else entity
-        if action == CLOSE and entity in self._entities:
-            self._entities[entity].newest, self._entities[entity].corrections = {}, {}
-        if action == CLOSE or revision is None:
+        if action >= CLOSE:
+            return entity, self._judge_event(entity, time, action, detail, visit)
+        if revision is None:
             return entity, None
         past, cell = self._past(entity), f"{time} {variable}"
+        if visit and (note := visit_note(visit)).number:
+            past.visits = past.visits or Visits()
+            past.visits.see_reading(note.number, note.care, time, past.last_reading)
         if revision < past.corrections.get(cell, 0):
             return entity, "superseded"
         then, other_value, other_channel = past.newest.get(variable, (None, None, None))
@@ -125,15 +149,59 @@ class Reconciler:
             past.newest[variable] = time, value, channel
         return entity, None
 
-    def _identify(self, entity: str, authority: str) -> str:
-        """The first to use an id keeps it as its name."""
-        if (namesake := f"{entity}{NAMESAKE}{authority}") not in self._entities:
-            past = self._past(entity)
-            if fuller := _fuller(past.authority or authority, authority):
-                past.authority = fuller
-                return entity
-            self._past(namesake).authority = authority
-        return namesake
+    def _judge_event(self, entity: str, time: int, action: int, detail: str | None, visit: str | None) -> str | None:
+        """Any reason to reject it."""
+        note = visit_note(visit)
+        if action == MERGE:
+            return _SAID_BEFORE if note.several_ids and self._repeats_alias(entity, str(detail), time) else None
+        past = self._past(entity) if note.number else self._entities.get(entity)
+        if past is None:
+            return None
+        if note.number and past.visits is None:
+            past.visits = Visits()
+        if past.visits and not past.visits.see_event(note, action, time, past.last_reading):
+            return Fault.OTHER_VISIT
+        if action == CLOSE:
+            past.newest = {variable: newest for variable, newest in past.newest.items() if newest[0] > time}
+            past.corrections = {cell: last for cell, last in past.corrections.items() if int(cell.split()[0]) > time}
+        return None
+
+    def _repeats_alias(self, entity: str, first_id: str, time: int) -> bool:
+        past = self._past(entity)
+        if past.alias_of and past.alias_of[0] == first_id and abs(time - past.alias_of[1]) < ALIAS_RENEWED_AFTER:
+            return True
+        past.alias_of = first_id, time
+        return False
+
+    def _identify(self, entity: str, text: str) -> str:
+        """The first to use an id keeps it as its name. So does any whose authority cannot be told from the first's."""
+        if entity not in self._namesakes and (past := self._entities.get(entity)) and past.authority == text:
+            return entity
+        authority = Authority.parse(text)
+        namesakes = self._namesakes.get(entity, ())
+        name = next((name for name in namesakes if authority.is_same(self._authority(name))), entity)
+        if name == entity and authority.is_same(self._authority(entity)) is False:
+            name = f"{entity}{NAMESAKE}{authority.name}"
+            if not authority.name or name in namesakes:
+                name = f"{entity}{NAMESAKE}{authority.universal_id or authority.name}"
+        self._past(name).authority = self._authority(name).completed_by(authority).text()
+        self._list_namesake(name)
+        return name
+
+    def _authority(self, name: str) -> Authority:
+        past = self._entities.get(name)
+        return Authority.parse((past and past.authority) or "")
+
+    def _list_namesake(self, name: str) -> None:
+        entity, _, authority = name.partition(NAMESAKE)
+        if authority and name in self._entities and name not in self._namesakes.get(entity, ()):
+            self._namesakes.setdefault(entity, []).append(name)
+
+    def _use(self, entities: dict[str, _Past]) -> None:
+        self._entities = entities
+        self._namesakes = {}
+        for name in entities:
+            self._list_namesake(name)
 
     def _by_unit(self, readings: pl.DataFrame) -> Sorted:
         """A series whose variable declares no unit stays in the one that it began in."""
@@ -161,12 +229,8 @@ class Reconciler:
         return _sorted(joined.select(readings.columns), joined["reason"])
 
 
-def _fuller(one: str, other: str) -> str | None:
-    """Of two that may be the same authority, as "Patient" and "Patient|system" may. Otherwise None."""
-    shorter, longer = sorted((one, other), key=len)
-    return longer if f"{longer}{OR}".startswith(f"{shorter}{OR}") else None
-
-
 def _sorted(readings: pl.DataFrame, reasons: pl.Series) -> Sorted:
     rejected = readings.with_columns(reason=reasons).filter(reasons.is_not_null())
-    return readings.filter(reasons.is_null()) if len(rejected) else readings, rejected
+    if rejected.is_empty():
+        return readings, rejected
+    return readings.filter(reasons.is_null()), rejected.filter(rejected["reason"] != _SAID_BEFORE)
