@@ -209,7 +209,7 @@ def test_alerts_explain_themselves_and_follow_the_patient(tmp_path):
     own.feed([event(0, move_to={"ward": "ICU", "bed": "3"})], micros(0))
     for hour in range(3):
         own.feed([record(hour, 60, "MAP", name) for name in "abc"], micros(hour))
-    first, other = (one.message() for one in own.news)
+    first, other = (one.message() for one in own.news if one.notice == "opened")
     assert (first["entity"], other["entity"]) == ("a", "c")
     expected = {"severity": "critical", "ward": "ICU", "bed": "3", "below": 65, "unit": "mmHg", "model": "pretrained"}
     assert first.items() >= (expected | {"value": 60, "crossing_at": at(0), "update": False}).items()
@@ -217,10 +217,12 @@ def test_alerts_explain_themselves_and_follow_the_patient(tmp_path):
 
     own.news.clear()
     own.feed([event(3, move_to={"ward": "HDU", "bed": "1"}), event(1, move_to={"ward": "late"})], micros(3))
-    assert [(one.id, one.ward, one.end, one.update) for one in own.news] == [(first["id"], "HDU", None, True)]
+    told = [(one.id, one.ward, one.notice, one.update) for one in own.news if one.entity == "a"]
+    assert told == [(first["id"], "HDU", "moved", True)]
     own.news.clear()
     own.feed([record(3.5, 49, "MAP", "b")], micros(3.5))
-    assert [(one.entity, one.below, one.label, one.ward) for one in own.news] == [("b", 50, "Bed B", "HDU")]
+    told = [(one.entity, one.below, one.label, one.ward) for one in own.news if one.notice != "reminder"]
+    assert told == [("b", 50, "Bed B", "HDU")]
 
     (tmp_path / "beds.csv").write_text("entity,alerts.lwo\nb,50\n")
     with pytest.raises(Exception, match="no such rule"):
@@ -275,6 +277,8 @@ def test_an_erased_entity_is_in_no_part_of_a_snapshot():
     for engine in cluster.engines:
         applied = engine.apply([JournalBatch(micros(29), ENTRIES.to_frame(), erase=[name])])
         linked |= set(applied.linked)
+        # A snapshot keeps the notices that are still to be published, such as the end of the erased entity's alert.
+        assert all(one.value is None and one.ward is None for one in engine.alerts.take_news() if one.entity == name)
         data = snapshot.dump(engine)
         assert not any(
             own in data for own in (name.encode(), b"Tower", key_of(name).to_bytes(8, "little", signed=True))
