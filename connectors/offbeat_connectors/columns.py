@@ -135,7 +135,7 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
             (is_set & value.is_null() & text.is_not_null(), Fault.BAD_VALUE),
         ]
     )
-    decoded = raw.with_columns(time=times["time"], ambiguous=times["ambiguous"], time_reason=times["reason"]).select(
+    decoded = raw.with_columns(times["time"], times["second_time"], time_reason=times["reason"]).select(
         entity=entity,
         time="time",
         variable=pl.when(~event).then(variable),
@@ -143,7 +143,9 @@ def to_decoded(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         action="action",
         unit=stated_unit(pl.col("unit").cast(pl.String)),
         **{name: pl.col(name) if name in raw.columns else None for name in PROVENANCE},
-        ambiguous="ambiguous",
+        ambiguous=pl.col("second_time").is_not_null(),
+        second_time="second_time",
+        received="received" if "known_at" in raw.columns else None,
         reason=pl.coalesce("reason", reason, "time_reason"),
     )
     return decoded.cast(DECODED)
@@ -167,7 +169,8 @@ def _read_known_at(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
         given = given.set(given.str.strip_chars().str.to_lowercase().is_in([*ABSENT_TEXTS, "nat", "nan"]), None)
     known = read_times(given.fill_nan(None) if given.dtype.is_float() else given, dialect)
     fault = known["reason"].replace(str(Fault.MISSING_FIELD), None)
-    return raw.with_columns(known_at=known["time"], reason=raw["reason"].fill_null(fault))
+    received = known["time"].set(known["second_time"].is_not_null(), None)
+    return raw.with_columns(known_at=known["time"], received=received, reason=raw["reason"].fill_null(fault))
 
 
 def _read_text(raw: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:

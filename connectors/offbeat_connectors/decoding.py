@@ -11,8 +11,8 @@ from msgspec.structs import astuple
 from offbeat_connectors.columns import NAMES, to_decoded
 from offbeat_connectors.dialect import Dialect
 from offbeat_connectors.formats import fhir, hl7, influx, json, own, senml
-from offbeat_connectors.formats.rows import Envelope, Message, Payload, Row, Unreadable
-from offbeat_connectors.readings import Fault, Skip
+from offbeat_connectors.formats.rows import Envelope, Message, Payload, Row, Unreadable, stamp_of
+from offbeat_connectors.readings import TIME, Fault, Skip
 from offbeat_connectors.times import EARLIEST, LATEST
 
 MAX_ROWS = 2**20  # from one record
@@ -62,7 +62,11 @@ def _decode(
     numbers |= {"action": (found["action"], pl.UInt8), "revision": (found["revision"], pl.Int64)}
     columns = [_column(name, column, pl.String) for name, column in texts.items()]
     raw = pl.DataFrame([*columns, *(_column(name, *typed) for name, typed in numbers.items())])
-    return to_decoded(raw, dialect).with_columns(place=pl.Series(owners, dtype=pl.Int64))
+    decoded = to_decoded(raw, dialect).with_columns(place=pl.Series(owners, dtype=pl.Int64))
+    if envelopes and decoded["second_time"].count():
+        stamps = pl.Series([stamp_of(envelopes[place]) for place in owners], dtype=pl.Int64).cast(TIME)
+        decoded = decoded.with_columns(received=pl.min_horizontal("received", stamps))
+    return decoded
 
 
 def _only(kind: type[Item], column: Sequence[Any], kinds: set[type]) -> Sequence[Item | None]:

@@ -39,8 +39,10 @@ PROVENANCE = pl.Schema(
     }
 )
 # A decoder gives at least one row for every record. One that cannot be used has a `reason`, and may have nulls.
-# `ambiguous` marks a local time that came twice.
-DECODED = pl.Schema({**READINGS, "unit": pl.String(), **PROVENANCE, "ambiguous": pl.Boolean(), "reason": pl.String()})
+# `ambiguous` marks a local time that came twice. Until `repeated_hour` has settled it, `time` is its first instant and
+# `second_time` its other, and `received` is when its record is known to have been sent or stored.
+_AMBIGUITY = {"ambiguous": pl.Boolean(), "second_time": TIME, "received": TIME}
+DECODED = pl.Schema({**READINGS, "unit": pl.String(), **PROVENANCE, **_AMBIGUITY, "reason": pl.String()})
 
 
 class Fault(StrEnum):

@@ -46,10 +46,10 @@ def one_time(text: str, timezone: str | None) -> int:
 
 
 def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
-    """`time`, whether it is `ambiguous`, and the `reason` where there is none.
+    """Returns `time`, any `second_time` that it could be, and the `reason` where there is none.
 
     `column` holds text, numbers, dates or datetimes. A time without an offset is read in the dialect's zone. When
-    clocks go back it is the first of the two instants; one that clocks skipped is a bad time.
+    clocks go back, `time` is the first of the two instants. One that clocks skipped is a bad time.
     """
     if column.dtype == pl.String and len(column) > FEW:
         runs = column.rle()  # the readings of one record mostly share a time
@@ -82,8 +82,9 @@ def read_times(column: pl.Series, dialect: Dialect) -> pl.DataFrame:
             (~plausible, Fault.BAD_TIME),
         ]
     )
-    parsed = pl.DataFrame({"time": time, "absent": column.is_null(), "local": local.is_not_null()})
-    return parsed.select(time=pl.when(plausible).then("time"), ambiguous=time.ne_missing(later), reason=reason)
+    parsed = pl.DataFrame({"time": time, "later": later, "absent": column.is_null(), "local": local.is_not_null()})
+    second_time = pl.when(pl.col("later") != pl.col("time")).then("later")
+    return parsed.select(time=pl.when(plausible).then("time"), second_time=second_time, reason=reason)
 
 
 def _read_any(column: pl.DataFrame, dialect: Dialect) -> tuple[pl.Series, pl.Series]:

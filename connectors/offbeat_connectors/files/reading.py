@@ -28,6 +28,7 @@ from offbeat_connectors.files.tables import Table, find_place
 from offbeat_connectors.formats.documents import FORM
 from offbeat_connectors.formats.rows import Message
 from offbeat_connectors.readings import ADVICE, Fault
+from offbeat_connectors.repeated_hour import RepeatedHour
 from offbeat_connectors.times import read_times
 
 QUERY_COLUMNS = ("entity", "origin", "variable", "time")
@@ -42,10 +43,13 @@ def read_readings(path: Path, dialect: Dialect, *, strict: bool = True) -> Itera
     A bad row costs only itself. If `strict`, a fault of a file's whole form, which would cost most rows, is refused.
     """
     total, spellings = 0, dict[str, str]()
+    repeated_hour = RepeatedHour()
+    decoded = None
     for file, frames in _by_file(path, dialect):
         rows, bad, names = 0, Counter[str](), set[str]()
         with explained(file, dialect):
-            for decoded in frames:
+            for frame in frames:
+                decoded = repeated_hour.settle(frame, before=decoded)
                 rows, faults = rows + len(decoded), decoded.filter(pl.col("reason").is_in(_FAULTS))
                 bad.update(faults["reason"])
                 if strict and len(faults):

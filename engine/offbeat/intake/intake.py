@@ -20,6 +20,7 @@ from offbeat_connectors import readings as faults
 from offbeat_connectors.decoding import decode
 from offbeat_connectors.formats.hl7_ack import acknowledgement
 from offbeat_connectors.readings import MERGE, OR, SET, Skip, blank
+from offbeat_connectors.repeated_hour import RepeatedHour
 
 TABLE_PART_BYTES = 2**18
 # Each completes "the record ...".
@@ -127,6 +128,7 @@ class Intake:
         self.normaliser, self._dialect = Normaliser(settings), settings.dialect()
         self._settings, self._partitions = settings, partitions
         self._copies: CopyRouter | None = None
+        self._repeated_hour = RepeatedHour()
         self.use_table(EntityTable())
         self._tolerance = min(HOUR, settings.forecast.lookback // 4)
 
@@ -142,10 +144,11 @@ class Intake:
         return decoded
 
     def check(self, decoded: pl.DataFrame, now: int | None = None) -> Checked:
-        """Gives readings their variables' own names and units.
+        """Gives readings their variables' own names and units, and settles any local time that came twice.
 
         `now` is the wall clock in microseconds. Without it, as in a backtest, no reading is too far in the future.
         """
+        decoded = self._repeated_hour.settle(decoded, now)
         columns = {column.name: column for column in decoded.get_columns()}
         found = self.normaliser.understand(columns["variable"], columns["value"].to_numpy(), columns.get("unit"))
         is_set, times = columns["action"].to_numpy() == SET, columns["time"].cast(pl.Int64).to_numpy()
