@@ -9,6 +9,7 @@ from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
 from offbeat.base.durations import HOUR
 from offbeat.base.episodes import Episode
 from offbeat.history import History
+from offbeat.settings.expressions import Derivation
 from offbeat.windows.clocks import ROW
 
 SHOCK = {"shock": {"derive": "HR / SysBP", "max_age": "30m"}}
@@ -245,3 +246,33 @@ def test_no_lapse_is_due_once_the_line_is_read_again_or_the_stay_ends(then):
 def test_an_input_that_was_never_read_is_null():
     pipeline, _ = fed({"x": {"derive": "coalesce(first_choice, 2 * fallback)"}}, [record(0, 5, "first_choice")])
     assert values(pipeline, "x") == {0: 5}
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ({"derive": "pow(2, count(b) - 2) * max(a)", "over": "1h"}, 20),
+        ({"derive": "sum(a > 50) - sum(b > 50)", "over": "1h"}, -1),
+        ({"derive": "count(a) FILTER (WHERE a > 50) - count(*)", "over": "1h"}, -1),
+        ({"derive": "quantile_cont(a, .5) + 1. + 1E1", "over": "1h"}, 51),
+        ({"derive": "1.0 / 3600000 * a"}, 40 / 3_600_000),
+        ({"derive": "((a > 50) + (a > 60)) - ((b > 50) + (b > 55))"}, -2),
+        ({"derive": "round(a / 3, 1) * -(1) - +2"}, -15.3),
+        ({"derive": "if(a > 0, 9000000000, 0) * if(b > 0, 9000000000, 0) / 1e15"}, 81_000),
+    ],
+)
+def test_arithmetic_is_in_floats(table, expected):
+    pipeline, _ = fed({"x": table}, [record(0, 40, "a"), record(0, 60, "b")])
+    assert values(pipeline, "x") == {0: pytest.approx(expected)}
+
+
+def test_a_query_that_fails_costs_only_the_value_of_the_entity_that_it_fails_on(monkeypatch):
+    # No expression that the settings allow is known to fail, so this one is put in their place.
+    monkeypatch.setattr(Derivation, "expression", pl.col("c0").cast(pl.UInt8))
+    sent = [record(0, value, entity=entity) for entity, value in zip("abc", (80, 300, 90), strict=True)]
+    pipeline, _ = fed({"x": {"derive": "HR"}}, sent)
+    assert [window(pipeline.engine, entity) for entity in "abc"] == [
+        {("HR", 0): 80, ("x", 0): 80},
+        {("HR", 0): 300},
+        {("HR", 0): 90, ("x", 0): 90},
+    ]

@@ -62,7 +62,7 @@ def parse(text: str, resolve: Callable[[str], str], *, aggregating: bool) -> tup
         raise ValueError("it names no variable")
     if (used := AGGREGATES.intersection(tokens)) and not aggregating:
         raise ValueError(f'{min(used)} needs a span, such as over = "24h"; for several variables use least or greatest')
-    _try(sql := _with_readings_only(tokens), len(inputs), aggregating)
+    _try(sql := _written(tokens), len(inputs), aggregating)
     return tuple(inputs), sql
 
 
@@ -86,8 +86,8 @@ def _tokens(text: str, column: Callable[[str], str]) -> Iterator[str]:
             yield token[0]
 
 
-def _with_readings_only(tokens: list[str]) -> str:
-    """A span has a row for each time, and `first` and `last` must pass over those at which their variable has none."""
+def _written(tokens: list[str]) -> str:
+    """Returns the SQL that Polars is given. Each pair of parentheses becomes one item of those around it."""
     nested: list[list[str]] = [[]]
     for token in tokens:
         if token == "(":
@@ -95,16 +95,39 @@ def _with_readings_only(tokens: list[str]) -> str:
         elif token != ")":
             nested[-1].append(token)
         elif len(nested) > 1:
-            inner = f"({' '.join(nested.pop())})"
-            picking = nested[-1][-1:] in (["first"], ["last"])
-            nested[-1].append(f"{inner} filter (where {inner} is not null)" if picking else inner)
-            if len(nested[-1][-1]) > 20_000:
+            items = nested.pop()
+            function = nested[-1][-1] if nested[-1] else ""
+            digits = items[-2:] if function == "round" and items[-2:-1] == [","] else []  # which must stay whole
+            inner = f"({' '.join(_in_floats(items[: len(items) - len(digits)]) + digits)})"
+            if function in ("first", "last"):  # a span has rows for times at which their variable has no reading
+                inner = f"{inner} filter (where {inner} is not null)"
+            if len(inner) > 20_000:
                 raise ValueError("it nests first and last too deeply")
+            nested[-1].append(inner)
         else:
             raise ValueError("it closes a parenthesis that is not open")
     if len(nested) > 1:
         raise ValueError("it leaves a parenthesis open")
-    return f"({' '.join(nested[0])})"
+    return f"({' '.join(_in_floats(nested[0]))})"
+
+
+def _in_floats(items: list[str]) -> list[str]:
+    """Keeps arithmetic in floats. Polars would take 1.0 for a decimal, and counts and sums of truths for unsigned."""
+    written = []
+    call_ends = -1
+    for place, item in enumerate(items):
+        if item in ("count", "sum"):
+            call_ends = place + (3 if items[place + 2 : place + 3] == ["filter"] else 1)
+            written.append(f"cast({item}")
+        elif place == call_ends:
+            written.append(f"{item} as double)")
+        elif item[0] in "0123456789." and "e" not in item.lower():
+            written.append(f"{item}e0")
+        elif item in ("+", "-") and place and items[place - 1].endswith((")", "end", "true", "false")):
+            written.append(f"+ 0e0 {item}")
+        else:
+            written.append(item)
+    return written
 
 
 @lru_cache(256)
