@@ -202,3 +202,84 @@ def test_windows_outlive_an_outage_of_the_service():
     for hours, arrival in ((0, 0), (1, 500)):
         engine.apply([intake.route(intake.check(intake.decode([record(hours, 1)])).readings, micros(arrival))[0]])
     assert len(window(engine)) == 2
+
+
+def ward(**forecast):
+    return make_settings(preset="icu", forecast=forecast, learning={"enabled": False})
+
+
+def received(arrivals, grouped):
+    """An Engine that was given {minute of arrival: [(minute on the device's clock, value, variable)]}."""
+    intake, engine = Intake(ward()), Engine(ward())
+    batches = []
+    for minute, sent in arrivals.items():
+        decoded = intake.decode([record(dated / 60, value, name) for dated, value, name in sent])
+        batches.append(intake.route(intake.check(decoded, micros(minute / 60)).readings, micros(minute / 60))[0])
+    for part in [batches] if grouped else [batches[:30], *([batch] for batch in batches[30:])]:
+        assert engine.apply(part).rejected.is_empty()
+        engine = snapshot.load(snapshot.dump(engine), engine.settings)
+    assert engine.accepted == sum(map(len, arrivals.values()))
+    return engine
+
+
+def series(engine, variable):
+    return {round(hours * 60, 3): value for (name, hours), value in window(engine).items() if name == variable}
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("fast_from", [0, 15])
+@pytest.mark.parametrize("fast", [3, 20])
+def test_a_fast_monitor_that_is_corrected_loses_no_reading_and_blinds_no_forecast(fast, fast_from, grouped):
+    def dated(minute):
+        return minute + fast * (fast_from <= minute < 30)
+
+    arrivals = {at: [(dated(at), 60 + at, "HR"), (dated(at), 100 - at, "MAP")] for at in range(33)}
+    engine = received(arrivals, grouped)
+    assert series(engine, "HR") == {minute: 60 + minute for minute in range(33)}
+    assert series(engine, "MAP") == series(engine, "any_map") == {minute: 100 - minute for minute in range(33)}
+    (told,) = engine.forecast(micros(32 / 60)).messages()
+    assert (told["origin"], told["variables"]["MAP"]["last_seen"]) == (at(32 / 60), at(32 / 60))
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("fast", [7, 25])
+def test_a_cuff_that_is_steadily_fast_is_read_beside_a_monitor_that_is_on_time(fast, grouped):
+    arrivals = {minute: [(minute, 60 + minute, "HR")] for minute in range(33)}
+    for minute in (10, 15, 20, 25, 30):
+        arrivals[minute].append((minute + fast, minute + 50, "NIMAP"))
+    engine = received(arrivals, grouped)
+    assert series(engine, "HR") == {minute: 60 + minute for minute in range(33)}
+    assert series(engine, "NIMAP") == {minute + fast: minute + 50 for minute in (10, 15, 20, 25, 30)}
+    (told,) = engine.forecast(micros(32 / 60)).messages()
+    assert not told["variables"]["HR"]["stale"]
+
+
+def test_readings_that_are_dated_again_are_trained_on_once_and_page_no_one_again():
+    rule = {"low": {"variable": "HR", "below": 40, "within": "1h", "probability": 0.98}}
+    pipeline = Pipeline(make_settings(alerts=rule, learning={"fine_tune": True}))
+    rates = [30 if minute == 5 else 80 + minute for minute in range(33)]
+    for minute, rate in enumerate(rates):
+        pipeline.feed([record((minute + 20 * (minute < 30)) / 60, rate)], micros(minute / 60))
+    assert trained_on(pipeline) == rates
+    assert [one.notice for one in pipeline.news if one.rule and one.end is None] == ["opened"]
+    pipeline.feed([record(33 / 60, 20)], micros(33 / 60))
+    assert (pipeline.news[-1].end, pipeline.news[-1].value) == (None, 20)
+
+
+@pytest.mark.parametrize("cuff_first", [False, True])
+def test_a_fast_cuffs_pulse_moves_none_of_the_monitors_readings(cuff_first):
+    arrivals = {minute: [(minute, 60 + minute, "HR")] for minute in range(0, 66, 2)}
+    for minute in (20, 40, 60):
+        arrivals[minute].insert(0 if cuff_first else 1, (minute + 7, 200, "HR"))
+    found = [(hours * 60, value) for (_, hours), value in window(received(arrivals, False)).items()]
+    monitors = [(minute, value) for minute, value in found if value != 200]
+    assert monitors == [(pytest.approx(minute), 60 + minute) for minute in range(0, 66, 2)]
+    assert [minute for minute, value in found if value == 200] == pytest.approx([20, 40, 60], abs=1)
+
+
+@pytest.mark.parametrize("again", [range(30), range(29, -1, -1)])
+def test_a_fast_monitor_that_sends_its_readings_again_changes_nothing(again):
+    arrivals = {minute: [(minute + 20, 60 + minute, "HR")] for minute in range(30)}
+    arrivals[30] = [(minute + 20, 60 + minute, "HR") for minute in again]
+    arrivals[60] = [(minute + 20, 60 + minute, "HR") for minute in range(60, 29, -1)]
+    assert series(received(arrivals, False), "HR") == {minute + 20: 60 + minute for minute in range(61)}

@@ -75,10 +75,10 @@ class Engine:
         self._forecaster = forecaster or Forecaster(settings)
         self.variables = Variables(settings.variables, settings.limits.variables, variables)
         self.entities = Entities(settings.limits.entities)
-        self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables)
         self.store = WindowStore(
             settings.forecast.lookback, self.variables, settings.limits.entity_readings, settings.forecast.remembered
         )
+        self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables, self.store)
         self.outside = Outside(settings, self.entities, self.store, self.variables)
         self.deriver = Deriver(settings, self.variables, self.entities)
         self.agenda = Agenda(self.entities, self.store, settings.forecast.min_interval)
@@ -378,7 +378,7 @@ class Engine:
             rows, reasons = zip(*verdict.rejected, strict=True)
             self._reject(np.array(list(rows), ROW), reasons, applied)
         changes = self.deriver.expand(verdict.changes)
-        if self.alerts.rules:
+        if self.alerts.rules and not verdict.redated:
             self._show_rules(changes, verdict.held, moved_at)
         if not len(changes):
             return

@@ -21,6 +21,7 @@ from offbeat.forecasting.spans import nest
 from offbeat.monitoring.chances import outlook, questions
 from offbeat.monitoring.scoring import Scorer
 from offbeat.settings import Settings
+from offbeat.windows.clock_rules import TOO_FAST
 from offbeat.windows.entities import ENTITY, Entities
 from offbeat.windows.grid import CONSTANTS, Windows
 from offbeat.windows.variables import Variables
@@ -96,6 +97,9 @@ def forecasts_of(
     table = joined([engine.entities.table.take(slots) for engine, slots in chosen], ENTITY)
     # A station that uploads in batches is not silent between them.
     unheard = (now - table["arrived"] - 2 * table["lull"]).clip(0)
+    # Nor are the other devices, when one that is a little fast has moved the clock on.
+    lead = windows.origin - table["arrived"]
+    unheard -= np.where(lead <= TOO_FAST, lead.clip(0), 0)
     silence = (windows.origin + unheard)[series.window] - series.time[series.start[1:] - 1]
     descriptions: dict[str, Description] = {}
     for engine, slots in chosen:

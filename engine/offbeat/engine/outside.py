@@ -32,8 +32,8 @@ class Copies:
     def __init__(self, settings: Settings, variables: Variables) -> None:
         lookback, limits = settings.forecast.lookback, settings.limits
         self.entities = Entities(panel_size(settings) * limits.entities)
-        self.clocks = Clocks(lookback, self.entities, variables)
         self.store = WindowStore(lookback, variables, limits.entity_readings, 0)
+        self.clocks = Clocks(lookback, self.entities, variables, self.store)
 
     def take(self, names: pl.Series, rows: Records) -> None:
         """Their owners count them, and say why any is rejected."""

@@ -14,6 +14,8 @@ HABITUAL = 8  # advances, after which its gaps are known
 RESET_RUN = 8  # older times, in step with the wall clock, that show a device's clock to have been set back
 SILENT_GAPS = 4  # of the longest recent ones, after which a feed has stopped
 SKEW = 300 * SECOND  # two clocks this close agree
+SLIGHTLY_FAST = 60 * SECOND  # a time no further ahead of its arrival than this may only have been rounded up
+TOO_FAST = 1800 * SECOND  # a live feed's time that is further ahead is likelier mistyped, or in the wrong zone
 FADING = 0.9  # of the longest recent gap, at each new one
 # What a reading or a retraction is to its entity.
 PRESENT, HISTORY, AHEAD, BARRED = range(4)
@@ -26,6 +28,25 @@ def current(time: int, arrival: int, lookback: int) -> bool:
 
 
 @compiled
+def on_time(time: int, arrival: int, newest: int) -> bool:
+    """Whether a time agrees with the wall clock, while the `newest` that came before it is still in the future."""
+    lead = newest - arrival
+    return lead > SLIGHTLY_FAST and abs(time - arrival) <= min(SKEW, lead // 4)
+
+
+@compiled
+def early_bit(variable: int) -> int:
+    return 1 << (variable % 63)
+
+
+@compiled
+def may_be_corrected(entity: Record, time: int, variable: int, action: int, arrival: int) -> bool:
+    """Whether a reading may show that its device's clock was fast. Only the window can say for certain."""
+    early = entity["early"] & early_bit(variable) != 0
+    return action == SET and early and on_time(time, arrival, entity["clock"])
+
+
+@compiled
 def unexplained(entity: Record, time: int, arrival: int, lookback: int) -> bool:
     """Whether a time is further past the clock than the entity's habits and the wall time gone by account for."""
     jump = time - entity["clock"]
@@ -34,7 +55,7 @@ def unexplained(entity: Record, time: int, arrival: int, lookback: int) -> bool:
         far = jump > lookback and excess > lookback // 2
     else:
         live = abs(entity["arrived"] - entity["clock"]) < lookback // 4
-        early = live and min(excess, time - arrival) > max(usual, SKEW)
+        early = live and min(excess, time - arrival) > max(usual, TOO_FAST)
         far = early or excess > min(max(usual, lookback // 4), lookback)
     return bool(far) and not current(time, arrival, lookback)
 
@@ -106,6 +127,10 @@ def enter(entity: Record, row: Record, past: bool, lookback: int, change: Record
             entity["older_times"] = 0
             if time <= entity["closed"]:
                 entity["closed"], entity["unfounded"] = NEVER, False
+        if entity["clock"] - arrival <= SLIGHTLY_FAST:
+            entity["early"] = 0
+        elif time - arrival > SLIGHTLY_FAST:
+            entity["early"] |= early_bit(row["variable"])
         if entity["waiting"] == NEVER and entity["clock"] != NEVER:
             entity["waiting"] = arrival
         entity["idle"] = 0
@@ -130,7 +155,7 @@ def accept_ordinary(
         # Python comes to the same answer, since adding one time to a run twice changes nothing.
         if standing == HISTORY and not outvotes(entity, row.time, row.action, row.arrival, lookback):
             past[i] = True
-        elif standing != PRESENT:
+        elif standing != PRESENT or may_be_corrected(entity, row.time, row.variable, row.action, row.arrival):
             unusual[row.slot] = left[i] = True
             continue
         enter(entity, row, past[i], lookback, out[count])

@@ -3,6 +3,7 @@
 - A reading that is older than the look-back is history: it goes to training and long memory, never to the window.
 - One that jumps further ahead than the time gone by explains is held, until a second time bears it out.
 - An entity starts again only if its own clock was wrong.
+- A device that is a little fast is read as it stands. If it is corrected, `fast_clocks` moves its readings back.
 
 Ordinary readings and history take a compiled loop. From an entity's first unusual row, the rest of its batch is judged
 in Python, by the same `clock_rules`.
@@ -18,7 +19,8 @@ from offbeat.base.arrays import FOREVER, NEVER, Ints, Records, joined
 from offbeat.windows import clock_rules as rules
 from offbeat.windows.clock_rules import AHEAD, BARRED, HISTORY
 from offbeat.windows.entities import Entities
-from offbeat.windows.store import CHANGE, as_changes
+from offbeat.windows.fast_clocks import true_times
+from offbeat.windows.store import CHANGE, WindowStore, as_changes
 from offbeat.windows.variables import STATIC, Variables, renumbered
 from offbeat_connectors.readings import CLOSE, RETRACT
 
@@ -50,17 +52,21 @@ class Verdict:
     accepted: int = 0
     rejected: list[tuple[Row, str]] = field(default_factory=list)
     resets: int = 0
+    redated: bool = False  # the changes only give other times to readings that the window already had
     # Where a retraction was dated at the clock, only the window can say whether the clock still stands. Write the
     # changes, call `rewind` for each of these, and then judge the `postponed` rows, which came after it.
     shaken: list[int] = field(default_factory=list)
+    # Readings that may show their device's clock to have been corrected. They too wait for the changes to be written.
+    correcting: list[Row] = field(default_factory=list)
     postponed: Records = field(default_factory=lambda: np.empty(0, ROW))
 
 
 class Clocks:
-    def __init__(self, lookback: int, entities: Entities, variables: Variables) -> None:
+    def __init__(self, lookback: int, entities: Entities, variables: Variables, store: WindowStore) -> None:
         self._lookback = lookback
         self._entities = entities
         self._variables = variables
+        self._store = store  # which is only read here
         self.held: dict[int, list[Row]] = {}
         self.held_count = 0
         # Copies of each entity's latest run of older rows, from which its window starts if they are the present.
@@ -71,13 +77,23 @@ class Clocks:
 
     def judge_all(self, rows: Records, enact: Callable[[Verdict], None]) -> None:
         """`enact` must write each verdict's changes, and `rewind` its shaken entities."""
-        enact(verdict := self.judge(rows))
-        postponed = verdict.postponed
+        postponed = self._judge_and_enact(rows, enact)
         for start in range(0, len(postponed), POSTPONED_ROWS):
             rows = postponed[start : start + POSTPONED_ROWS]
             while len(rows):
-                enact(verdict := self.judge(rows))
-                rows = verdict.postponed
+                rows = self._judge_and_enact(rows, enact)
+
+    def _judge_and_enact(self, rows: Records, enact: Callable[[Verdict], None]) -> Records:
+        """Returns the rows that are still to be judged."""
+        verdict = self.judge(rows)
+        enact(verdict)
+        if verdict.correcting:
+            moves = joined(map(self._moved_back, verdict.correcting), CHANGE)
+            enact(Verdict(moves, redated=True, shaken=np.unique(moves["slot"]).tolist()))
+            for row in verdict.correcting:
+                self._judge(row)
+            enact(self._conclude(np.empty(0, CHANGE)))
+        return verdict.postponed
 
     def judge(self, rows: Records) -> Verdict:
         table, kind = self._entities.table, self._variables.kind
@@ -86,9 +102,10 @@ class Clocks:
         changes, left, past = rules.accept_ordinary(
             rows, table, unusual, kind, self._lookback, np.empty(len(rows), CHANGE)
         )
-        shaken, postponed = set[int](), []
+        paused = set[int]()
+        postponed = []
         for place, row in zip(np.flatnonzero(left).tolist(), map(Row._make, rows.compress(left).tolist()), strict=True):
-            if row.slot in shaken:
+            if row.slot in paused:
                 postponed.append(place)
             elif row.action == CLOSE:
                 self._judge_close(row)
@@ -97,11 +114,15 @@ class Clocks:
                 self._enter(row, past=True)
                 if rules.outvotes(table[row.slot], row.time, row.action, row.arrival, self._lookback):
                     self._start_again(row.slot, rows[: place + 1].compress(past[: place + 1]))
+            elif rules.may_be_corrected(table[row.slot], row.time, row.variable, row.action, row.arrival):
+                paused.add(row.slot)
+                self._verdict.correcting.append(row)
             elif self._judge(row):
-                shaken.add(row.slot)
+                paused.add(row.slot)
+                self._verdict.shaken.append(row.slot)
         if past.any() or len(self.older):
             self.older = self._in_runs(rows.compress(past))[-MAX_HELD:]
-        self._verdict.shaken, self._verdict.postponed = sorted(shaken), rows.take(postponed)
+        self._verdict.postponed = rows.take(postponed)
         return self._conclude(changes)
 
     def rewind(self, slot: int, newest: int) -> bool:
@@ -134,6 +155,8 @@ class Clocks:
         for rows in self.held.values():
             rows[:] = [row._replace(variable=int(numbers[row.variable])) for row in rows]
         self.older = renumbered(self.older, numbers)
+        early = self._entities.table["early"]
+        early[early != 0] = -1  # any variable may now have one of the bits that were set
 
     def renumber_sources(self, numbers: Ints) -> None:
         """`numbers` ends with -1, for rows that have no source."""
@@ -157,6 +180,27 @@ class Clocks:
         for column in ("arrival", "source", "record"):
             changes[column] = rows[column]
         return changes
+
+    def _moved_back(self, row: Row) -> Records:
+        """Returns the changes that date its variable's readings again, if this one shows that they were fast."""
+        entity = self._entities.table[row.slot]
+        cells = self._store.cells_of(row.slot)
+        cells = cells.compress(~self._variables.derived[cells["variable"]])
+        series = np.flatnonzero(cells["variable"] == row.variable)
+        times = true_times(cells.take(series), entity, row.time, row.value, row.arrival)
+        moved = series[times != cells["time"][series]]
+        before = cells.take(moved[::-1])
+        cells["time"][series] = times
+        entity["early"] = 0
+        for variable in np.unique(cells["variable"][cells["time"] - row.arrival > rules.SLIGHTLY_FAST]).tolist():
+            entity["early"] |= rules.early_bit(variable)
+        clock = int(cells["time"].max(initial=NEVER))
+        retracted = as_changes(before, row.slot, clock)
+        retracted["action"] = RETRACT
+        again = as_changes(cells.take(moved), row.slot, clock)
+        if self._variables.kind[row.variable] != STATIC:
+            again["past"] = again["remembered"] = again["time"] <= clock - self._lookback
+        return joined([retracted, again], CHANGE)
 
     def _standing(self, row: Row) -> int:
         static = self._variables.kind[row.variable] == STATIC

@@ -21,6 +21,7 @@ ENTITY = np.dtype(
         ("lull", np.int64),  # the longest recent wait for one, in arrival time
         # Its latest run of times that are older than the look-back: how many, their span, and when the first arrived.
         *((f"older_{name}", np.int64) for name in ("times", "from", "until", "arrived")),
+        ("early", np.int64),  # a bit for each variable, modulo 63, that may have readings dated in the future
         ("standing", np.int64),  # origin of the published forecast that is to be scored for this stride
         ("doubted", np.int64),  # event time up to which its doubted readings have been counted
         ("idle", np.int64),  # ticks of arrival time since it was last heard from
