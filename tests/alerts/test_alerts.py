@@ -4,13 +4,12 @@ from itertools import combinations
 
 import msgspec
 import numpy as np
-import polars as pl
 import pytest
 
 from helpers import biased, checked, frame, make_settings, messages, micros, record, to_rounding
 from offbeat import Engine, Intake, Pipeline, UsageError, snapshot
 from offbeat.alerts.watch import Outlook
-from offbeat.backtest.summary import alert_table, summarise
+from offbeat.backtest.summary import summarise
 from offbeat.base.durations import HOUR
 from offbeat.base.episodes import Episode
 from offbeat.cli.onboarding.check import check
@@ -77,9 +76,10 @@ def alerts_from(values, model=None, gap=0.25, together=False, **rule):
     sent = [(record(place * gap, value, "MAP"), micros(place * gap)) for place, value in enumerate(values)]
     for batch in [sent] if together else [[one] for one in sent]:
         pipeline.feed([data for data, _ in batch], batch[-1][1])
+    latest = {item.id: item for item in pipeline.news if getattr(item, "rule", None)}
     return [
-        (round((start - micros(0)) / HOUR / gap), end and round((end - micros(0)) / HOUR / gap), cause)
-        for start, end, cause in alert_table(pipeline).select(pl.col("start", "end").dt.epoch("us"), "cause").rows()
+        (round((one.start - micros(0)) / HOUR / gap), one.end and round((one.end - micros(0)) / HOUR / gap), one.cause)
+        for one in latest.values()
     ]
 
 

@@ -129,18 +129,28 @@ def test_a_rule_is_in_words_with_counts_and_false_alerts(folder, page):
     assert page.locator("h3").inner_text() == "low: MAP is below 65 mmHg, or is at least 50% likely to be within 2\xa0h"
     low = pl.read_parquet(folder / "own.parquet").filter(pl.col("value") < 65, variable="MAP")
     onsets = low.filter(pl.col("time").diff().over("entity").fill_null(timedelta(days=1)) > timedelta(hours=2))
-    found, (rule, plain, _) = (
-        json.loads((folder / "out/summary.json").read_text())["alerts"]["low"],
-        cells(page, "rule1"),
-    )
+    found = json.loads((folder / "out/summary.json").read_text())["alerts"]["low"]
     assert found["onsets"] == pytest.approx(len(onsets.filter(pl.col("time").dt.day() >= 9)), abs=3)
     assert found["entity_days"] == pytest.approx(8 * (340 / 24 - 8), rel=0.05)  # less each stay's last hour
-    false = found["rule"]["false_alerts"]
-    assert rule[3] == f"{found['rule']['warned']} of {found['onsets']}" != plain[3]
-    assert rule[5:] == [str(false), f"{false / found['entity_days']:.2f}"]
     alerts = pl.read_parquet(folder / "out/alerts.parquet")
     assert alerts["end"].dt.day().min() >= 9  # none is from the part that it trained on
-    assert (plain[5], false > 0, rule[4].endswith(("min", "h"))) == ("0", True, True)
+    assert len(alerts) == found["rule"]["alerts"]
+    assert 0 < found["rule"]["warned"] <= len(alerts.filter(cause="forecast")) - found["rule"]["false_alerts"]
+    assert (found["threshold"]["warned"], found["threshold"]["false_alerts"]) == (0, 0)
+    rows = [found[name] for name in ("rule", "threshold", "matched_threshold", "matched_by_notices")]
+    for shown, row in zip(cells(page, "rule1"), rows, strict=True):
+        for cell, name in ((shown[1], "alerts"), (shown[2], "notices")):
+            rate, count = cell.splitlines()
+            assert (float(rate), count) == (
+                pytest.approx(row[name] / found["entity_days"], rel=0.05),
+                f"{row[name]} in all",
+            )
+        assert shown[3:5] == [f"{row['share_open']:.0%}", str(row["false_alerts"])]
+        assert shown[5].splitlines()[0] == f"{row['warned']} of {found['onsets']}"
+        assert shown[6].splitlines()[0] == f"{row['first_warned']} of {found['first_onsets']}"
+    choices = {row[0]: row for row in cells(page, "probabilities1")}
+    assert choices["0.5, this rule"][1:5] == cells(page, "rule1")[0][1:5]
+    assert [row[4] for row in choices.values()] == [str(row["false_alerts"]) for row in found["probabilities"]]
 
 
 @pytest.mark.parametrize("width", [1280, 390])
@@ -157,7 +167,7 @@ def test_nothing_is_cut_off_or_too_small_on_a_screen_or_on_portrait_paper(folder
     page.pdf(path=tmp_path / "report.pdf", format="A4", margin=dict.fromkeys(("left", "right"), "15mm"))
     printed = "".join("".join(sheet.extract_text().split()) for sheet in pypdf.PdfReader(tmp_path / "report.pdf").pages)
     assert [cell for cell in wanted if "".join(cell.split()) not in printed] == []
-    assert "Falseperentity-day" in printed
+    assert "Firstonsetswarnedof" in printed
 
 
 def test_the_worst_come_first_and_years_with_no_stay_take_no_room(tmp_path, page):

@@ -92,7 +92,8 @@ def test_the_stream_calibrates_spans_and_chances_and_the_learner_keeps_that():
     rows = [(f"e{n}", hour, "x", rng.normal() - 8 * (rng.random() < 0.02)) for hour in times for n in range(12)]
     tables = {"variables": {"x": {"spans": ["min"]}}, "alerts": {"dip": rule}, "model": {"start": "scratch"}}
     settings = make_settings("3h", ["1h", "2h"], **tables, learning={"every": "6h"}, training={"max_steps": 1})
-    pipeline, recorder, readings = Pipeline(settings), BacktestRecorder(), frame(rows)
+    pipeline, readings = Pipeline(settings), frame(rows)
+    recorder = BacktestRecorder(pipeline.engine)
     pipeline.learner._judge = lambda *_: None  # so that only calibration can help
     forecasts = pl.concat(run_backtest(pipeline, checked(readings, settings), recorder=recorder))
     later = pl.col("origin") > readings["time"][len(readings) // 2]
@@ -100,7 +101,7 @@ def test_the_stream_calibrates_spans_and_chances_and_the_learner_keeps_that():
     followed = pairs.filter(pl.col("time_right").is_between("origin", "time", closed="right"))
     spans = followed.group_by("entity", "origin", "min_lower", "min_upper").agg(actual=pl.col("value_right").min())
     assert spans.select(pl.col("actual").is_between("min_lower", "min_upper").mean()).item() > 0.84
-    chance = recorder.chances().filter(later)["chance"]
+    chance = recorder.finish().chances().filter(later)["chance"]
     assert chance.quantile(0.1) > 0.08  # uncalibrated, it is under 0.01
     assert chance.median() == pytest.approx(1 - 0.98**12, abs=0.08)
 

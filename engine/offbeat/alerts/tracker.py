@@ -289,6 +289,7 @@ class AlertTracker:
         order = np.lexsort((chosen["time"], chosen["arrival"], chosen["slot"], ~historic))
         if rule.settings.silent_for:
             order = order[(~historic & (chosen["action"] == SET))[order]]
+        if rule.settings.silent_for and not self.on_input:  # a backtest gives each reading an arrival of its own
             same = (np.diff(chosen["slot"][order]) == 0) & (np.diff(chosen["arrival"][order]) == 0)
             order = order[~np.append(same, False)[: len(order)]]  # of those that arrived together, the newest
         by_watch = defaultdict(list)

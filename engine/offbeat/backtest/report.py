@@ -44,7 +44,7 @@ def render(
         rules=pipeline.engine.alerts.rules,
         timeline=_timeline(findings.timeline, settings.forecast.interval) if findings else None,
         drifts=[episode for episode in episodes if episode.entity is None],
-        faults=[episode for episode in episodes if episode.entity is not None and not episode.rule],
+        faults=[episode for episode in episodes if episode.entity is not None],
         changes=[event for event in events if event.action in ("promoted", "rolled back", "failed")],
         learning=settings.learning.enabled,
         examples=[

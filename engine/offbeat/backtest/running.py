@@ -50,11 +50,11 @@ def run_backtest(
     for period, rows, asked in _turns(blocks, queries, length, pipeline.settings):
         if period != now:
             pipeline.learn()
+        if recorder:
+            recorder.begin_step(rows, period)
         pipeline.apply(rows, now := period)
         if queries is None or pipeline.settings.alerts:
             for forecasts in pipeline.forecasts(now, throttle=False):
-                if recorder:
-                    recorder.note_forecasts(forecasts)
                 if queries is None:
                     series, forecaster = forecasts.series, pipeline.engine.forecaster
                     at = series.at_horizons(forecasts.origins, forecasts.horizons)

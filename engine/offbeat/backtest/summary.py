@@ -1,10 +1,12 @@
 """What a backtest found, as the data of summary.json and alerts.parquet."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
 
+from offbeat.backtest.rule_scores import RuleScores
 from offbeat.base.episodes import ENDED, Episode
 from offbeat.learning.versions import Event
 from offbeat.monitoring.rules import unable_to_fire
@@ -44,14 +46,18 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def episodes_of(pipeline: Pipeline) -> list[Episode]:
-    """Each as it was last heard of. An entity that fell silent and never came back has ended, which is no episode."""
-    latest = {item.id: item for item in pipeline.news if isinstance(item, Episode)}.values()
+    """Returns those of drift and sensors, as last heard of. An entity that fell silent for good has only ended."""
+    latest = {item.id: item for item in pipeline.news if isinstance(item, Episode) and not item.rule}.values()
     return [one for one in latest if one.variable or (one.end is not None and one.cause != ENDED)]
 
 
-def alert_table(pipeline: Pipeline) -> pl.DataFrame:
-    alerts = [[getattr(one, name) for name in ALERT_TABLE] for one in episodes_of(pipeline) if one.rule]
-    return pl.DataFrame(alerts, ALERT_TABLE, orient="row").sort("start", "rule", "entity")
+def alert_table(scores: Mapping[str, RuleScores]) -> pl.DataFrame:
+    rows = [
+        (alert.id, name, alert.entity, alert.start, alert.end, alert.cause)
+        for name, rule in scores.items()
+        for alert in rule.alerts
+    ]
+    return pl.DataFrame(rows, ALERT_TABLE, orient="row").sort("start", "rule", "entity")
 
 
 def _figures(tally: Tally) -> dict[str, float | None]:

@@ -1,6 +1,8 @@
 """Figures as a person would say them."""
 
+from collections.abc import Mapping
 from math import floor, log10
+from typing import Any
 
 from offbeat.backtest.scores import Ratio
 from offbeat.base.durations import HOUR, SECOND, to_datetime
@@ -52,10 +54,49 @@ def difference(own: Ratio, other: str) -> str:
 
 
 def rule_in_words(rule: AlertSettings, unit: str | None) -> str:
+    where = f", where {rule.where}" if rule.where else ""
+    if rule.silent_for:
+        return f"no reading{f' of {rule.variable}' if rule.variable else ''} for {duration(rule.silent_for)}{where}"
     crossing = f"{'above' if rule.side > 0 else 'below'} {rule.threshold:g}{f' {unit}' if unit else ''}"
     readings = f" for {rule.readings} readings in a row" if rule.readings > 1 else ""
-    chance = f"at least {rule.probability:.0%} likely to be within {duration(rule.within)}"
-    return f"{rule.variable} is {crossing}{readings}, or is {chance}"
+    chance = f"at least {rule.probability:.0%} likely to be within {duration(rule.span)}"
+    return f"{rule.variable} is {crossing}{readings}, or is {chance}{where}"
+
+
+def rule_results(subject: str, found: Mapping[str, Any]) -> list[str]:
+    """Puts a rule's part of summary.json in sentences."""
+    rule = found["rule"]
+    cost = f"{subject} raised {counted(rule['alerts'], 'alert')} with {counted(rule['notices'], 'notice')}"
+    if found["entity_days"]:
+        rates = f"{rate(rule['alerts_per_entity_day'])} and {rate(rule['notices_per_entity_day'])} per entity-day"
+        cost += f" ({rates}), and was open {share(rule['share_open'])} of the time"
+    if "onsets" not in found:
+        return [f"{cost}."]
+    onsets = f"{rule['warned']:,} of {counted(found['onsets'], 'onset')}"
+    first_onsets = f"{rule['first_warned']:,} of {counted(found['first_onsets'], 'first onset')}"
+    plain = stronger_rival(found)
+    plain_cost = f"{counted(plain['alerts'], 'alert')} and {counted(plain['notices'], 'notice')}"
+    plain_warnings = f"{counted(plain['warned'], 'onset')} and {counted(plain['first_warned'], 'first onset')}"
+    return [
+        f"{cost}.",
+        f"It warned of {onsets} and {first_onsets}, with {counted(rule['false_alerts'], 'false alert')}.",
+        f"A plain threshold at {plain['at']:g}, with {plain_cost}, warned of {plain_warnings}.",
+    ]
+
+
+def stronger_rival(found: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of the plain thresholds with as many alerts and with as many notices, returns the one that warned of more."""
+    rivals = found["matched_threshold"], found["matched_by_notices"]
+    return max(rivals, key=lambda rival: (rival["first_warned"], rival["warned"]))
+
+
+def rate(per_day: float | None) -> str:
+    return "\N{EN DASH}" if per_day is None else amount(per_day) if per_day >= 10 else f"{per_day:#.2g}".rstrip(".")
+
+
+def share(part: float | None) -> str:
+    """Gives a percentage, with a decimal where it would otherwise pass for none."""
+    return "\N{EN DASH}" if part is None else f"{part:.1%}" if 0 < part < 0.01 else f"{part:.0%}"
 
 
 def _percent(ratio: float, fine: bool = False) -> str:

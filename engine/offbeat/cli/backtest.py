@@ -14,10 +14,11 @@ from offbeat.backtest.findings import findings_of
 from offbeat.backtest.outcomes import Outcomes
 from offbeat.backtest.recorder import BacktestRecorder
 from offbeat.backtest.report import render
-from offbeat.backtest.rule_scores import judge_rule
+from offbeat.backtest.rule_scores import RuleScores
 from offbeat.backtest.running import run_backtest
 from offbeat.backtest.scores import kind_of
 from offbeat.backtest.summary import alert_table, summarise
+from offbeat.base.arrays import NEVER
 from offbeat.base.durations import to_datetime
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import console, printable, progress
@@ -41,7 +42,8 @@ OPTIONAL = ("mean", "chance", "outside")  # columns that are left out if they ar
 def backtest(
     file: Path, settings: Settings, model_dir: Path | None, queries: Path | None, output: Path, train_until: str | None
 ) -> None:
-    pipeline, recorder = Pipeline(settings, TrainedModel.load(model_dir) if model_dir else None), BacktestRecorder()
+    pipeline = Pipeline(settings, TrainedModel.load(model_dir) if model_dir else None)
+    recorder = BacktestRecorder(pipeline.engine)
     asked = read_queries(queries, settings.dialect()) if queries else None
     until = None if train_until is None else time_option("--train-until", train_until, settings)
     if asked is not None and until is not None and (asked["origin"].dt.epoch("us") < until).any():
@@ -66,7 +68,9 @@ def backtest(
         forecasts = whole.scan(empty.with_columns(actual=pl.lit(0.0), yesterday=pl.lit(0.0)))
         filled = forecasts.select(pl.col(OPTIONAL).count()).collect().row(0, named=True)
         forecasts = forecasts.drop(name for name in OPTIONAL if not filled[name])
-        summary = _summary(pipeline, recorder, forecasts, outcomes)
+        recording = recorder.finish(since=NEVER if until is None else until)
+        scores = {name: RuleScores(name, settings, recording) for name in settings.alerts}
+        summary = _summary(pipeline, scores, forecasts)
         for name, own in summary["variables"].items():
             own["unit"] = own["unit"] or units.get(name)
         findings = findings_of(forecasts, summary["variables"], settings.forecast)
@@ -76,8 +80,8 @@ def backtest(
         page = render(pipeline, findings, summary, forecasts, outcomes, file.name)
         with replacing(*results) as (forecasts_draft, alerts_draft, chances_draft, report_draft, summary_draft):
             forecasts.sink_parquet(forecasts_draft)
-            alert_table(pipeline).write_parquet(alerts_draft)
-            recorder.chances().write_parquet(chances_draft)
+            alert_table(scores).write_parquet(alerts_draft)
+            recording.chances().write_parquet(chances_draft)
             report_draft.write_text(page, encoding="utf-8")
             summary_draft.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     _tell(pipeline, summary)
@@ -118,26 +122,26 @@ def _train_on_first_part(pipeline: Pipeline, readings: Spool, until: int, folder
     return Spool(folder, (block.filter(arrival >= until) for block in readings.in_order_of_arrival()))
 
 
-def _summary(
-    pipeline: Pipeline, recorder: BacktestRecorder, forecasts: pl.LazyFrame, outcomes: Outcomes
-) -> dict[str, Any]:
-    settings, rules = pipeline.settings, pipeline.engine.alerts.rules
+def _summary(pipeline: Pipeline, scores: dict[str, RuleScores], forecasts: pl.LazyFrame) -> dict[str, Any]:
+    settings = pipeline.settings
     names = forecasts.select(pl.col("variable").unique().sort()).collect().to_series()
-    return summarise(pipeline) | {
+    summary = summarise(pipeline)
+    summary["episodes"].update(
+        "silence" if alert.cause == "silence" else "forecast" for rule in scores.values() for alert in rule.alerts
+    )
+    figures = {}
+    if scores:
+        with progress("Judging alert rules") as report:
+            for done, (name, rule) in enumerate(scores.items()):
+                report(done, len(scores))
+                if rule.watched_any:
+                    figures[name] = rule.figures()
+    return summary | {
         "unanswered": forecasts.select(pl.col("value").null_count()).collect().item(),
         "variables": {
             name: kind_of(settings.variables.get(settings.variable(name), VariableSettings())) for name in names
         },
-        "alerts": {
-            name: judge_rule(
-                rules[name],
-                pl.concat(parts),
-                outcomes.readings(variable=rules[name].variable),
-                settings.forecast.lookback,
-            )
-            for name, parts in recorder.assessed.items()
-            if any(map(len, parts))
-        },
+        "alerts": figures,
     }
 
 
@@ -151,8 +155,4 @@ def _tell(pipeline: Pipeline, summary: dict[str, Any]) -> None:
     for doubt in unread_inputs(pipeline.settings, pipeline.engine.variables_read):
         console.print(f"Check: {printable(doubt, 1000)}.")
     for name, found in summary["alerts"].items():
-        onsets, false = (
-            wording.counted(found["onsets"], "onset"),
-            wording.counted(found["rule"]["false_alerts"], "false alert"),
-        )
-        console.print(f"Alert {name} warned of {found['rule']['warned']:,} of {onsets}, and raised {false}.")
+        console.print("\n  ".join(wording.rule_results(f"Alert {name}", found)))

@@ -1,7 +1,8 @@
 """`offbeat compare`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import polars as pl
 from offbeat.backtest.comparison import SEED_MARGIN, Comparison, compared
 from offbeat.backtest.findings import naive_rival
 from offbeat.backtest.scores import Kinds
-from offbeat.backtest.wording import counted, difference
+from offbeat.backtest.wording import counted, difference, rule_results
 from offbeat.base.errors import UsageError
 from offbeat.base.terminal import printable
 from offbeat_connectors.files.writing import RESULTS, SUMMARY, is_result
@@ -22,16 +23,19 @@ def compare(folders: Sequence[Path]) -> None:
     if len({folder.resolve() for folder in folders}) < max(len(folders), 2):
         raise UsageError("give two or more different folders, each written by `offbeat backtest`")
     runs, kinds = {}, dict[str, Any]()
+    rules: dict[str, dict[str, Any]] = {}
     for folder in folders:
         if not (is_result(folder / SUMMARY) and is_result(folder / RESULTS[0])):
             raise UsageError(f"{folder} does not hold the results of `offbeat backtest`")
         runs[str(folder)] = pl.scan_parquet(folder / RESULTS[0], glob=False)
         if "actual" not in runs[str(folder)].collect_schema():
             raise UsageError(f"{folder} is from an earlier release, and lacks the readings; run that backtest again")
-        for name, own in json.loads((folder / SUMMARY).read_bytes())["variables"].items():
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        rules[str(folder)] = summary.get("alerts", {})
+        for name, own in summary["variables"].items():
             # Where one run declares a kind and another does not, all are scored by it, whichever comes first.
             kinds[name] = max(own, kinds.get(name, own), key=lambda one: (one["kind"] != "level", repr(one)))
-    for line in _lines(compared(runs, kinds), kinds):
+    for line in chain(_lines(compared(runs, kinds), kinds), _rule_lines(rules)):
         print(printable(line, 2000))
 
 
@@ -59,3 +63,21 @@ def _lines(found: Comparison, kinds: Kinds) -> Iterator[str]:
         )
         for variable, ratio in differing[:LISTED] if found.side(one, other) else ():
             yield f"  {variable}: {difference(ratio, other)}"
+
+
+def _rule_lines(runs: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Sets side by side what each run's summary says of the rules of one name."""
+    for rule in sorted({rule for rules in runs.values() for rule in rules}):
+        yield ""
+        yield f"Alert {rule}:"
+        grounds = set()
+        for name, rules in runs.items():
+            if rule not in rules:
+                yield f"  {name} has no such rule, or no readings for it."
+            elif "notices" not in (found := rules[rule])["rule"]:
+                yield f"  {name} is from an earlier release, which counted otherwise; run that backtest again."
+            else:
+                yield " ".join(rule_results(f"  {name}", found))
+                grounds.add((found.get("onsets"), found.get("first_onsets"), f"{found['entity_days']:.2g}"))
+        if len(grounds) > 1:
+            yield "  They watched different times, entities or thresholds, so their counts are not like for like."

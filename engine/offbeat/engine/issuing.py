@@ -15,7 +15,7 @@ from offbeat.engine.agenda import Agenda
 from offbeat.engine.outside import Outside
 from offbeat.features.series import Queries
 from offbeat.forecasting.forecaster import Forecaster
-from offbeat.forecasting.forecasts import Assessment, Description, Forecasts
+from offbeat.forecasting.forecasts import Description, Forecasts
 from offbeat.forecasting.novelty import stale
 from offbeat.forecasting.spans import nest
 from offbeat.monitoring.chances import outlook, questions
@@ -81,7 +81,7 @@ def forecasts_of(
     series = first.forecaster.describe(windows, variables)
     rules = {name: rule for name, rule in first.alerts.rules.items() if alerting and not rule.silent_for}
     homes = [engine for engine, slots in chosen for _ in slots] if first.alerts.rules else []
-    queries, assessments = series.at_horizons(windows.origin, horizons), []
+    queries = series.at_horizons(windows.origin, horizons)
     asked = [questions(rule, series, windows.origin) for rule in rules.values()]
     counts, done, forecaster = [len(slots) for _, slots in chosen], len(queries.time), first.forecaster
     answers = forecaster.answer(series, Queries.concat([queries, *asked]) if asked else queries, spanned=done)
@@ -93,7 +93,6 @@ def forecasts_of(
         window, found = outlook(rule, series, own, quantiles, thresholds, forecaster.calibration)
         for home, entity, foreseen in zip(homes, names, _outlooks(windows.origin, window, found), strict=True):
             home.alerts.foresee(name, entity, foreseen, now)
-        assessments.append(Assessment(name, window, found["chance"].copy()))
     table = joined([engine.entities.table.take(slots) for engine, slots in chosen], ENTITY)
     # A station that uploads in batches is not silent between them.
     unheard = (now - table["arrived"] - 2 * table["lull"]).clip(0)
@@ -118,7 +117,6 @@ def forecasts_of(
         heard_at=table["arrived"],
         stale=stale(series, silence, first.settings.forecast.longest),
         alerts={name: told for name, home in zip(names, homes, strict=False) if (told := home.alerts.episodes(name))},
-        assessments=assessments,
         descriptions=descriptions,
     )
 

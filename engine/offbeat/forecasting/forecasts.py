@@ -88,15 +88,6 @@ class Description(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Assessment:
-    """One rule, on the windows of a batch that have its variable."""
-
-    rule: str
-    window: Ints
-    chance: Floats
-
-
-@dataclass(frozen=True)
 class Forecasts:
     """For each entity, every variable in its window at every horizon. Mere inputs are not given out."""
 
@@ -113,7 +104,6 @@ class Forecasts:
     heard_at: Ints  # per entity: arrival time of its newest reading
     stale: Flags  # per series
     alerts: dict[str, list[Episode]]  # those open, by entity
-    assessments: list[Assessment]
     descriptions: dict[str, Description]
 
     def __len__(self) -> int:
