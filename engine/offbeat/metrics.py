@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from offbeat.base.durations import SECOND
-from offbeat.base.episodes import Episode
+from offbeat.base.episodes import Episode, Notice
 from offbeat.base.terminal import printable
 from offbeat.engine.engine import Applied, Engine
 from offbeat.forecasting.forecasts import Forecasts
@@ -76,6 +76,7 @@ class Metrics(Collector):
         self.ambiguous = counter("ambiguous_times", "Readings whose local time came twice, as clocks went back.")
         self.host_clock = gauge("host_clock_suspect", "1 if this host's clock is probably wrong.")
         self.table_faulty = gauge("entity_table_faulty", "1 if the entity table's file has become unusable.")
+        self.rules_faulty = gauge("alert_rules_faulty", "1 if the settings file is faulty, and older rules stand.")
         self.mqtt_down = gauge("mqtt_disconnected", "1 if this worker should be connected to MQTT, and is not.")
         self.mqtt_refused = counter("mqtt_refused", "Forecasts and alerts that the MQTT broker would not take.")
         self.webhook_sent = counter("webhook_delivered", "Alerts that a rule's webhook has taken.", "rule")
@@ -117,17 +118,17 @@ class Metrics(Collector):
         self.drifting = gauge("drift_episodes_open", "Variables with an open drift episode.", "kind")
         self.faults = gauge("sensor_faults_open", "Sensors that are stuck, silent or sending a fault code.")
         self.silent = gauge("entities_silent", "Entities that have stopped reporting, and may just have ended.")
-        self.alerts = counter("alerts", "Forecast alerts opened.", "rule")
-        self.alerts_open = gauge("alerts_open", "Forecast alerts that are open.", "rule")
+        self.alerts = counter("alerts", "Alerts opened, but for historic ones.", "rule")
+        self.notices = counter("alert_notices", "Messages about alerts, but for historic ones.", "rule", "notice")
+        self.alerts_open = gauge("alerts_open", "Alerts that are open, but for historic ones.", "rule")
         self.unable = gauge("alert_rule_unable", "1 if a rule cannot fire on this worker. Its log says why.", "rule")
+        self.widened = gauge("alert_rule_where_faulty", "1 if a rule covers everyone, as its `where` fails.", "rule")
         gauge("interval_level", "The coverage that intervals aim for.").set(settings.forecast.interval)
         self.gaps.labels(settings.topics.input)
-        self._rules = list(settings.alerts)
-        for rule in self._rules:
-            self.alerts.labels(rule)
-            for metric in (self.webhook_sent, self.webhook_failures, self.webhook_refused, self.webhook_delay):
-                metric.labels(rule)
+        self._rules: list[str] = []
         self._unable: set[str] = set()  # rules of which the log has said so
+        self._faulty_conditions: dict[str, str] = {}  # likewise
+        self.use_rules(settings)
         self._reading_since: int | None = None
         self._inputs_judged = False
         self._show_rules(set(), 0)
@@ -139,6 +140,24 @@ class Metrics(Collector):
         self.count_set_aside(dict.fromkeys(REASONS, 0), dict.fromkeys(SKIPS, 0))
         registry.register(self)
         ProcessCollector(registry=registry)
+
+    def use_rules(self, settings: Settings) -> None:
+        """Gives each of these rules its series, and drops those of rules that have gone."""
+        webhooks = (self.webhook_sent, self.webhook_failures, self.webhook_refused, self.webhook_delay)
+        by_rule = (self.alerts, self.alerts_open, self.unable, self.widened, *webhooks)
+        with self._lock:
+            self._settings = settings
+            self._rules = list(settings.alerts)
+            self._unable &= settings.alerts.keys()
+            for metric in (*by_rule, self.notices):
+                for sample in _samples(metric, "_total"):
+                    if sample.labels["rule"] not in settings.alerts:
+                        metric.remove(*sample.labels.values())
+            for rule in self._rules:
+                for metric in by_rule:
+                    metric.labels(rule)
+                for notice in get_args(Notice):
+                    self.notices.labels(rule, notice)
 
     def count_set_aside(self, rejected: Mapping[str, int], skipped: Mapping[str, int]) -> None:
         for counter, counts in ((self.rejected, rejected), (self.skipped, skipped)):
@@ -173,11 +192,17 @@ class Metrics(Collector):
                 self.decisions.labels(item.action).inc()
                 self.training_failures.inc(item.action == "failed")
             elif item.rule:
-                self.alerts.labels(item.rule).inc(item.end is None and not item.update)
+                self._count_alert(item)
             elif item.end is None:
                 self.episodes.labels(item.variable or "", item.kind).inc()
                 with self._lock:
                     self._episode_times[item.variable or "", item.kind] = now
+
+    def _count_alert(self, alert: Episode) -> None:
+        with self._lock:
+            if alert.rule in self._rules and alert.notice and not alert.historic:
+                self.alerts.labels(alert.rule).inc(alert.notice == "opened")
+                self.notices.labels(alert.rule, alert.notice).inc()
 
     def show_learner(self, learner: Learner | None) -> None:
         self.learner.set(learner is not None)
@@ -194,9 +219,11 @@ class Metrics(Collector):
         self.window_readings.set(sum(len(engine.store) for engine in engines))
         self.window_bytes.set(sum(engine.store.nbytes for engine in engines))
         self.held.set(sum(engine.clocks.held_count for engine in engines))
-        for rule in self._rules:
-            self.alerts_open.labels(rule).set(sum(engine.alerts.open_count(rule) for engine in engines))
-        self._show_rules(set().union(*(engine.variables_read for engine in engines)), now)
+        with self._lock:
+            for rule in self._rules:
+                self.alerts_open.labels(rule).set(sum(engine.alerts.open_count(rule) for engine in engines))
+            self._show_rules(set().union(*(engine.variables_read for engine in engines)), now)
+            self._show_conditions(engines[0].alerts.faulty_conditions() if engines else {})
         if model != self._serving:
             self._serving = model
             self.model.clear()
@@ -206,6 +233,13 @@ class Metrics(Collector):
             for labels in [labels for labels, time in self._episode_times.items() if time < now - self._idle_limit]:
                 self.episodes.remove(*labels)
                 del self._episode_times[labels]
+
+    def _show_conditions(self, faults: dict[str, str]) -> None:
+        for rule in self._rules:
+            self.widened.labels(rule).set(rule in faults)
+        for rule, fault in faults.items() - self._faulty_conditions.items():
+            log.warning("alert %s covers every entity, since its `where` fails: %s", rule, printable(fault))
+        self._faulty_conditions = faults
 
     def _show_rules(self, read: set[str], now: int) -> None:
         self._reading_since = (self._reading_since or now) if read else None

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from deployment import HTTP, Deployment, eventually
-from helpers import WARD_TOML, offbeat, record
+from helpers import ALERT, WARD_TOML, offbeat, record
 from offbeat import Intake, Settings
 from offbeat.base.episodes import Episode
 from offbeat.demo import stations, ward
@@ -224,6 +224,52 @@ def test_who_needs_attention_comes_first_with_values_and_place_and_then_goes_int
     expect(page.locator("section", has_text="The forecast as it was")).to_contain_text("The alert low was open")
     expect(page.locator("section", has_text="The forecast as it was")).to_contain_text(clock(9))
     expect(page.locator("section", has_text="Past alerts")).to_contain_text("MAP is 20 mmHg, below 40.")
+
+
+def test_an_alert_is_acknowledged_and_silenced_and_the_past_and_a_faulty_file_are_told_apart(browser, alone):
+    alone.configure(WARD_TOML + ALERT + '[alerts.quiet]\nvariable = "HR"\nsilent_for = "1s"\n')
+    worker = alone.start()
+    sent = [reading(0, 40, "MAP", f"bed{width}") for width in (1280, 390)]
+    worker.post(b"\n".join([*sent, reading(0.1, 80, "HR", "unplugged"), reading(900, 40, "MAP", "archived")]))
+    for width in (1280, 390):
+        with opened(browser, worker, width) as page:
+            attention = page.locator(".attention")
+            row = attention.locator("li", has_text=f"bed{width}")
+            expect(attention.locator("li", has_text="unplugged")).to_contain_text("No reading of HR has come")
+            row.get_by_role("button", name="Acknowledge").click()
+            page.get_by_label("Your name").fill(" ")
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("dialog")).to_contain_text("Not acknowledged: by: say who")
+            page.get_by_label("Your name").fill(HOSTILE)
+            page.get_by_label("What to do").select_option("30m")
+            with page.expect_response("**/api/entities*"):  # a refresh must not take away what was typed
+                pass
+            with page.expect_response("**/acknowledge") as reply:
+                page.get_by_role("dialog").get_by_role("button", name="Acknowledge").click()
+            until = datetime.fromisoformat(reply.value.json()["silenced_until"])
+            assert 29 < (until.timestamp() - time.time()) / 60 <= 30
+            expect(row).to_contain_text(f"Acknowledged by {HOSTILE}, and silenced until")
+            expect(row).to_contain_text(f"{until:%H:%M}.")
+            expect(page.get_by_role("dialog")).to_have_count(0)
+            expect(attention.locator(".badge", has_text="low")).to_have_count(2)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+            row.get_by_role("link").click()
+            page.get_by_role("button", name="Change").click()
+            page.get_by_label("Your name").fill("Ana")
+            page.keyboard.press("Enter")
+            expect(page.locator(".banner.alert")).to_contain_text("Acknowledged by Ana.")
+            page.get_by_role("link", name="Past alerts").click()
+            expect(page.locator("section", has_text="Historic")).to_contain_text(re.compile("archived.*paged no one"))
+            forgive(page, "422")
+
+    worker.post(reading(0, 81, "HR", "unplugged") + b"\n" + reading(0, None, None, "bed390", close=True))
+    worker.folder.with_suffix(".toml").write_text(alone.config + "[alerts.")
+    with opened(browser, worker, 390) as page:
+        page.get_by_role("link", name="Past alerts").click()
+        expect(page.locator("tr", has_text="unplugged")).to_contain_text("✓ Readings resumed")
+        expect(page.locator("tr", has_text="bed390")).to_contain_text(re.compile("Closed.*worst it was 40, below 65"))
+        expect(page.locator("#notes")).to_contain_text(re.compile("alert rules stay as they were: .* not valid TOML"))
 
 
 def test_rain_is_a_chance_over_a_period_and_wind_is_a_compass_point(page, running):

@@ -9,11 +9,14 @@ import sys
 
 from offbeat.base.garbage import collect_seldom
 from offbeat.base.logs import start_logging, without_text
-from offbeat.cli.app import app
 from offbeat_errors import OffbeatError
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["run"], ["demo"]) and hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # before the slow imports; the service later reads its rules on it
+    from offbeat.cli.app import app
+
     os.umask(0o077)  # models, forecasts and state describe people
     start_logging()
     collect_seldom()

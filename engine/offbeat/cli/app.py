@@ -137,7 +137,7 @@ def run(config: Config, model: ModelDir = None) -> None:
     logging.getLogger("offbeat").setLevel(settings.log_level.upper())
     from offbeat.cli.run import run
 
-    run(settings, model)
+    run(config, settings, model)
 
 
 @app.command()
@@ -241,6 +241,51 @@ def erase(
     from offbeat.cli.erase import erase
 
     erase(entity, settings, wait)
+
+
+alerts = typer.Typer(help="List the open alerts, and acknowledge or silence one.")
+app.add_typer(alerts, name="alerts")
+AlertsConfig = Annotated[Path | None, typer.Option("--config", "-c", help="The settings file (TOML). Required.")]
+
+
+@alerts.callback(invoke_without_command=True)
+def any_alerts_command(context: typer.Context, config: AlertsConfig = None) -> None:
+    context.obj = config  # it may come before the command's name or after it
+    if context.invoked_subcommand is None:
+        list_alerts(context)
+
+
+@alerts.command("list")
+def list_alerts(context: typer.Context, config: AlertsConfig = None) -> None:
+    """Show the open alerts, the most severe first. This is the default."""
+    settings = _alerts_settings(config or context.obj)
+    from offbeat.cli.alerts import show
+
+    asyncio.run(show(settings))
+
+
+@alerts.command()
+def acknowledge(
+    context: typer.Context,
+    alert: Annotated[str, typer.Argument(help="As the list gives it.", metavar="ID")],
+    by: Annotated[str, typer.Option(help="Who has seen it.", metavar="NAME")],
+    silence: Annotated[
+        str | None, typer.Option("--for", help='Silence it for a time, such as "30m". At most 24h.', metavar="DURATION")
+    ] = None,
+    config: AlertsConfig = None,
+    wait: Annotated[float, typer.Option(min=1, help="Seconds to wait for a worker to confirm it.")] = 30,
+) -> None:
+    """Stop an alert's reminders, or silence it for a time. Something worse is still announced."""
+    settings = _alerts_settings(config or context.obj)
+    from offbeat.cli.alerts import acknowledge
+
+    asyncio.run(acknowledge(settings, alert, by, silence, wait))
+
+
+def _alerts_settings(config: Path | None) -> Settings:
+    if config is None:
+        raise UsageError("give the settings file, with --config")
+    return Settings.load(config)
 
 
 models = typer.Typer(help="List and choose the service's model versions.", no_args_is_help=True)

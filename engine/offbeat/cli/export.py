@@ -27,10 +27,11 @@ from offbeat_connectors.log.interface import Record
 from offbeat_connectors.readings import TIME
 
 BLOCK_ROWS = 50_000
-_TIMES = ("origin", "issued_at", "last_seen", "time", "start", "end", "crossing_at", "published_at")
-_NUMBERS = (*renditions.ROW_NUMBERS, "probability", "below", "above", "forecast")
+_TIMES = ("origin", "issued_at", "last_seen", "time", "start", "end", "crossing_at", "silenced_until", "published_at")
+_NUMBERS = (*renditions.ROW_NUMBERS, "probability", "below", "above", "forecast", "worst", "worse_at")
 _TYPES: dict[str, Any] = dict.fromkeys(_TIMES, TIME) | dict.fromkeys(_NUMBERS, pl.Float64)
-_TYPES |= dict.fromkeys(("offset", "partition", "size"), pl.Int64) | dict.fromkeys(("stale", "update"), pl.Boolean)
+_TYPES |= dict.fromkeys(("offset", "partition", "size", "sequence"), pl.Int64)
+_TYPES |= dict.fromkeys(("stale", "update", "historic", "more"), pl.Boolean)
 _FACTS = ("reason", "topic", "partition", "offset", "size", "entities")  # a dead letter's headers
 Rows = Iterable[dict[str, Any]]
 
@@ -61,7 +62,7 @@ def _dead_letter_rows(record: Record) -> Rows:
 
 _TABLES: dict[str, tuple[Callable[[Record], Rows], tuple[str, ...]]] = {
     "forecasts": (_forecast_rows, renditions.ROW_COLUMNS),
-    "alerts": (_alert_rows, ("published_at", "id", "state", *Episode.__dataclass_fields__)),
+    "alerts": (_alert_rows, tuple(dict.fromkeys(("published_at", "id", "state", *Episode.__dataclass_fields__)))),
     "dead-letters": (_dead_letter_rows, ("published_at", *_FACTS, "key", "record", "encoding")),
 }
 

@@ -21,6 +21,8 @@ from offbeat.base.terminal import console
 from offbeat.demo import ward, weather
 from offbeat.engine.engine import Engine
 from offbeat.forecasting.forecasts import Forecasts
+from offbeat.intake.acknowledgements import EndedAlert, UnknownAlert
+from offbeat.intake.journal import ENTRIES, Acknowledgement, JournalBatch
 from offbeat.learning.versions import Event
 from offbeat.metrics import Metrics
 from offbeat.pipeline import Pipeline
@@ -80,6 +82,7 @@ class _Playback:
         self._shown: tuple[Forecasts, int] | None = None
         self._published: deque[Forecasts] = deque(maxlen=KEPT_PASSES)
         backend.published = self._recall
+        backend.acknowledge = self._acknowledge
         backend.status, backend.catalogue = lambda: Status(status="ready"), lambda: pipeline.learner.catalogue
         backend.visit_all, backend.submit, backend.erase = self._visit_all, _refuse, _refuse
         backend.visit = lambda entity, work: self._visit_all(lambda engines, now: work(engines[0], now))
@@ -87,9 +90,8 @@ class _Playback:
     async def run(self, readings: pl.DataFrame, seconds: float | None) -> None:
         step, screen = self._pipeline.settings.forecast.horizons[0], Console()
         ends_of = -(-pl.col("time").dt.epoch("us") // step) * step
-        first = (
-            readings.select(ends_of.min()).item() + self._pipeline.settings.forecast.lookback
-        )  # it fills the windows
+        # The first step fills the windows. It is a step short of the look-back, so that no reading is historic.
+        first = readings.select(ends_of.min()).item() + self._pipeline.settings.forecast.lookback - step
         steps = readings.group_by(ends_of.clip(first), maintain_order=True)
         ends, printed = time.monotonic() + (float("inf") if seconds is None else seconds), 0.0
         with Live(console=screen, auto_refresh=False) as live:
@@ -113,6 +115,19 @@ class _Playback:
     async def _visit_all(self, work: Callable[[list[Engine], int], Any]) -> Any:
         async with self._turn:
             return await asyncio.to_thread(work, [self._pipeline.engine], self._now)
+
+    async def _acknowledge(self, acknowledgement: Acknowledgement, seconds: float) -> Episode:
+        """The feed's clock times a silence, as it does everything on the demo's page."""
+        engine = self._pipeline.engine
+        async with self._turn:
+            engine.apply([JournalBatch(self._now, ENTRIES.to_frame(), acknowledgement=acknowledgement)])
+            news = engine.alerts.take_news()
+            self._pipeline.news.extend(news)
+        for message in news:
+            if message.id == acknowledgement.alert and message.notice == "acknowledged":
+                return message
+        ends = [episode for episode in self._book.ended() if episode.id == acknowledgement.alert]
+        raise EndedAlert(ends[0]) if ends else UnknownAlert
 
     async def _recall(self, entity: str, until: int, by: str) -> bytes | None:
         for forecasts in reversed(self._published.copy()):

@@ -143,7 +143,8 @@ class Engine:
         if batches and self.began == NEVER:
             self.began = batches[0].arrival
         for index, batch in enumerate(batches):
-            ticks = self.ticker.ticks(batch.arrival)
+            # An acknowledgement may be dated by a person's own computer, whose clock must not age any entity.
+            ticks = not batch.acknowledgement and self.ticker.ticks(batch.arrival)
             adopts = self.alerts.awaits(self.offset)
             if ticks or adopts or batch.table or batch.erase or batch.acknowledgement:
                 self._take(batches[first:index], offsets[first:], applied)

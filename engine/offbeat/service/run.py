@@ -16,13 +16,13 @@ from offbeat.base.episodes import Episode
 from offbeat.base.errors import StateError
 from offbeat.base.garbage import calm_collector
 from offbeat.forecasting.trained import TrainedModel
-from offbeat.intake.entity_table import entity_file
+from offbeat.intake.journal import Acknowledgement
 from offbeat.metrics import Metrics
-from offbeat.service import alerts, erasures, lag
+from offbeat.service import acknowledging, alerts, erasures, lag
 from offbeat.service.audit import ForecastArchive
 from offbeat.service.context import Context, log, wall_clock, while_leading
 from offbeat.service.eraser import Eraser
-from offbeat.service.ingest import entity_table, mllp
+from offbeat.service.ingest import mllp
 from offbeat.service.ingest.intake_loop import IntakeLoop
 from offbeat.service.ingest.journal_writer import JournalWriter
 from offbeat.service.ingest.posts import Posts
@@ -35,6 +35,8 @@ from offbeat.service.mqtt_bridge import MqttBridge
 from offbeat.service.outputs.delivery import Delivery
 from offbeat.service.outputs.mqtt_output import MqttOutput
 from offbeat.service.outputs.webhooks import webhook_for, with_webhooks
+from offbeat.service.reloading import Reloader
+from offbeat.service.rule_file import RuleFile
 from offbeat.service.serving.engine_loop import EngineLoop
 from offbeat.service.serving.owners import Owner
 from offbeat.service.storage import open_log
@@ -43,7 +45,6 @@ from offbeat.settings import KafkaSettings, Settings
 from offbeat.web.backend import Backend, Status, Waiting
 from offbeat.web.server import serving
 from offbeat_connectors.errors import Outage
-from offbeat_connectors.files.entity_file import EntityFile
 from offbeat_connectors.log.group import Member
 from offbeat_models.runtime.devices import choose_device, device_name
 
@@ -55,14 +56,16 @@ REMIND_SECONDS, RECOVERED_SECONDS = 60.0, 10.0
 UNCLEAN = "could not stop cleanly in time; what was unsent is uncommitted, and is redone"
 
 
-async def run(settings: Settings, model: TrainedModel | None, stop: asyncio.Event | None = None) -> None:
+async def run(
+    settings: Settings, model: TrainedModel | None, stop: asyncio.Event | None = None, rule_file: RuleFile | None = None
+) -> None:
     """Serves until SIGTERM or SIGINT. A stop that overruns `kafka.stop_timeout` ends the process, with status 1."""
     active, stop, kafka = ActiveModel(settings, model), stop or asyncio.Event(), settings.topics
-    table = entity_file(settings)
+    backend = Backend(settings, Metrics(settings))
+    reloader = Reloader(backend, rule_file, check_webhooks)
     if settings.mqtt:
         mqtt_access(settings.mqtt).tls_context()  # so that a file that cannot be read stops start-up
-    for name, rule in with_webhooks(settings).items():
-        webhook_for(name, rule)
+    check_webhooks(settings)
     # On a thread, and with no clean-up: whatever is stuck could hold up either.
     stopped = threading.Event()
     deadline = threading.Timer(kafka.stop_timeout / SECOND, _abandon, [stopped])
@@ -75,7 +78,7 @@ async def run(settings: Settings, model: TrainedModel | None, stop: asyncio.Even
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    backend, outages = Backend(settings, Metrics(settings)), _Outages()
+    outages = _Outages()
     log.addFilter(outages)
     async with serving(backend) as address, mllp.listening(backend, settings.mllp) if settings.mllp else nullcontext():
         log.info("page, metrics and API at %s", address)
@@ -84,7 +87,7 @@ async def run(settings: Settings, model: TrainedModel | None, stop: asyncio.Even
         calm_collector()
         while True:
             try:
-                await _work(backend, kafka, active, Owner.here(settings.http, address), table, stop)
+                await _work(backend, kafka, active, Owner.here(settings.http, address), reloader, stop)
                 break
             except Outage as error:  # all state is in Kafka, so starting again is the same as recovering from a crash
                 backend.status = lambda: Status(status=_waiting(settings))
@@ -94,6 +97,12 @@ async def run(settings: Settings, model: TrainedModel | None, stop: asyncio.Even
                 raise StateError(UNCLEAN)
     stopped.set()
     log.info("stopped")
+
+
+def check_webhooks(settings: Settings) -> None:
+    """Raises if a webhook's secret or certificates cannot be read."""
+    for name, rule in with_webhooks(settings).items():
+        webhook_for(name, rule)
 
 
 class _Outages(logging.Filter):
@@ -133,9 +142,10 @@ async def _work(
     kafka: KafkaSettings,
     active: ActiveModel,
     owner: Owner,
-    table: EntityFile | None,
+    reloader: Reloader,
     stop: asyncio.Event,
 ) -> None:
+    await reloader.catch_up()
     settings, broker = backend.settings, asyncio.Event()
     async with AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(open_log(settings))
@@ -156,8 +166,7 @@ async def _work(
             active.update(release)
         await active.introduce(cluster, kafka, release)
         journal_writer = JournalWriter(context, keeper.offer)
-        if table:
-            await entity_table.announce(context, table, journal_writer)
+        await reloader.announce(context, journal_writer)
         posts, intake = Posts(context, journal_writer), IntakeLoop(context, reader, journal_writer, registry)
         engines = EngineLoop(context, keeper, active, owner, posts, journal_writer)
         delivery = Delivery(context)
@@ -190,19 +199,19 @@ async def _work(
         backend.book.hides, context.erased.on_receipt = partial(_gone, context), backend.book.drop_hidden
         backend.book.drop_hidden()  # of erasures that ended during an outage
         backend.erase, backend.receipt = partial(_erase, context), partial(_receipt, context)
+        backend.acknowledge = partial(_acknowledge, context)
         log.info('forecasting to "%s" in %s, with the model %s', kafka.output, cluster.name, active.forecaster.name)
         try:
             async with asyncio.TaskGroup() as tasks:
                 helpers = [
                     tasks.create_task(lag.watch(context, intake, engines, broker)),
                     tasks.create_task(posts.run()),
+                    tasks.create_task(reloader.follow(context, journal_writer)),
                     tasks.create_task(releases.follow(active.update)),
                     tasks.create_task(alerts.follow(context, backend.book.add)),
                     tasks.create_task(context.erased.follow(cluster, kafka)),
                     *(tasks.create_task(while_leading(intake.leading, work)) for work in leaders),
                 ]
-                if table:
-                    helpers.append(tasks.create_task(entity_table.follow(context, table, journal_writer)))
                 if bridge:
                     helpers.append(tasks.create_task(bridge.run()))
                 loops = (reader.run(intake, stop), keeper.run(engines, stop), student.run(learner, stop))
@@ -211,6 +220,10 @@ async def _work(
                     helper.cancel()
         except ExceptionGroup as failures:
             raise _first(failures) from None
+
+
+async def _acknowledge(context: Context, acknowledgement: Acknowledgement, seconds: float) -> Episode | None:
+    return await acknowledging.acknowledge(context.cluster, context.kafka, acknowledgement, wall_clock(), seconds)
 
 
 async def _erase(context: Context, entity: str, seconds: float) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from starlette.routing import Route
 from offbeat.base.errors import UsageError
 from offbeat.forecasting import renditions
 from offbeat.intake.intake import Receipt
+from offbeat.web.acknowledging import acknowledging_routes
 from offbeat.web.backend import Backend, Elsewhere, Status, Unavailable, Way
 from offbeat.web.guard import TOKEN_PARAMETERS, Guard, Screen
 from offbeat.web.page import horizon_from, page_routes
@@ -175,6 +176,8 @@ def create_app(backend: Backend) -> FastAPI:
         except TimeoutError:
             raise HTTPException(408, f"the body took over {BODY_SECONDS:g} seconds", {"Connection": "close"}) from None
         return bytes(body)
+
+    app.include_router(acknowledging_routes(backend, body_of), dependencies=private)
 
     @app.post("/api/hl7", response_class=PlainTextResponse)
     async def hl7(request: Request, source: Source = None) -> Response:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
 from offbeat.intake.intake import Receipt
+from offbeat.intake.journal import Acknowledgement
 from offbeat.learning.versions import Catalogue
 from offbeat.metrics import Metrics
 from offbeat.settings import Settings
@@ -40,22 +41,28 @@ class AlertBook:
     faults: dict[tuple[str | None, str | None], Episode] = field(default_factory=dict)
     drifts: dict[str, Episode] = field(default_factory=dict)
     hides: Callable[[Episode, float], bool] = lambda episode, written: False  # erased, or no longer kept
-    _ended: dict[str, tuple[Episode, float]] = field(default_factory=dict)
+    # By whether they are historic, so that an archive cannot push out the alerts that paged someone.
+    _ended: dict[bool, dict[str, tuple[Episode, float]]] = field(default_factory=lambda: {False: {}, True: {}})
 
-    def ended(self) -> list[Episode]:
-        """Newest first."""
-        return [episode for episode, written in reversed(self._ended.values()) if not self.hides(episode, written)]
+    def ended(self, *, historic: bool = False) -> list[Episode]:
+        """Returns them newest first."""
+        kept = reversed(self._ended[historic].values())
+        return [episode for episode, written in kept if not self.hides(episode, written)]
 
     def drop_hidden(self) -> None:
         """To be called after each erasure."""
-        self._ended = {key: own for key, own in self._ended.items() if not self.hides(*own)}
+        for ended in self._ended.values():
+            for key, (episode, written) in list(ended.items()):
+                if self.hides(episode, written):
+                    del ended[key]
 
     def add(self, episode: Episode, written: float = 0) -> None:
         """`written` is in milliseconds."""
+        ended = self._ended[episode.historic]
         if episode.rule and episode.end is not None and not self.hides(episode, written):
-            self._ended[episode.id] = episode, written
-        if len(self._ended) > KEPT_ENDED:
-            del self._ended[next(iter(self._ended))]
+            ended[episode.id] = episode, written
+        if len(ended) > KEPT_ENDED:
+            del ended[next(iter(ended))]
         if episode.entity is None:
             self.drifts[episode.id] = episode
         elif episode.end is None and not episode.rule:
@@ -80,7 +87,7 @@ async def _no_peers() -> list[str]:
 class Backend:
     """HTTP starts before the engine, which fills these in. Work on Engines is given the time, and runs in its turn."""
 
-    settings: Settings
+    settings: Settings  # replaced when the alert rules change
     metrics: Metrics
     status: Callable[[], Status] = lambda: Status(status="starting")
     visit: Callable[[str, Callable[[Engine, int], Any]], Awaitable[Any]] = _not_yet  # the one that owns an entity
@@ -89,8 +96,10 @@ class Backend:
     # An entity's newest forecast as it was published, of those whose "issued_at" or "origin" is up to a time.
     published: Callable[[str, int, Any], Awaitable[bytes | None]] = _not_yet
     erase: Callable[[str, float], Awaitable[dict[str, Any]]] = _not_yet  # only an `id`, if it takes longer than that
+    acknowledge: Callable[[Acknowledgement, float], Awaitable[Episode | None]] = _not_yet  # None if it takes longer
     receipt: Callable[[str], dict[str, Any] | None] = lambda number: None
     peers: Callable[[], Awaitable[list[str]]] = _no_peers  # the base URLs of the other workers that own partitions
     catalogue: Callable[[], Catalogue] = Catalogue
     book: AlertBook = field(default_factory=AlertBook)
+    rules_fault: str | None = None  # why the settings file's rules are not those in force
     title: str = ""

@@ -73,8 +73,8 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
             "readings": sum(part["readings"] for part in parts),
             "pulse": combined([part["pulse"] for part in parts]),
             "open_alerts": sum(part["open_alerts"] for part in parts) + len(drifts) + len(book.faults),
-            "alerts": sorted(alerts, key=lambda one: (one["kind"] != "forecast", -one["start"]))[:MAX_ALERTS],
-            "rules_unable_to_fire": _unable(parts, settings),
+            "alerts": sorted(alerts, key=lambda one: (not one.get("rule"), -one["start"]))[:MAX_ALERTS],
+            "rules_unable_to_fire": _unable(parts, backend.settings),
             **_quality(parts, settings),
             **{
                 kind: [
@@ -91,12 +91,18 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
         status, own = backend.status().status, dict[str, Any]()
         with suppress(Unavailable):
             own = await backend.visit_all(lambda engines, now: {"feed": health.feed_of(engines, now)} | _read(engines))
+        own["rules_fault"] = backend.rules_fault
         if local:
             return own | {"status": status}
         parts, silent = await gathered(request, own) if status == "ready" else ([own], 0)
         silent += sum(part.get("status", "ready") != "ready" for part in parts)
         found = health.health(status, silent, [part.get("feed", {}) for part in parts], settings.forecast)
-        return found | {"title": backend.title, "rules_unable_to_fire": _unable(parts, settings)}
+        return found | {
+            "title": backend.title,
+            "rules_unable_to_fire": _unable(parts, backend.settings),
+            "faulty_conditions": {name: why for part in parts for name, why in part.get("conditions", {}).items()},
+            "rules_faults": sorted({part["rules_fault"] for part in parts if part.get("rules_fault")}),
+        }
 
     @router.get("/entities")
     async def entities(
@@ -125,9 +131,23 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
         }
 
     @router.get("/alerts")
-    async def ended_alerts() -> dict[str, Any]:
-        """The latest of those that have ended."""
-        return {"ended": list(map(views.alert, backend.book.ended()[:MAX_ENDED]))}
+    async def all_alerts(request: Request, local: Local = False) -> dict[str, Any]:
+        """The latest of the rules' alerts: those that are open, those that have ended, and historic ones."""
+        here: dict[str, Any] = {"open": [], "historic": [], "complete": backend.status().status == "ready"}
+        with suppress(Unavailable):
+            here |= await backend.visit_all(_unended)
+        if local:
+            return here
+        parts, silent = await gathered(request, here) if here["complete"] else ([here], 0)
+        live = [one for part in parts for one in part.get("open", ())]
+        historic = {one["id"]: one for part in parts for one in part.get("historic", ())}
+        historic |= {one.id: views.alert(one) for one in backend.book.ended(historic=True)[:MAX_ENDED]}
+        return {
+            "complete": not silent and all(part.get("complete") for part in parts),
+            "open": sorted(live, key=lambda one: -one["start"])[:MAX_ROWS],
+            "ended": list(map(views.alert, backend.book.ended()[:MAX_ENDED])),
+            "historic": sorted(historic.values(), key=lambda one: -one["start"])[:MAX_ENDED],
+        }
 
     @router.get("/entity")
     async def entity(request: Request, entity: str, horizon: str | None = None, local: Local = False) -> dict[str, Any]:
@@ -146,6 +166,8 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
                 since = SECOND * (found["closed"] or -np.inf)  # what came before was another stay's
                 ended = [one for one in backend.book.ended() if one.entity == entity and one.start > since]
                 found["ended"] = list(map(views.alert, ended[:MAX_ALERTS]))
+                historic = [one for one in backend.book.ended(historic=True) if one.entity == entity]
+                found["historic"] += [views.alert(one) for one in historic[:MAX_ALERTS] if one.start > since]
         if found is None:
             raise HTTPException(404, "there is no window for that entity")
         return found
@@ -166,12 +188,22 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
 
 
 def _alerts(engines: list[Engine], now: int) -> dict[str, Any]:
-    episodes = sorted((one for engine in engines for one in engine.alerts.episodes()), key=lambda one: -one.start)
+    episodes = sorted((one for engine in engines for one in views.live_alerts(engine)), key=lambda one: -one.start)
     return {"open_alerts": len(episodes), "alerts": list(map(views.alert, episodes[:MAX_ALERTS]))} | _read(engines)
 
 
+def _unended(engines: list[Engine], now: int) -> dict[str, Any]:
+    episodes = sorted((one for engine in engines for one in engine.alerts.episodes()), key=lambda one: -one.start)
+    live = [one for one in episodes if not one.historic]
+    historic = [one for one in episodes if one.historic]
+    return {"open": list(map(views.alert, live[:MAX_ROWS])), "historic": list(map(views.alert, historic[:MAX_ENDED]))}
+
+
 def _read(engines: list[Engine]) -> dict[str, Any]:
-    return {"read": sorted(set().union(*(engine.variables_read for engine in engines)))}
+    return {
+        "read": sorted(set().union(*(engine.variables_read for engine in engines))),
+        "conditions": engines[0].alerts.faulty_conditions() if engines else {},  # all have the same table
+    }
 
 
 def _unable(parts: list[dict[str, Any]], settings: Settings) -> dict[str, str]:

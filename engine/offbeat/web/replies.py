@@ -14,11 +14,11 @@ class OpenAlert(BaseModel):
     id: str
     rule: str
     severity: str | None = None
-    variable: str
-    cause: str | None = Field(description='What it now rests on: "reading" or "forecast".')
-    value: float | None = Field(description="The variable's newest reading.")
-    unit: str | None
-    chance: float | None = Field(description="That the forecast now gives the crossing.")
+    variable: str | None = Field(default=None, description="Absent for a whole entity's silence.")
+    cause: str | None = Field(description='What it now rests on: "reading", "forecast" or "silence".')
+    value: float | None = Field(default=None, description="The variable's newest reading.")
+    unit: str | None = None
+    chance: float | None = Field(default=None, description="That the forecast now gives the crossing.")
 
 
 class SpanForecast(BaseModel):

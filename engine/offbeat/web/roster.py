@@ -12,7 +12,7 @@ from offbeat.base.arrays import NEVER
 from offbeat.base.durations import SECOND
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
-from offbeat.web.views import alert, readings_of
+from offbeat.web.views import alert, live_alerts, readings_of
 from offbeat_connectors.readings import IN
 
 MOST_VALUES, MOST_FAULTS, MOST_PLACES = 4, 10, 1000
@@ -26,7 +26,8 @@ def urgency(episode: Episode) -> float:
     """What has happened comes before what is likely to, and that by its chance."""
     if not episode.rule:
         return FAULTY if episode.variable else 0
-    return SEVERITIES[episode.severity or "warning"] + (1.5 if episode.cause == "reading" else episode.chance or 0)
+    happened = episode.cause in ("reading", "silence")
+    return SEVERITIES[episode.severity or "warning"] + (1.5 if happened else episode.chance or 0)
 
 
 class Roster:
@@ -34,7 +35,7 @@ class Roster:
 
     def __init__(self, engines: Sequence[Engine], now: int, search: str) -> None:
         self._parts = [(list(engine.entities.names), engine.entities.table.copy()) for engine in engines]
-        self._alerts = [episode for engine in engines for episode in engine.alerts.episodes()]
+        self._alerts = [episode for engine in engines for episode in live_alerts(engine)]
         self._now, self._patience = now, engines[0].settings.forecast.longest if engines else 0
         self._search = re.sub(_BED, "bed", search.lower().replace(",", " ")).split()
         self._table = engines[0].outside.table.rows if engines else pl.DataFrame()
@@ -126,5 +127,5 @@ def details(engines: Sequence[Engine], now: int, names: Iterable[str]) -> dict[s
                 values += [series | {"time": time[-1] / SECOND, "value": value[-1]}] if len(time) else []
             values.sort(key=lambda own: (own["name"] not in watched, own["name"].casefold()))
             found[name] = {"label": about.label, "ward": about.ward, "bed": about.bed, "values": values}
-            found[name]["alerts"] = list(map(alert, sorted(engine.alerts.episodes(name), key=urgency, reverse=True)))
+            found[name]["alerts"] = list(map(alert, sorted(live_alerts(engine, name), key=urgency, reverse=True)))
     return found

@@ -19,8 +19,13 @@ MAX_VARIABLES = 100  # of one entity: those with the most readings
 
 
 def alert(episode: Episode) -> dict[str, Any]:
-    times = {name: getattr(episode, name) for name in ("start", "end", "crossing_at")}
+    times = {name: getattr(episode, name) for name in ("start", "end", "crossing_at", "issued_at", "silenced_until")}
     return episode.message() | {name: None if time is None else time / SECOND for name, time in times.items()}
+
+
+def live_alerts(engine: Engine, entity: str | None = None) -> list[Episode]:
+    """Returns the open alerts that need attention now, which historic ones do not."""
+    return [episode for episode in engine.alerts.episodes(entity) if not episode.historic]
 
 
 def readings_of(
@@ -52,7 +57,10 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
         number, span = int(series.variable[place]), slice(place * len(leads), (place + 1) * len(leads))
         own, time, value = readings_of(variables, number, cells, about)
         every, spans = len(time) // MAX_DOTS + 1, zip(found.spans, answers.spans[span][at].tolist(), strict=True)
-        rules = {key: rule for key, rule in engine.alerts.rules.items() if rule.variable == own["name"]}
+        rules = [
+            key for key, rule in engine.alerts.rules.items() if rule.variable == own["name"] and not rule.silent_for
+        ]
+        thresholds = [engine.alerts.threshold(rule, name) for rule in rules]
         own |= {
             "derived": engine.settings.variables.get(own["name"], VariableSettings()).derive,
             "stale": bool(found.stale[place]),
@@ -68,7 +76,7 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
                 format_duration(lead): _scored(earlier, number, index, origin - forecast.lookback, origin)
                 for index, lead in enumerate(forecast.horizons)
             },
-            "thresholds": [float(engine.thresholds(key, slots)[0]) for key in rules],
+            "thresholds": [threshold for threshold in thresholds if threshold is not None],
         }
         shown.append(own)
     age, closed = now - int(found.heard_at[0]), int(engine.entities.table["closed"][slots[0]])
@@ -90,7 +98,8 @@ def entity(engine: Engine, now: int, name: str, horizon: int) -> dict[str, Any] 
         "interval": forecast.interval,
         "variables": sorted(shown, key=lambda one: (not one["thresholds"], one["name"].casefold())),
         "omitted": len(published) - len(shown),
-        "alerts": list(map(alert, engine.alerts.episodes(name))),
+        "alerts": list(map(alert, live_alerts(engine, name))),
+        "historic": [alert(one) for one in engine.alerts.episodes(name) if one.historic],
     }
 
 

@@ -82,10 +82,13 @@ class JournalWriter:
         numbers = partitions or range(self._context.partitions)
         return await self._append([Outgoing(topic, record, None, number) for number in numbers])
 
-    async def use_table(self, table: EntityTable, now: int) -> None:
+    async def use_table(self, table: EntityTable, now: int) -> dict[Partition, int]:
+        """Routes by this table and journals it. Returns its last offset in each partition."""
         await asyncio.to_thread(self._intake.use_table, table)
+        offsets = {}
         for batch in await asyncio.to_thread(table_batches, table, now):
-            await self.announce(batch)
+            offsets = await self.announce(batch)
+        return offsets
 
     async def backlogged(self) -> bool:
         """Back-pressure: a backlog waits at its source, so the journal stays small."""

@@ -86,6 +86,7 @@ class LearnerLoop:
         learner = self._learner
         if learner is None:
             return
+        learner.settings = self._context.settings  # whose rules may have changed; its next job calibrates them
         if records := polled.get(self._partition):
             await self._compute(self._observe, learner, records)
         if self._offset < self._caught_up_at:

@@ -37,7 +37,7 @@ class Trainer:
             spawn = multiprocessing.get_context("spawn")
             self._pipe, theirs = spawn.Pipe()
             self._process = spawn.Process(target=_serve, args=(theirs,), name="offbeat-trainer", daemon=True)
-            self._process.start()
+            _start_deaf_to_hangups(self._process)
             theirs.close()
             if hasattr(os, "setpriority") and self._process.pid:
                 os.setpriority(os.PRIO_PROCESS, self._process.pid, LOWEST_PRIORITY)
@@ -50,6 +50,15 @@ class Trainer:
         if self._process:
             self._process.kill()
             self._process = None
+
+
+def _start_deaf_to_hangups(process: BaseProcess) -> None:
+    """A SIGHUP for the service may reach its whole group. A child inherits this mask, so it is safe from its start."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _exchange(process: BaseProcess, pipe: Connection, job: Job) -> Outcome:

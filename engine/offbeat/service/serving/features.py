@@ -19,10 +19,10 @@ async def stored_features(cluster: Log, settings: Settings, entity: str | None) 
     journal = await cluster.partitions(settings.topics.own("journal"))
     context = Context(settings, settings.topics, cluster, Metrics(settings), len(journal))
     wanted = journal if entity is None else [journal[partitions_of([entity], len(journal))[0]]]
-    return pl.concat([(await _rebuilt(context, one)).features(entity) for one in wanted]).sort("entity", "variable")
+    return pl.concat([(await rebuilt(context, one)).features(entity) for one in wanted]).sort("entity", "variable")
 
 
-async def _rebuilt(context: Context, partition: Partition) -> Engine:
+async def rebuilt(context: Context, partition: Partition) -> Engine:
     for _ in range(TRIES):
         async with context.cluster.consumer() as reader:
             snapshots = Snapshots(context, context.compute, partition, context.kafka.own("snapshots"))

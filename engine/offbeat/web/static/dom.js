@@ -14,13 +14,14 @@ export function h(spec, ...parts) {
   return element;
 }
 
-/** Replaces an element's children if they differ, and keeps the keyboard's place among their links. */
+/** Replaces an element's children if they differ, and keeps the keyboard's place among their links and buttons. */
 export function fill(element, ...parts) {
   const fresh = h("div", ...parts);
   const same = (node, place) => node.isEqualNode(element.childNodes[place]);
   if (fresh.childNodes.length === element.childNodes.length && [...fresh.childNodes].every(same)) return;
-  const focused = element.contains(document.activeElement) && document.activeElement.href;
-  const links = () => [...element.querySelectorAll("a")].filter((link) => link.href === focused), which = links().indexOf(document.activeElement);
+  const target = (control) => control.href ?? control.value;
+  const focused = element.contains(document.activeElement) && target(document.activeElement);
+  const links = () => [...element.querySelectorAll("a, button")].filter((link) => target(link) === focused), which = links().indexOf(document.activeElement);
   element.replaceChildren(...fresh.childNodes);
   if (focused) (links()[which] ?? links()[0])?.focus({ preventScroll: true });
 }

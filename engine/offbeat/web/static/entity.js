@@ -1,9 +1,10 @@
 // One entity: its alerts, a panel for each variable, and any forecast that it had in the past.
 
+import { openAlert } from "./acknowledge.js";
 import { history } from "./alerts.js";
 import { card, fill, h, table } from "./dom.js";
 import { Panel } from "./panel.js";
-import { ago, chance, clock, estimate, number, percent, place, reason, when } from "./words.js";
+import { ago, chance, clock, estimate, number, percent, place, when } from "./words.js";
 
 const KEYS = [["dots", "readings"], ["", "forecast"], ["earlier", "earlier forecasts"], ["limit", "alert threshold"], ["outside", "outside forecast"]];
 
@@ -56,8 +57,10 @@ export function entity(root, view) {
     fill(omitted, found?.omitted > 0 && `${number(found.omitted)} rarer variables are not drawn.`);
     fill(notices, found ? warnings(found) : h("p.banner.warn", "Nothing is being forecast under this name. It has been closed or forgotten, or was never seen."));
     fill(past, recalled.at && recollection(recalled.message, variables));
-    before.hidden = !found?.ended?.length;
-    fill(ended, history(found?.ended ?? [], false));
+    const pastAlerts = [...(found?.ended ?? []), ...(found?.historic ?? [])];
+    before.hidden = !pastAlerts.length;
+    fill(ended, history(pastAlerts, false));
+    keys.at(-2).hidden = !variables.some((one) => one.thresholds.length);
     if (!made.length && variables.length) {
       const leads = Object.keys(variables[0].earlier);
       made.append(...leads.map((lead) => new Option(lead)));
@@ -82,7 +85,7 @@ function warnings({ stale, behind, age, origin, now, alerts }) {
   return [
     stale && h("p.banner", `Stale: the last reading arrived ${ago(age)}, so this forecast has run out.`),
     !stale && behind && h("p.banner.warn", `Behind: the newest reading is from ${clock(origin, now)}, ${ago(now - origin)}. The forecast counts from then, not from now.`),
-    alerts.map((alert) => h(`p.banner.alert.${alert.rule ? "" : "warn"}`, reason(alert, now))),
+    alerts.map((alert) => h(`div.banner.alert.open-alert.${alert.rule ? "" : "warn"}`, openAlert(alert, now))),
   ];
 }
 

@@ -1,6 +1,7 @@
 // Chooses the view, keeps it fresh, and says when it cannot.
 
 import { alerts } from "./alerts.js";
+import { Refusal, request } from "./api.js";
 import { card, fill, h } from "./dom.js";
 import { entity } from "./entity.js";
 import { input } from "./input.js";
@@ -20,22 +21,13 @@ const HEALTH = {
   partial: ({ workers }) => ["Incomplete", `${workers} of the other workers gave no answer, so their entities and alerts are missing.`],
 };
 const REFRESH_MS = 1500;
-const PATIENCE_MS = 8000;
 const [main, link, trouble, notes] = ["main", "#link", "#trouble", "#notes"].map((selector) => document.querySelector(selector));
 let update, timer, turn = 0, heardAt, scrollTo;
 
-class Refusal extends Error {
-  constructor(status, detail) {
-    super(typeof detail === "string" ? detail : `the service answered ${status}`);
-    this.status = status;
-  }
-}
-
 /** A reply that a later refresh has overtaken never arrives. */
 async function get(path, params = {}) {
-  const token = sessionStorage.getItem("token"), asked = turn;
-  const headers = token ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}` } : {};
-  const reply = await fetch(`api/${path}?${new URLSearchParams(params)}`, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+  const asked = turn;
+  const reply = await request(`${path}?${new URLSearchParams(params)}`);
   const body = await reply.json();
   if (asked !== turn) return new Promise(() => {});
   if (!reply.ok) throw new Refusal(reply.status, body.detail);
@@ -49,7 +41,10 @@ async function refresh() {
     const [health] = await Promise.all([get("health"), update(get)]);
     heardAt = new Date();
     tell(health.state, ...HEALTH[health.state](health));
-    fill(notes, health.title && h("p.soft", health.title), Object.entries(health.rules_unable_to_fire).map(([rule, why]) => h("p.banner.warn", `Alert ${rule} cannot fire: ${why}.`)));
+    const faults = health.rules_faults.map((why) => `The settings file is faulty, so the alert rules stay as they were: ${why}.`);
+    const unable = Object.entries(health.rules_unable_to_fire).map(([rule, why]) => `Alert ${rule} cannot fire: ${why}.`);
+    const widened = Object.entries(health.faulty_conditions).map(([rule, why]) => `Alert ${rule} covers every entity, since its “where” cannot be worked out: ${why}.`);
+    fill(notes, health.title && h("p.soft", health.title), [...faults, ...unable, ...widened].map((text) => h("p.banner.warn", text)));
     if (scrollTo !== null) scroll(0, scrollTo);
     scrollTo = null;
   } catch (error) {
@@ -104,4 +99,5 @@ function show(event) {
 history.scrollRestoration = "manual"; // the browser would try before the list has been fetched
 for (const leaving of ["scrollend", "click"]) addEventListener(leaving, () => scrollTo === null && history.replaceState({ top: scrollY }, ""), true);
 addEventListener("hashchange", show);
+addEventListener("acknowledged", refresh);
 show();

@@ -1,7 +1,8 @@
 // Who needs attention and why, then everyone.
 
+import { openAlert } from "./acknowledge.js";
 import { card, entityAddress, entityLink, fill, h, table } from "./dom.js";
-import { AS_READ, ago, alertBadge, number, place, quantity, reason } from "./words.js";
+import { AS_READ, ago, alertBadge, number, place, quantity } from "./words.js";
 
 const FIRST = { urgent: 8, rows: 20 }, MOST = 500;
 const AGED = 900; // seconds before its entity's newest reading, from which a value says how old it is
@@ -44,7 +45,7 @@ function trouble(row, now) {
   const silence = row.stale && h("p", h("span.badge.soft", "■ stale"), ` Its last reading arrived ${ago(row.age)}.`);
   const late = row.behind && h("p", h("span.badge.soft", "■ behind"), " Its readings are so old that its forecast has run out.");
   const name = h("div.row", h("h3", entityLink(row), " ", h("span.place", place(row))), h("small.soft", `newest reading ${ago(now - row.origin)}`));
-  return h("li", name, row.alerts.map((alert) => h("p", reason(alert, now))), silence, late, values(row, now));
+  return h("li", name, row.alerts.map((alert) => h("div.open-alert", openAlert(alert, now))), silence, late, values(row, now));
 }
 
 function listed(row, now) {

@@ -75,6 +75,7 @@ export function clock(seconds, now) {
 export function alertBadge(alert) {
   if (!alert.rule) return h("span.badge.warn", `◆ ${alert.variable ?? "it"} ${FAULTS[alert.kind] ?? "looks faulty"}`);
   const severity = alert.severity ?? "warning";
+  if (alert.historic) return h("span.badge.soft", `△ historic: ${alert.rule}`);
   return h(`span.badge.${severity === "info" ? "line" : "bad"}`, `▲ ${severity}: ${alert.rule}`);
 }
 
