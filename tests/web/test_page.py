@@ -223,7 +223,9 @@ def test_who_needs_attention_comes_first_with_values_and_place_and_then_goes_int
     page.locator("tr", has_text=name).get_by_role("link", name="Forecast then").click()
     expect(page.locator("section", has_text="The forecast as it was")).to_contain_text("The alert low was open")
     expect(page.locator("section", has_text="The forecast as it was")).to_contain_text(clock(9))
-    expect(page.locator("section", has_text="Past alerts")).to_contain_text("MAP is 20 mmHg, below 40.")
+    expect(page.locator("section", has_text="Past alerts")).to_contain_text(
+        re.compile(r"Recovered.*was 20\smmHg, below 40")
+    )
 
 
 def test_an_alert_is_acknowledged_and_silenced_and_the_past_and_a_faulty_file_are_told_apart(browser, alone):
@@ -235,7 +237,6 @@ def test_an_alert_is_acknowledged_and_silenced_and_the_past_and_a_faulty_file_ar
         with opened(browser, worker, width) as page:
             attention = page.locator(".attention")
             row = attention.locator("li", has_text=f"bed{width}")
-            expect(attention.locator("li", has_text="unplugged")).to_contain_text("No reading of HR has come")
             row.get_by_role("button", name="Acknowledge").click()
             page.get_by_label("Your name").fill(" ")
             page.keyboard.press("Enter")
@@ -254,6 +255,7 @@ def test_an_alert_is_acknowledged_and_silenced_and_the_past_and_a_faulty_file_ar
             expect(attention.locator(".badge", has_text="low")).to_have_count(2)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
 
+            expect(attention.locator("li", has_text="unplugged")).to_contain_text("No reading of HR has come")
             row.get_by_role("link").click()
             page.get_by_role("button", name="Change").click()
             page.get_by_label("Your name").fill("Ana")

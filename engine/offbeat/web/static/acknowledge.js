@@ -30,7 +30,8 @@ function ask(alert) {
     fill(complaint);
     try {
       const reply = await request(`alerts/${alert.id}/acknowledge`, { by: by.value, for: silence.value || null });
-      if (!reply.ok) throw new Refusal(reply.status, (await reply.json()).detail);
+      const { detail } = await reply.json();
+      if (!reply.ok) throw new Refusal(reply.status, detail);
       if (reply.status === 202) fill(complaint, "It is recorded, but not confirmed yet. The alert will show your name once it is.");
       else dialog.close();
     } catch (error) {
