@@ -170,6 +170,15 @@ def test_the_demo_shows_forecasts(offbeat, capsys, monkeypatch, feed, expected):
     assert all(text in shown for text in [*expected, "vs last"])
 
 
+@pytest.mark.parametrize("feed", ["icu", "weather"])
+def test_the_demos_alerts_are_live_and_it_ignores_a_hangup(offbeat, monkeypatch, feed):
+    seen = []
+    monkeypatch.setattr("offbeat.metrics.Metrics.count_news", lambda metrics, news, now: seen.extend(news))
+    monkeypatch.setattr("offbeat.metrics.Metrics.show_learner", lambda *_: signal.raise_signal(signal.SIGHUP))
+    assert offbeat(f"demo {feed} --seconds 0 --port 0") == 0
+    assert {one.historic for one in seen if getattr(one, "rule", None)} == {False}
+
+
 def with_imports(line):
     command = [sys.executable, "-X", "importtime", "-m", "offbeat", *line.split()]
     shown = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -190,12 +199,13 @@ def test_training_loads_no_compiler_and_ends_quietly(offbeat):
         "check ward.csv -c ward.toml",
         "publish ward.csv -c ward.toml",
         "models list -c ward.toml",
+        "alerts acknowledge 0123 --by Sam -c ward.toml",
     ],
 )
 def test_a_command_that_runs_no_model_loads_no_torch(offbeat, line):
     shown, loaded = with_imports(line)
     assert ("offbeat.settings" in loaded, "torch" in loaded) == (True, False)
-    assert shown.returncode == 0 or "has no models yet" in shown.stderr
+    assert shown.returncode == 0 or re.search("has no models yet|there is no journal", shown.stderr)
 
 
 @pytest.mark.parametrize("with_queries", [False, True])

@@ -42,7 +42,7 @@ def test_a_historic_alert_is_shown_as_past_and_is_never_counted(client):
     assert [one["entity"] for one in alerts["historic"]] == ["archived"]
     assert client.get("/api/overview").json()["open_alerts"] == 2
     rows = client.get("/api/entities").json()["attention"]
-    assert {row["entity"]: len(row["alerts"]) for row in rows if row["attention"] > 1} == {"a": 1, "gone": 1}
+    assert {row["entity"]: len(row["alerts"]) for row in rows} == {"a": 1, "gone": 1}
     shown = client.get("/api/entity", params={"entity": "archived"}).json()
     assert (shown["alerts"], len(shown["historic"])) == ([], 1)
     metrics = client.get("/metrics").text

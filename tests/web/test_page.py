@@ -240,7 +240,7 @@ def test_an_alert_is_acknowledged_and_silenced_and_the_past_and_a_faulty_file_ar
             row.get_by_role("button", name="Acknowledge").click()
             page.get_by_label("Your name").fill(" ")
             page.keyboard.press("Enter")
-            expect(page.get_by_role("dialog")).to_contain_text("Not acknowledged: by: say who")
+            expect(page.get_by_role("dialog")).to_contain_text("Not acknowledged: say who")
             page.get_by_label("Your name").fill(HOSTILE)
             page.get_by_label("What to do").select_option("30m")
             with page.expect_response("**/api/entities*"):  # a refresh must not take away what was typed
@@ -255,7 +255,9 @@ def test_an_alert_is_acknowledged_and_silenced_and_the_past_and_a_faulty_file_ar
             expect(attention.locator(".badge", has_text="low")).to_have_count(2)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
 
-            expect(attention.locator("li", has_text="unplugged")).to_contain_text("No reading of HR has come")
+            expect(attention.locator("li", has_text="unplugged")).to_contain_text("Readings of HR have stopped")
+            expect(attention.locator("h2")).to_have_text("Needs attention: 3")
+            expect(attention).to_contain_text("One entity has only readings from the past")
             row.get_by_role("link").click()
             page.get_by_role("button", name="Change").click()
             page.get_by_label("Your name").fill("Ana")
@@ -270,7 +272,7 @@ def test_an_alert_is_acknowledged_and_silenced_and_the_past_and_a_faulty_file_ar
     with opened(browser, worker, 390) as page:
         page.get_by_role("link", name="Past alerts").click()
         expect(page.locator("tr", has_text="unplugged")).to_contain_text("✓ Readings resumed")
-        expect(page.locator("tr", has_text="bed390")).to_contain_text(re.compile("Closed.*worst it was 40, below 65"))
+        expect(page.locator("tr", has_text="bed390")).to_contain_text(re.compile("Closed.*worst MAP was 40, below 65"))
         expect(page.locator("#notes")).to_contain_text(re.compile("alert rules stay as they were: .* not valid TOML"))
 
 

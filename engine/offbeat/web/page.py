@@ -124,7 +124,7 @@ def page_routes(backend: Backend, rates: RecentRates) -> APIRouter:
         }
         return {
             "now": own["now"],
-            **{name: sum(part.get(name, 0) for part in parts) for name in ("total", "needing")},
+            **{name: sum(part.get(name, 0) for part in parts) for name in ("total", "needing", "historic")},
             "entities": sorted(lists["entities"], key=lambda row: row.get("order", ""))[:limit],
             "attention": sorted(lists["attention"], key=lambda row: (-row["attention"], row["order"]))[:urgent],
             "places": sorted(lists["places"], key=lambda row: -row["attention"])[: roster.MOST_PLACES],

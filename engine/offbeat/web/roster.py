@@ -37,6 +37,7 @@ class Roster:
         self._parts = [(list(engine.entities.names), engine.entities.table.copy()) for engine in engines]
         self._alerts = [episode for engine in engines for episode in live_alerts(engine)]
         self._now, self._patience = now, engines[0].settings.forecast.longest if engines else 0
+        self._lookback = engines[0].settings.forecast.lookback if engines else 0
         self._search = re.sub(_BED, "bed", search.lower().replace(",", " ")).split()
         self._table = engines[0].outside.table.rows if engines else pl.DataFrame()
         self._locations = [dict(engine.stays.records.locations) for engine in engines] if self._search else []
@@ -48,9 +49,12 @@ class Roster:
             worst[episode.entity] = max(worst.get(episode.entity, 0.0), float(urgency(episode)))
             if episode.variable and not episode.rule:
                 faulty[episode.entity].append(episode)
-        entity, stale = pl.col("entity"), self._now - pl.col("arrived") > self._patience
+        entity = pl.col("entity")
+        historic = pl.col("arrived") - pl.col("clock") >= self._lookback  # its newest reading was old when it came
+        stale = (self._now - pl.col("arrived") > self._patience) & ~historic
         # Beside the others, since a feed that is late as a whole has a banner of its own.
         behind = pl.col("clock").max().clip(upper_bound=self._now) - pl.col("clock") > self._patience
+        behind &= ~historic
         rows = self._rows().select(
             "entity",
             # So that bed3 comes before bed10.
@@ -64,6 +68,7 @@ class Roster:
             age=(self._now - pl.col("arrived")) / SECOND,
             stale=stale,
             behind=behind & ~stale,
+            historic=historic,
         )
         ranked, found = rows.sort(-pl.col("attention"), "order", "entity"), self._found(rows)
         needing = ranked.filter(pl.col("attention") > 0)
@@ -74,13 +79,18 @@ class Roster:
             places = (
                 placed.select("entity", "attention", "latitude", "longitude").drop_nulls().head(MOST_PLACES).to_dicts()
             )
-        return {"total": len(found), "needing": len(needing), "now": self._now / SECOND, "places": places} | {
-            name: [
-                row | {"faults": list(map(alert, faulty.get(row["entity"], [])[:MOST_FAULTS]))}
-                for row in own.to_dicts()
-            ]
-            for name, own in listed.items()
-        }
+        counts = {"total": len(found), "needing": len(needing), "historic": rows["historic"].sum()}
+        return (
+            counts
+            | {"now": self._now / SECOND, "places": places}
+            | {
+                name: [
+                    row | {"faults": list(map(alert, faulty.get(row["entity"], [])[:MOST_FAULTS]))}
+                    for row in own.to_dicts()
+                ]
+                for name, own in listed.items()
+            }
+        )
 
     def _rows(self) -> pl.DataFrame:
         schema = {"entity": pl.String, "clock": pl.Int64, "arrived": pl.Int64}

@@ -2,7 +2,7 @@
 
 import { Refusal, request } from "./api.js";
 import { fill, h } from "./dom.js";
-import { alertBadge, clock, place, reason } from "./words.js";
+import { alertBadge, clock, place, present, reason } from "./words.js";
 
 const SILENCES = { "15m": "15 minutes", "30m": "30 minutes", "1h": "1 hour", "2h": "2 hours", "4h": "4 hours", "12h": "12 hours", "24h": "24 hours" };
 
@@ -35,7 +35,7 @@ function ask(alert) {
       if (reply.status === 202) fill(complaint, "It is recorded, but not confirmed yet. The alert will show your name once it is.");
       else dialog.close();
     } catch (error) {
-      fill(complaint, error instanceof Refusal ? `Not acknowledged: ${error.message}.` : "Offbeat gave no answer, so it may not be acknowledged. Try again.");
+      fill(complaint, error instanceof Refusal ? `Not acknowledged: ${error.message.replace(/^by: /, "")}.` : "Offbeat gave no answer, so it may not be acknowledged. Try again.");
     }
     confirm.disabled = false;
     dispatchEvent(new Event("acknowledged"));
@@ -46,7 +46,7 @@ function ask(alert) {
     "form",
     { onsubmit: submit },
     h("h2", who),
-    h("p", alertBadge(alert), ` ${alert.description}`),
+    h("p", alertBadge(alert), ` ${present(alert)}`),
     h("label", "Your name", by),
     h("label", "What to do", silence),
     h("p.soft", h("small", "After a silence, it is announced again. If it gets worse, it is announced at once either way.")),

@@ -25,7 +25,7 @@ function ending(alert) {
 
 function worst(alert) {
   const limit = alert.below === null ? `above ${number(alert.above, ...AS_READ)}` : `below ${number(alert.below, ...AS_READ)}`;
-  return Number.isFinite(alert.worst) && `At its worst it was ${quantity(alert.worst, alert, AS_READ)}, ${limit}. `;
+  return Number.isFinite(alert.worst) && `At its worst ${alert.variable} was ${quantity(alert.worst, alert, AS_READ)}, ${limit}. `;
 }
 
 export function history(past, named) {
@@ -34,7 +34,7 @@ export function history(past, named) {
     const after = alert.historic ? h("span.soft", "These readings arrived late, and paged no one.") : h("a", { href: address }, "Forecast then");
     const seen = alert.acknowledged_by && h("span.soft", "Acknowledged by ", h("bdi", alert.acknowledged_by), ". ");
     const lasted = alert.end !== null && `for ${span(alert.end - alert.start)}`;
-    return [when(alert.start), lasted, ending(alert), [named && [entityLink(alert), " "], alertBadge(alert), ` ${alert.description} `, worst(alert), seen, after]];
+    return [when(alert.start), lasted, ending(alert), [named && [entityLink(alert), " "], alertBadge(alert), alert.end === null && worst(alert) ? " " : ` ${alert.description} `, worst(alert), seen, after]];
   };
   return table({ Began: "tight", Lasted: "tight", "How it ended": "tight", "What happened": "" }, past.map(row), "None has ended lately.");
 }

@@ -25,7 +25,7 @@ export function overview(root, view) {
   return async (get) => {
     const found = await get("entities", { search: search.value, limit: size("rows"), urgent: size("urgent") }), { now } = found;
     fill(heading, found.needing ? `Needs attention: ${number(found.needing)}` : "Needs attention");
-    fill(urgent, found.needing ? h("ul.plain", found.attention.map((row) => trouble(row, now))) : h("p.all-clear", "No alert is open, and no sensor looks faulty."));
+    fill(urgent, found.needing ? h("ul.plain", found.attention.map((row) => trouble(row, now))) : h("p.all-clear", "No alert is open, and no sensor looks faulty."), found.historic > 0 && historic(found.historic));
     const nothing = search.value.trim() ? "No name, ward or bed has that in it." : "No readings have arrived yet.";
     fill(list, table({ Name: "", "Newest reading": "tight", "Present values": "" }, found.entities.map((row) => listed(row, now)), nothing));
     fill(count, found.total > 0 && `${number(found.entities.length)} of ${number(found.total)}`);
@@ -34,6 +34,11 @@ export function overview(root, view) {
     map.hidden = !found.places.length;
     fill(plot, found.places.length > 0 && stations(found.places));
   };
+}
+
+function historic(count) {
+  const who = count === 1 ? "One entity has" : `${number(count)} entities have`;
+  return h("p.warn", `${who} only readings from the past, which page no one. For a live one, check its device's clock.`);
 }
 
 function values(row, now) {
@@ -49,7 +54,7 @@ function trouble(row, now) {
 }
 
 function listed(row, now) {
-  const marks = [row.alerts.map(alertBadge), (row.stale || row.behind) && h("span.badge.soft", row.stale ? "■ stale" : "■ behind")];
+  const marks = [row.alerts.map(alertBadge), (row.stale || row.behind) && h("span.badge.soft", row.stale ? "■ stale" : "■ behind"), row.historic && h("span.badge.soft", "△ historic")];
   return [[entityLink(row), " ", h("span.soft", place(row)), " ", marks], ago(now - row.origin), values(row, now)];
 }
 

@@ -79,8 +79,14 @@ export function alertBadge(alert) {
   return h(`span.badge.${severity === "info" ? "line" : "bad"}`, `▲ ${severity}: ${alert.rule}`);
 }
 
+/** A silence's own description says how long it had lasted at its last message, which the page would soon outdate. */
+export function present(alert) {
+  if (alert.kind !== "silence") return alert.description;
+  return alert.variable ? `Readings of ${alert.variable} have stopped.` : "Its readings have stopped.";
+}
+
 /** What an open alert rests on now, and since when. */
 export function reason(alert, now) {
   const crossing = alert.cause === "forecast" && alert.crossing_at ? ` Likeliest by about ${clock(alert.crossing_at, now)}.` : "";
-  return [alertBadge(alert), ` ${alert.description}${crossing} `, h("span.soft", `Since ${clock(alert.start, now)}.`)];
+  return [alertBadge(alert), ` ${present(alert)}${crossing} `, h("span.soft", `Since ${clock(alert.start, now)}.`)];
 }
