@@ -109,7 +109,7 @@ def test_a_rule_waits_for_its_webhooks_secret(watched, tmp_path):
     watched.path.write_text(WARD_TOML + LOW + HIGH + hook)
     assert watched.after(SETTLED_SECONDS) == {"low": 65}
     assert "cannot read webhook_secret_file" in watched.file.fault
-    (tmp_path / "secret").write_text("key")
+    (tmp_path / "secret").write_text("whsec_" + "a2V5" * 11)
     assert watched.after(RETRY_SECONDS) == {"low": 65, "high": 130}
 
 

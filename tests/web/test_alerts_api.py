@@ -7,6 +7,7 @@ from helpers import frame, make_settings, micros
 from offbeat import Pipeline
 from offbeat.demo import feed
 from offbeat.demo.run import _Playback
+from offbeat.intake.journal import ENTRIES, Acknowledgement, JournalBatch
 from offbeat.metrics import Metrics
 from offbeat.web.api import create_app
 from offbeat.web.backend import Backend
@@ -16,9 +17,9 @@ LOW = {"variable": "MAP", "below": 65, "within": "1h"}
 RULES = {"low": LOW | {"where": "entity <> 'spared'"}, "quiet": {"silent_for": "2h"}}
 
 
-def served(**tables):
+def served(rules=RULES, **tables):
     """Has a live alert on a reading, one on silence, and a historic one."""
-    settings = make_settings(model={"start": "scratch"}, alerts=RULES, **tables).without_learning()
+    settings = make_settings(model={"start": "scratch"}, alerts=rules, **tables).without_learning()
     backend = Backend(settings, Metrics(settings))
     playback = _Playback(backend, Pipeline(settings), "")
     playback._step(from_frame(frame([("gone", 0, "MAP", 80)]), None), micros(0))
@@ -91,6 +92,25 @@ def test_acknowledging_needs_the_token_or_the_services_own_page(client):
     path = f"/api/alerts/{alert_of(guarded, 'a', headers=token)['id']}/acknowledge?by=Sam&for=24h"
     assert guarded.post(path).status_code == 401
     assert guarded.post(path, headers=token).json()["silenced_until"] == "2026-03-02T03:00:00Z"
+
+
+def test_an_acknowledgement_from_a_host_whose_clock_is_ahead_ages_nothing():
+    pipeline = Pipeline(make_settings(model={"start": "scratch"}).without_learning())
+    pipeline.feed(frame([("a", 0, "MAP", 80)]), micros(0))
+    acknowledgement = Acknowledgement("0123", "Sam")
+    days = range(1, 200)
+    pipeline.engine.apply(
+        [JournalBatch(micros(24 * day), ENTRIES.to_frame(), acknowledgement=acknowledgement) for day in days]
+    )
+    assert pipeline.engine.entities.has_window("a")
+
+
+def test_a_where_that_cannot_be_worked_out_is_on_the_page_in_a_metric_and_in_the_log(tmp_path, caplog):
+    (tmp_path / "beds.csv").write_text("entity,age\na,70\n")
+    client, _ = served({"low": LOW | {"where": "aeg > 65"}}, entities={"table": tmp_path / "beds.csv"})
+    assert "aeg" in client.get("/api/health").json()["faulty_conditions"]["low"]
+    assert 'offbeat_alert_rule_where_faulty{rule="low"} 1.0' in client.get("/metrics").text
+    assert "alert low covers every entity" in caplog.text
 
 
 def test_a_rules_series_come_and_go_with_it():

@@ -66,7 +66,8 @@ class Reloader:
         rule_file = self._rule_file
         metrics = self._backend.metrics
         if rule_file:
-            if await asyncio.to_thread(rule_file.refresh, self._check) and self._table:
+            await asyncio.to_thread(rule_file.refresh, self._check)
+            if self._table and self._has_new_rules():
                 self._table.use_rules(rule_file.settings.alerts)
                 if self._table.is_settling():  # both files were changed together
                     await asyncio.sleep(SETTLED_SECONDS)

@@ -31,7 +31,7 @@ class RuleFile:
         self._content_since = time.monotonic()
         self._due: float | None = self._content_since  # when to load the content, if it has yet to be taken
         self._asked = False
-        self._told = ""  # the last complaint or delay that the log has given for this content
+        self._told = ""  # the last fault that the log has given for this content
         self.settings = settings
         self.fault: str | None = None
 
@@ -39,8 +39,8 @@ class RuleFile:
         """Has the next refresh load the file, even if it has not changed. A signal handler may call this."""
         self._asked = True
 
-    def refresh(self, check: Callable[[Settings], None]) -> bool:
-        """Returns whether the rules changed. `check` raises for rules that cannot be used."""
+    def refresh(self, check: Callable[[Settings], None]) -> None:
+        """Brings `settings` and `fault` up to date. `check` raises for rules that cannot be used."""
         now = time.monotonic()
         content = self._read()
         if content != self._content:
@@ -54,9 +54,9 @@ class RuleFile:
             self._due = now
             self._told = ""
         if self._due is None or now < self._due:
-            return False
+            return
         try:
-            return self._load(check, now, asked=asked)
+            self._load(check, now, asked=asked)
         except Exception as error:  # whatever is wrong with the file, the service goes on
             cause = str(error) if isinstance(error, OffbeatError) else f"loading it raised {type(error).__name__}"
             self.fault = printable("; ".join(cause.splitlines()), 1000)
@@ -64,20 +64,19 @@ class RuleFile:
             if self.fault != self._told:
                 log.error("the settings file is faulty, so the alert rules stay as they were: %s", self.fault)
                 self._told = self.fault
-            return False
 
-    def _load(self, check: Callable[[Settings], None], now: float, *, asked: bool) -> bool:
+    def _load(self, check: Callable[[Settings], None], now: float, *, asked: bool) -> None:
         if not self._path.is_file():
             raise UsageError(f"there is no file {self._path}")
         loaded = Settings.load(self._path)
         if self._read() != self._content:
-            return False
+            return
         settings = self.settings.with_rules(loaded)
         changed = settings.alerts != self.settings.alerts
         if changed and self._may_be_cut_short(settings) and now < self._content_since + GRACE_SECONDS:
             log.info("the settings file may be cut short, so its rules count once it has stood for %g s", GRACE_SECONDS)
             self._due = self._content_since + GRACE_SECONDS
-            return False
+            return
         check(settings)
         if changed:
             log.info("the alert rules were read again: %s", _changes(self.settings, settings))
@@ -88,7 +87,6 @@ class RuleFile:
         self.settings = settings
         self.fault = None
         self._due = None
-        return changed
 
     def _read(self) -> bytes | None:
         try:
