@@ -2,15 +2,18 @@
 
 import json
 
+import numpy as np
 import polars as pl
 import pytest
 
 from cli.test_report import backtest, offbeat
-from helpers import MINUTE, WARD_TOML, at, frame, make_settings, micros
+from helpers import MINUTE, WARD_TOML, at, checked, frame, make_settings, micros
+from offbeat import Pipeline
 from offbeat.alerts.series import Reading
 from offbeat.alerts.watch import Close, Outlook, Readings, Terms
-from offbeat.backtest.recorder import Recording
+from offbeat.backtest.recorder import BacktestRecorder, Recording
 from offbeat.backtest.rule_scores import RuleScores
+from offbeat.backtest.running import run_backtest
 from offbeat.backtest.wording import rule_results
 
 LOW = {"variable": "MAP", "below": 65, "within": "2h"}
@@ -131,6 +134,25 @@ def test_each_probability_has_the_figures_of_a_rule_with_that_probability():
     alone = judged(values, chances, probability=0.3)
     rivals = {name: alone[name] for name in ("matched_threshold", "matched_by_notices")}
     assert table[1] == {"probability": 0.3, **alone["rule"], **rivals}
+
+
+def test_where_every_reading_is_on_a_stride_the_replay_gives_the_engines_own_notices():
+    rng = np.random.default_rng(0)
+    rows = [
+        (entity, hour, "MAP", round(rng.normal(72 + 12 * np.sin(hour / 5 + shift), 4)))
+        for hour in range(80)
+        for shift, entity in enumerate("abc")
+    ]
+    settings = make_settings(alerts={"low": LOW | {"probability": 0.3}}, learning={"enabled": False})
+    pipeline = Pipeline(settings)
+    recorder = BacktestRecorder(pipeline.engine)
+    list(run_backtest(pipeline, checked(frame(rows), settings), recorder=recorder))
+    alerts = RuleScores("low", settings, recorder.finish()).alerts
+    replayed = [(alert.entity, alert.start, *notice) for alert in alerts for notice in alert.notices]
+    told = [(one.entity, one.start, one.issued_at, one.notice) for one in pipeline.news if getattr(one, "rule", None)]
+    assert sorted(replayed) == sorted(told)
+    assert {notice for *_, notice in told} == {"opened", "crossed", "worse", "ended"}
+    assert {alert.cause for alert in alerts} == {"forecast", "reading"}
 
 
 def minutes(entity, values):

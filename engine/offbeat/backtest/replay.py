@@ -9,6 +9,7 @@ from offbeat.alerts.states import State
 from offbeat.alerts.threshold import ThresholdWatch
 from offbeat.alerts.watch import Alert, End, Input, Outlook, Terms, Wake
 from offbeat.backtest.recorder import Inputs
+from offbeat.base.arrays import NEVER
 from offbeat.base.episodes import Notice, Reason
 
 
@@ -63,9 +64,11 @@ def moved(rule: Rule, threshold: float, distance: float) -> float:
 def _notices(rule: Rule, entity: str, inputs: Inputs, until: int) -> Iterator[Alert]:
     kind = SilenceWatch if rule.settings.silent_for else ThresholdWatch
     watch = kind(rule=rule, entity=entity)
+    now = NEVER
     for time, given in [*inputs, (until + 1, None)]:
         while (due := watch.next_due()) < min(time, until + 1):
-            yield from watch.take(Wake(), due)
+            yield from watch.take(Wake(), max(due, now))
+        now = time
         if given is not None:
             yield from watch.take(given, time)
         if isinstance(given, End):  # the Engine has forgotten the entity

@@ -86,7 +86,7 @@ def rule_results(subject: str, found: Mapping[str, Any]) -> list[str]:
 
 def stronger_rival(found: Mapping[str, Any]) -> Mapping[str, Any]:
     """Of the plain thresholds with as many alerts and with as many notices, returns the one that warned of more."""
-    rivals = found["matched_threshold"], found["matched_by_notices"]
+    rivals: list[Mapping[str, Any]] = [found["matched_threshold"], found["matched_by_notices"]]
     return max(rivals, key=lambda rival: (rival["first_warned"], rival["warned"]))
 
 

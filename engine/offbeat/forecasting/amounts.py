@@ -20,7 +20,7 @@ def sustained(series: Series) -> Flags:
     features = series.features
     settled = np.where(features["steady"] > 0, features["level"], features["median"])
     size = features["last"] + np.maximum(features["median"], settled).clip(max=0)
-    far_from_zero = (features["count"] > 1) & (size > SUSTAINED_MOVES * features["roughness"])
+    far_from_zero: Flags = (features["count"] > 1) & (size > SUSTAINED_MOVES * features["roughness"])
     return series.variables.is_amount(series.variable) & far_from_zero
 
 
