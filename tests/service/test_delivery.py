@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 import time
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from dataclasses import replace
 import msgspec
 import pytest
 import standardwebhooks
+import uvloop
 
 from deployment import eventually
 from helpers import ALERT, WARD_TOML
@@ -25,9 +27,10 @@ from offbeat.service.outputs import alertmanager, ledger, ledger_store, webhooks
 from offbeat.service.outputs.delivery import Delivery
 from offbeat.service.storage import open_log
 from offbeat.service.topics import ensure_topics
-from offbeat_connectors.errors import ConnectorError
+from offbeat_connectors.errors import ConnectorError, Outage
 from offbeat_connectors.log import chunks
 from offbeat_connectors.log.interface import Outgoing, Partition
+from offbeat_connectors.log.kafka_errors import translated
 from offbeat_connectors.webhook import signing_key
 from others import Alertmanager, web_server
 
@@ -312,6 +315,21 @@ def test_a_leader_that_has_been_overtaken_does_not_store_its_older_ledger(alone)
                 await stalled.load()
 
     alone.on_cluster(two_leaders)
+
+
+def test_a_request_on_a_connection_that_kafka_has_just_dropped_is_an_outage_and_no_crash():
+    async def ask():
+        ours, brokers = socket.socketpair()
+        with brokers:
+            _, writer = await asyncio.open_connection(sock=ours)
+            writer.close()
+            await writer.wait_closed()
+        with pytest.raises(Outage), translated("describe a topic"):
+            writer.write(b"request")
+        with pytest.raises(RuntimeError, match="a bug"), translated("describe a topic"):
+            raise RuntimeError("a bug")
+
+    uvloop.run(ask())
 
 
 def test_a_second_of_400s_loses_nothing(alone, pager):

@@ -11,6 +11,7 @@ from offbeat_connectors.errors import ConnectorError, Outage
 
 Result = TypeVar("Result")
 TRIES, RETRY_SECONDS = 5, 0.2
+CLOSED = "the handler is closed"  # uvloop's RuntimeError for a write to a lost connection, which aiokafka lets through
 # Waiting does not mend these.
 FORBIDDEN = (
     *(errors.TopicAuthorizationFailedError, errors.GroupAuthorizationFailedError),
@@ -32,7 +33,9 @@ def translated(action: str | Callable[[], str]) -> Iterator[None]:
         )
         reason = getattr(error, "message", type(error).__name__) + (f" for {resource}" if named else "")
         raise ConnectorError(f"Kafka refused to {what}: {reason}") from error
-    except (errors.KafkaError, TimeoutError, ConnectionError) as error:
+    except (errors.KafkaError, TimeoutError, ConnectionError, RuntimeError) as error:
+        if not isinstance(error, errors.KafkaError | OSError) and CLOSED not in str(error):
+            raise
         what = action if isinstance(action, str) else action()
         raise Outage(f"Kafka failed to {what}: {type(error).__name__}") from error
 

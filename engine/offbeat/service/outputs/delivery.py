@@ -55,8 +55,8 @@ class Delivery:
     async def run(self) -> None:
         """Delivers until it is cancelled. Only the leader may call it."""
         cluster = self._context.cluster
-        async with cluster.consumer(fetch_max_wait_ms=250) as reader:
-            self._store = LedgerStore(self._context, reader)
+        async with cluster.consumer(fetch_max_wait_ms=250) as reader, cluster.consumer() as asker:
+            self._store = LedgerStore(self._context, asker)  # the reader's requests would queue behind its fetches
             while True:
                 try:
                     await self._lead(reader, await self._restore(reader))
