@@ -1,6 +1,6 @@
 """The ICU guide's low-MAP rule on an ICU task, at several probabilities and beside plain thresholds. Prints Markdown.
 
-It runs with the settings in docs/icu.md, less fine-tuning, which takes eight times as long. What the rule was given is
+It runs with the settings in docs/icu.md, less fine-tuning, which takes several times as long. What the rule was given is
 kept under --work, so the figures can be made again without another backtest; delete it after changing the forecasts.
 """
 
@@ -85,7 +85,11 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     settings = guide_settings()
-    scores = RuleScores(RULE, settings, recorded(options, settings))
+    recording = recorded(options, settings)
+    if not options.physionet:
+        recording.chances().write_parquet(chances := options.work / options.task / "chances.parquet")
+        print(json.dumps(task_files.score(options, options.task, chances, "onsets")))
+    scores = RuleScores(RULE, settings, recording)
     found = scores.figures()
     print(json.dumps({name: round(found[name]) for name in ("entity_days", "onsets", "first_onsets")}))
     rows = []
