@@ -1,7 +1,7 @@
 """The ICU guide's low-MAP rule on an ICU task, at several probabilities and beside plain thresholds. Prints Markdown.
 
-It runs with the settings in docs/icu.md, less fine-tuning, which takes several times as long. What the rule was given is
-kept under --work, so the figures can be made again without another backtest; delete it after changing the forecasts.
+It runs with the settings in docs/icu.md, less fine-tuning, which takes several times as long. What the rule was given
+is kept under --work, so the figures can be made again without another backtest; delete it after changing the forecasts.
 """
 
 import argparse
