@@ -38,7 +38,7 @@ PATIENCE = 60  # seconds
 
 
 def opened(entity, rule="low", **fields):
-    about = {"rule": rule, "notice": "opened", "value": 51.5, "offset": 1, "severity": "critical"} | fields
+    about = {"rule": rule, "notice": "opened", "value": 51.5, "offset": -1, "severity": "critical"} | fields
     return Episode("forecast", "MAP", entity, wall_clock(), None, "MAP is 51.5, below 65.", **about)
 
 
@@ -198,6 +198,17 @@ def test_the_embedded_journal_keeps_an_alert_past_its_retention_until_delivery_h
     assert pager.notices("a") == ["opened"]
     alone.on_cluster(lambda log: log.call(log.database.expire))
     assert not alone.read(alone.kafka.alerts_topic)
+
+
+def test_an_alert_of_a_journal_that_has_been_made_anew_is_ended(alone, pager):
+    alone.configure(rules(low=pager.url))
+    with leading(alone) as leader:
+        leader.call(leader.context.cluster.send([Outgoing(alone.kafka.own("journal"), b"the only batch")]))
+        leader.publish(opened("remembered", offset=0), opened("forgotten", offset=1))
+        leader.wait_until_idle()
+    with leading(alone) as leader:
+        leader.wait_until_idle()
+    assert [pager.notices(name) for name in ("remembered", "forgotten")] == [["opened"], ["opened", "ended"]]
 
 
 def test_webhooks_follow_the_rules_as_they_are_read_again(alone, pager):

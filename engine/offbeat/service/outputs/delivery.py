@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from offbeat.base.episodes import Episode
+from offbeat.intake.journal import partitions_of
 from offbeat.service.context import Context, log, wall_clock
 from offbeat.service.outputs import first_ledger
 from offbeat.service.outputs.ledger import MQTT, Erases, Ledger
@@ -101,7 +102,18 @@ class Delivery:
             outbox.untried.clear()  # the last leader may have sent more than it stored
         if context.erased.receipts:
             ledger.erase(context.erased.hides_episode)
+        await self._end_forgotten(reader, ledger)
         return ledger
+
+    async def _end_forgotten(self, reader: Reader, ledger: Ledger) -> None:
+        """Ends the alerts of a journal that has been deleted and made anew, which no Engine remembers."""
+        context = self._context
+        journal = [Partition(context.kafka.own("journal"), number) for number in range(context.partitions)]
+        ends = await reader.end_offsets(journal)
+        for last in list(ledger.open.values()):
+            home = journal[int(partitions_of([last.entity], context.partitions)[0])]
+            if last.episode.offset is not None and last.episode.offset >= ends[home]:
+                ledger.end(last, "closed", "Offbeat was started afresh, and no longer follows this alert.")
 
     async def _lead(self, reader: Reader, ledger: Ledger) -> None:
         self.ledger = ledger

@@ -11,13 +11,14 @@ from dataclasses import replace
 import msgspec
 
 from offbeat.base.durations import DAY
-from offbeat.base.episodes import Episode, Notice
+from offbeat.base.episodes import Episode, Notice, Reason
 
 MQTT = "mqtt"  # the key of the retained rules topics
 KEPT_ENDED = 10_000  # ids, by which repeats that come after an end are known
 KEPT_ROUTES = 1000  # of rules that have gone
 MAX_WAITING = 20_000  # messages for one receiver
 MAX_WAIT = 7 * DAY  # for a message about an alert that has ended
+ERASED = "The entity was erased."
 PAGING = ("opened", "crossed", "worse", "reminder")
 Erases = Callable[[Episode, int], bool]  # whether an erasure covers what was published at a time in milliseconds
 
@@ -50,7 +51,7 @@ class Message(msgspec.Struct, frozen=True):
         full = self.episode
         kept = ("rule", "severity", "ward", "bed", "notice", "reason", "sequence", "offset", "id")
         fields = {name: getattr(full, name) for name in kept}
-        bare = Episode(full.kind, full.variable, full.entity, full.start, full.end, "Its entity was erased.", **fields)
+        bare = Episode(full.kind, full.variable, full.entity, full.start, full.end, ERASED, **fields)
         return msgspec.structs.replace(self, episode=bare, erased=True)
 
 
@@ -180,11 +181,16 @@ class Ledger(msgspec.Struct):
         self.revision += 1
         return key in self.outboxes and self.outboxes[key].remove(message, taken=taken)
 
+    def end(self, last: Message, reason: Reason, description: str) -> None:
+        """Ends an open alert whose end no Engine will publish."""
+        time = max(1000 * last.published, last.episode.start)
+        ended = replace(last.episode, end=time, description=description, notice="ended", reason=reason, update=False)
+        self._end(_following(last, ended, last.published, ""))
+        self.revision += 1
+
     def erase(self, erases: Erases) -> None:
         for last in [one for one in self.open.values() if erases(one.episode, one.published)]:
-            end = max(1000 * last.published, last.episode.start)
-            ended = replace(last.episode, end=end, notice="ended", reason="erased", update=False)
-            self._end(_following(last, ended, last.published, ""))
+            self.end(last, "erased", ERASED)
         for outbox in self.outboxes.values():
             outbox.erase(erases)
         self.revision += 1
