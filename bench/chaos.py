@@ -21,11 +21,11 @@ import torch
 
 import task_files
 from deployment import Deployment, LocalKafka, as_table
-from faults.audit import RULE, TEMPORARY, Trace, audit
+from faults.audit import TEMPORARY, Trace, audit
 from faults.forking import SABOTAGE, Forked
 from faults.receiver import Receiver
-from faults.run import KAFKA, Run, deal
-from faults.script import drifting, plain
+from faults.run import KAFKA, Run, alert_tables, deal
+from faults.script import drifting, plain, recent
 from offbeat import Settings, TrainedModel
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.history.log import settle
@@ -85,9 +85,10 @@ def main() -> None:
     folder = task_files.make(options, options.task)
     os.environ |= dict.fromkeys(("POLARS_MAX_THREADS", "OMP_NUM_THREADS"), "1") | {SABOTAGE: "1" * options.sabotage}
     settings = Settings.load(folder / "offbeat.toml")
-    readings = plain(pl.read_parquet(folder / "stream.parquet"), settings)
+    readings = plain(pl.read_parquet(folder / "stream.parquet"), settings, options.seed)
     readings = readings.with_columns(entity=pl.format("stay-{}.", "entity"))  # so that no name is part of another
-    readings = drifting(readings, DRIFT_READINGS) if options.learning else readings
+    # The Learners are compared on one timeline, on which every alert is historic.
+    readings = drifting(readings, DRIFT_READINGS) if options.learning else recent(readings, settings, options.seed)
     scratch = Path(tempfile.mkdtemp(prefix="chaos-", dir=options.work.resolve()))
     print(f"Logs are in {scratch}, and are kept if anything fails.", file=sys.stderr)
     result, traces, learned, sent = {}, [], {}, None
@@ -96,8 +97,8 @@ def main() -> None:
         for name, faults in plans.items():
             (scratch / name).mkdir()
             deployment, began = Deployment(broker.bootstrap, name, scratch / name, Forked), time.monotonic()
-            rule = RULE | {"webhook": (receiver := Receiver()).url}
-            tables = "[alerts.low]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in rule.items())
+            receiver = Receiver()
+            tables = alert_tables(receiver)
             deployment.configure((folder / "offbeat.toml").read_text() + tables + LEARNING, KAFKA, options.learning)
             run = Run(broker, deployment, receiver, options.model, options.seed, options.rest)
             try:

@@ -5,30 +5,27 @@ Windows are rebuilt from the journal in plain dictionaries. Only the step from r
 
 import io
 import json
-import sys
 import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
+from faults.pages import CLOSE, ERASURE, MERGE, REOPEN, WINDOW, Entry, audit_pages, micros
 from offbeat.base.arrays import key_of, offsets
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.windows.grid import CELL, Windows
 from offbeat.windows.memory import BLANK, recall
 from offbeat.windows.variables import Variables
 
-JOURNAL_HEADER_BYTES = 14
+JOURNAL_HEADER_BYTES = 14  # of which the last eight are the time of arrival
 ROW_BITS = 20  # a row's number is its record's offset, then its place in the record
 TOLERANCE = 1e-4  # of a forecast's largest number. float32 sums differ in their last digits with the batch.
 STALE = "stale"  # the variable of readings that are sent after a close, which the Engine must reject
 ARCHIVED = "archived"  # and of those far older than the look-back, which it must accept and keep out of windows
 TEMPORARY = "-unknown"  # ends the name under which a stay goes until it is merged
-RULE = {"variable": "MAP", "below": 60, "within": "1h"}
-READING, RETRACTION, CLOSE, REOPEN, MERGE, _, WINDOW = range(7)  # a journal row's actions
+GAPS_PER_LOOKBACK = 8  # after a longer gap than the look-back over this, a time may be held until the next bears it out
 
 
 @dataclass(frozen=True)
@@ -36,19 +33,17 @@ class Trace:
     inputs: dict[tuple[int, int], bytes]  # by partition and offset
     bad: set[bytes]
     journal: dict[int, dict[int, bytes]]  # by partition, then offset: everything that was ever in it
+    written: dict[tuple[int, int], int]  # by partition and offset, when each record was first found there
     forecasts: list[dict]
     dead_letters: set[tuple[int, int]]  # the input partition and offset that each names
     applied: int  # by the Engines' own count, in their last snapshots
-    alerts: dict[int, dict]  # as published, by offset
-    delivered: list[tuple[int, dict]]  # as the webhook took them
+    alerts: list[dict]  # as published
+    delivered: list[dict]  # as the webhook took them
+    calm_at: int  # when the faults were over and every forecast was out. The stays that were left were closed later.
     erased: list[str]
     receipts: set[str]  # each one's id is its place in `erased`
     stored: list[bytes]  # every record left in Offbeat's own topics
     learned: set[int]  # the keys in the replay store
-
-
-def micros(text: str) -> int:
-    return round(datetime.fromisoformat(text).timestamp() * 1e6)
 
 
 def _rows(record: bytes) -> list[tuple]:
@@ -61,17 +56,21 @@ def _rows(record: bytes) -> list[tuple]:
 class _Follower:
     """Goes through the journal as an Engine should."""
 
-    def __init__(self, good: dict[tuple[int, int], dict], merged: dict[str, dict]) -> None:
+    def __init__(self, good: dict[tuple[int, int], dict], merged: dict[str, dict], calm_at: int) -> None:
         """`merged` has each survivor's window as it was under the old name, where that is known already."""
         self._good, self.merged, self._closed, self._forwarding = good, merged, {}, set()
         self.windows, self.clocks, self.changed_at = defaultdict(dict), {}, {}
         self.seen, self.repeats, self.altered = set(), 0, 0
         self.unforwarded = Counter()  # what is due to survivors, less what has reached them
-        self.crossings, self._watched = [], {}
+        self.entries: dict[str, list[Entry]] = defaultdict(list)
+        self._calm_at = calm_at
+        self.last_changes: dict[str, tuple[int, int]] = {}  # the offset and the clock, of the stays that were left
 
-    def take(self, offset: int, record: bytes, rows: list[tuple]) -> None:
+    def take(self, offset: int, written: int, record: bytes, rows: list[tuple]) -> None:
+        arrival = int.from_bytes(record[JOURNAL_HEADER_BYTES - 8 : JOURNAL_HEADER_BYTES], signed=True)
         for name in json.loads(record[JOURNAL_HEADER_BYTES:]) if record.startswith(b"OBJE") else ():
             self._forget(name)
+            self.entries[name].append(Entry(offset, arrival, written, ERASURE, arrival))
         for source, position, *row in rows:
             topic, partition, _ = source.split("/")
             place = (
@@ -87,7 +86,21 @@ class _Follower:
                 sent = self._good.get(place)
                 expected = sent and [sent["entity"], micros(sent["time"]), sent.get("variable"), sent.get("value")]
                 self.altered += expected != row[:4]
+            entity, time, variable, value, action = row
+            if entity not in self._forwarding:
+                self.entries[entity].append(Entry(offset, arrival, written, action, time, variable, value))
+            if action == CLOSE and arrival > self._calm_at and entity in self.changed_at:
+                self.last_changes[entity] = self.changed_at[entity], self.clocks[entity]
             self._apply(offset, *row)
+
+    def window_for(self, forecast: dict, lookback: int) -> tuple[int, dict]:
+        """The entity's clock and window. A newest time that may be held is left out, if the forecast left it out."""
+        entity, origin = forecast["entity"], micros(forecast["origin"])
+        clock, window = self.clocks[entity], self.windows[entity]
+        if clock - origin > lookback // GAPS_PER_LOOKBACK:
+            earlier = {cell: value for cell, value in window.items() if cell[0] < clock and value is not None}
+            return max((time for time, _ in earlier), default=clock), earlier
+        return clock, window
 
     def _apply(
         self, offset: int, entity: str, time: int, variable: str | None, value: float | None, action: int
@@ -104,16 +117,12 @@ class _Follower:
             earlier = self._closed.pop(entity) if action == REOPEN else self.merged.get(entity, {})
             self.windows[entity], self.changed_at[entity] = earlier | self.windows[entity], offset
             self.clocks[entity] = self._newest(entity, time)
-            self._watched[entity] = max(self._watched.get(entity, time), time)
         elif variable != ARCHIVED:
             self.changed_at[entity], self.windows[entity][time, variable] = offset, value  # None retracts
             if value is not None:
                 self.clocks[entity] = max(self.clocks.get(entity, time), time)
             elif time == self.clocks[entity]:
                 self.clocks[entity] = self._newest(entity, time)
-            if variable == RULE["variable"] and value is not None and time > self._watched.get(entity, -np.inf):
-                self._watched[entity] = time
-                self.crossings += [(entity, time)] * (value < RULE["below"])
 
     def _newest(self, entity: str, otherwise: int) -> int:
         return max((at for (at, _), own in self.windows[entity].items() if own is not None), default=otherwise)
@@ -130,17 +139,18 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
     for forecast in trace.forecasts:
         published[zlib.crc32(forecast["entity"].encode()) % len(trace.journal), forecast["offset"]].append(forecast)
     journal = [(part, *one, _rows(one[1])) for part, own in trace.journal.items() for one in sorted(own.items())]
+    lookback = forecaster.forecast.lookback
     for last_pass in (False, True):  # the first finds the windows that merges carry from one partition to another
-        follower = _Follower(good, merged)
+        follower = _Follower(good, merged, trace.calm_at)
         for partition, offset, record, rows in journal:
-            follower.take(offset, record, rows)
+            follower.take(offset, trace.written[partition, offset], record, rows)
             for forecast in published.get((partition, offset), ()) if recompute and last_pass else ():
                 if forecast["entity"] in follower.clocks:
-                    recomputer.add(forecast, follower.clocks[forecast["entity"]], follower.windows[forecast["entity"]])
+                    recomputer.add(forecast, *follower.window_for(forecast, lookback))
     recomputer.flush()
 
     last = {forecast["entity"]: forecast for forecast in sorted(trace.forecasts, key=lambda one: one["offset"])}
-    bad, clocks = trace.inputs.keys() - good.keys(), follower.clocks
+    bad = trace.inputs.keys() - good.keys()
     faults = {
         "journal_records_unseen": sum(max(found, default=-1) + 1 - len(found) for found in trace.journal.values()),
         "readings_lost": len(good.keys() - follower.seen),
@@ -148,8 +158,8 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
         "transfers_lost_or_invented": sum(map(abs, follower.unforwarded.values())),
         "applied_less_sent": trace.applied - len(good),
         "entities_behind": sum(
-            entity not in last or last[entity]["offset"] < offset or micros(last[entity]["origin"]) != clocks[entity]
-            for entity, offset in follower.changed_at.items()
+            entity not in last or last[entity]["offset"] < offset or micros(last[entity]["origin"]) != clock
+            for entity, (offset, clock) in follower.last_changes.items()
         ),
         "bad_not_dead_lettered": len(bad - trace.dead_letters),
         "good_dead_lettered": len(trace.dead_letters - bad),
@@ -162,46 +172,21 @@ def audit(trace: Trace, forecaster: Forecaster, *, recompute: bool) -> dict[str,
     }
     facts |= {
         "forecasts": len(trace.forecasts),
-        "alerts_delivered": len(trace.delivered),
         "erasures": len(trace.erased),
     }
-    facts["crossings"] = len(follower.crossings)
+    facts["long_gaps"] = sum(_long_gaps(entries, lookback) for entries in follower.entries.values())
+    facts_of_pages, faults_of_pages = audit_pages(
+        follower.entries, trace.alerts, trace.delivered, lookback, trace.calm_at
+    )
     if recompute:
         faults["forecasts_that_differ"] = len(trace.forecasts) - sum(gap <= TOLERANCE for gap in recomputer.gaps)
         facts["largest_relative_difference"] = max(recomputer.gaps)
-    return facts | {"faults": faults | _of_alerts(trace, follower.crossings) | _of_erasures(trace)}
+    return facts | facts_of_pages | {"faults": faults | faults_of_pages | _of_erasures(trace)}
 
 
-def identity(message: dict) -> tuple:
-    """What the repeats of a message have in common."""
-    return message["id"], "end" if message["end"] else message.get("sequence")
-
-
-def _of_alerts(trace: Trace, crossings: list[tuple[str, int]]) -> dict[str, int]:
-    """An alert of an entity that has been erased need not be delivered."""
-    erased, spans = {name + end for name in trace.erased for end in ("", TEMPORARY)}, defaultdict(dict)
-    live = (one for one in trace.alerts.values() if one.get("rule") and not one.get("historic"))
-    due = {identity(one) for one in live if one["entity"] not in erased}
-    firsts = defaultdict(dict)  # by entity, the offsets in the order that they first came
-    for offset, one in trace.delivered:
-        firsts[one["entity"]][offset] = None
-    ended = {one["id"] for _, one in trace.delivered if one["end"]}
-    last = {one["id"]: one for _, one in trace.delivered}  # a reopening may open one again
-    for offset, one in trace.delivered:
-        if one["end"] or one["id"] not in ended or last[one["id"]] is one:
-            spans[one["entity"]][offset] = micros(one["start"]), micros(one["end"]) if one["end"] else np.inf
-    missed = [
-        (entity, time)
-        for entity, time in crossings
-        if entity not in erased and not any(start <= time <= end for start, end in spans[entity].values())
-    ]
-    for entity, time in missed[:20]:
-        print(f"no alert held {entity} at {datetime.fromtimestamp(time / 1e6, UTC)}", file=sys.stderr)
-    return {
-        "alerts_undelivered": len(due - {identity(one) for _, one in trace.delivered}),
-        "alerts_out_of_order": sum(later < earlier for came in firsts.values() for earlier, later in pairwise(came)),
-        "crossings_with_no_alert": len(missed),
-    }
+def _long_gaps(entries: list[Entry], lookback: int) -> int:
+    times = sorted(entry.time for entry in entries if entry.value is not None and entry.variable != ARCHIVED)
+    return int((np.diff(times) > lookback // GAPS_PER_LOOKBACK).sum())
 
 
 def _of_erasures(trace: Trace) -> dict[str, int]:

@@ -12,6 +12,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
@@ -20,7 +21,8 @@ import msgspec
 import polars as pl
 
 from deployment import Deployment, LocalKafka, Worker, eventually
-from faults.audit import Trace, identity
+from faults.audit import TEMPORARY, Trace
+from faults.pages import RULES, SECOND, SILENT_FOR
 from faults.receiver import Receiver
 from faults.script import Step, script
 from offbeat.base.archive import unpack
@@ -54,6 +56,7 @@ class Run:
         self.busy: dict[Worker, threading.Timer] = {}  # stalled, or with a full disk
         self.leaving: list[Worker] = []
         self.journal: dict[int, dict[int, bytes]] = defaultdict(dict)
+        self.written: dict[tuple[int, int], int] = {}
         self.bad: set[bytes] = set()
         self.sent = 0  # readings
         self.learner = None  # as it ended
@@ -63,7 +66,8 @@ class Run:
         self.join(), self.join()
         eventually(lambda: all(worker.ready() for worker in self.workers), "the workers to start")
         calm, over = threading.Event(), threading.Event()
-        records = islice(script(readings, self.bad, self.rng.getrandbits(32), self.events), count)
+        lookback = self.deployment.settings.forecast.lookback
+        records = islice(script(readings, lookback, self.bad, self.rng.getrandbits(32), self.events), count)
         feeder, follower = self._persist(self._feed(records, rate, calm)), self._persist(self._follow(over))
         eraser = self._persist(self._erase())
         try:
@@ -146,14 +150,20 @@ class Run:
     def _feed(self, steps: Iterator[Step], rate: int, calm: threading.Event) -> Callable:
         unsent, kafka, doomed, ends = [], self.deployment.kafka, [], {}
 
+        last_words = []
+
         async def feed(cluster) -> None:
-            while unsent or not calm.is_set():
+            while True:
                 if not unsent:
-                    room = rate // SENDS_PER_SECOND
+                    room = 0 if calm.is_set() else rate // SENDS_PER_SECOND
                     while room and (step := next(steps, None)):
+                        last_words[:] = step.last_words
                         unsent.extend(Outgoing(kafka.input, data, key.encode()) for key, data in step.records)
                         doomed.extend(step.erase)
                         self.sent, room = self.sent + 1, room - (not step.hurried)
+                    if not unsent:
+                        unsent.extend(Outgoing(kafka.input, data, key.encode()) for key, data in last_words)
+                        last_words.clear()
                     if not unsent:
                         return
                 offsets, _ = await asyncio.gather(cluster.send(unsent), asyncio.sleep(1 / SENDS_PER_SECOND))
@@ -194,10 +204,13 @@ class Run:
                 while (found := await reader.poll(1)) or not over.is_set():
                     for partition, records in found.items():
                         self.journal[partition.partition] |= {record.offset: record.value for record in records}
+                        now = time.time_ns() // 1000
+                        self.written |= {(partition.partition, record.offset): now for record in records}
 
         return follow
 
-    def _collect(self, over: threading.Event, follower: threading.Thread) -> Trace:
+    def _drain(self) -> dict[tuple[int, int], bytes]:
+        """Waits until the Engines have applied all that was sent, and returns that."""
         deployment, kafka = self.deployment, self.deployment.kafka
         inputs = {(found.partition, found.offset): found.value for found in deployment.read(kafka.input)}
         eventually(lambda: deployment.committed(kafka.partitions) == len(inputs), "all input to be journalled")
@@ -205,6 +218,22 @@ class Run:
         for _ in range(2):  # lag is measured once a second
             time.sleep(2)
             eventually(lambda: all(w.ready() and not w.metric("journal_lag") for w in self.workers), "the Engines")
+        return inputs
+
+    def _close_all(self, inputs: dict[tuple[int, int], bytes]) -> None:
+        """Closes every stay that is left, so that every alert must end."""
+        sent = [json.loads(data) for data in inputs.values() if data not in self.bad]
+        merged = {one["entity"] for one in sent if "merge_into" in one}
+        names = ({one["entity"] for one in sent} - merged) | {name.removesuffix(TEMPORARY) for name in merged}
+        now = datetime.now(UTC).isoformat()
+        closes = {name: json.dumps({"entity": name, "time": now, "close": True}) for name in names - set(self.erased)}
+        records = [Outgoing(self.deployment.kafka.input, data.encode(), name.encode()) for name, data in closes.items()]
+        self.deployment.on_cluster(lambda cluster: cluster.send(records))
+
+    def _collect(self, over: threading.Event, follower: threading.Thread) -> Trace:
+        deployment, kafka = self.deployment, self.deployment.kafka
+        inputs = self._drain()
+        drained_at = time.monotonic()
         group, evidence = kafka.own("learner"), Partition(kafka.own("evidence"), 0)
 
         async def learner_is_done(cluster) -> bool:
@@ -212,9 +241,13 @@ class Run:
                 end = (await asker.end_offsets([evidence]))[evidence]
             return (await cluster.committed(group, [evidence]))[evidence].offset == end
 
-        eventually(lambda: deployment.on_cluster(learner_is_done), "the Learner")
-        # Read before the workers stop, since a stop publishes whatever is still owed.
+        # Read before the stays are closed and the workers stop, since a stop publishes whatever is still owed.
         forecasts = [json.loads(found.value) for found in deployment.read(kafka.output)]
+        calm_at = time.time_ns() // 1000
+        time.sleep(max(drained_at + SILENT_FOR / SECOND - time.monotonic(), 0))  # so every monitor is silent
+        self._close_all(inputs)
+        inputs = self._drain()
+        eventually(lambda: deployment.on_cluster(learner_is_done), "the Learner")
         alerts = {found.offset: json.loads(found.value) for found in deployment.read(kafka.alerts_topic)}
 
         async def all_are_delivered(cluster) -> bool:
@@ -222,7 +255,9 @@ class Run:
             context.erased = await Erased.read(cluster, deployment.settings)
             async with cluster.consumer() as asker:
                 ledger = await LedgerStore(context, asker).load()
-            return ledger.places[0] >= len(alerts) and not any(box.waiting for box in ledger.outboxes.values())
+            return ledger.places.get(0, 0) > max(alerts, default=-1) and not any(
+                box.waiting for box in ledger.outboxes.values()
+            )
 
         eventually(lambda: deployment.on_cluster(all_are_delivered), "alerts")
         for worker in self.workers:
@@ -240,9 +275,8 @@ class Run:
         dead = {(int(letter["offbeat.partition"]), int(letter["offbeat.offset"])) for letter in letters}
         learned = set(self.learner.replay.rows()["entity"].tolist())
         erasure = self.erased, receipts, stored, learned
-        offsets = {identity(one): offset for offset, one in reversed(alerts.items())}
-        delivered = [(offsets[identity(one)], one) for one in self.receiver.taken if identity(one) in offsets]
-        return Trace(inputs, self.bad, self.journal, forecasts, dead, applied, alerts, delivered, *erasure)
+        pages = list(alerts.values()), self.receiver.taken, calm_at
+        return Trace(inputs, self.bad, self.journal, self.written, forecasts, dead, applied, *pages, *erasure)
 
     def _snapshots(self, topic: str) -> list[tuple[dict, bytes]]:
         """The latest in each partition, with its header."""
@@ -251,6 +285,15 @@ class Run:
             if whole := joiner.add(record.offset, record.value):
                 found[record.partition].append((unpack(whole[1], "snapshot", "learner")[0], whole[1]))
         return [max(own[::-1], key=lambda one: (one[0].get("term"), one[0]["offset"])) for own in found.values()]
+
+
+def alert_tables(receiver: Receiver) -> str:
+    """The settings of the rules that the audit checks."""
+    lines = []
+    for name, rule in RULES.items():
+        lines.append(f"[alerts.{name}]")
+        lines += [f"{key} = {json.dumps(value)}" for key, value in (rule | {"webhook": receiver.url}).items()]
+    return "\n".join(lines) + "\n"
 
 
 def _limit_files(process: int, size: int) -> None:

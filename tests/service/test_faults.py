@@ -1,19 +1,21 @@
 """Many workers, stalls, gaps and outages, through a real Apache Kafka."""
 
-import json
 import signal
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 import pytest
 from aiokafka.admin import NewPartitions
 
 from deployment import eventually
-from faults.audit import RULE, audit
+from faults.audit import audit
+from faults.pages import CLOSE, READING, RULES, Entry, audit_pages
 from faults.receiver import Receiver
-from faults.run import KAFKA, Run
-from faults.script import plain
-from helpers import WARD_TOML, record
+from faults.run import KAFKA, Run, alert_tables
+from faults.script import plain, recent
+from helpers import WARD_TOML, make_settings, micros, record
+from offbeat import Pipeline
 from offbeat.base.archive import pack, unpack
 from offbeat.demo import ward
 from offbeat.forecasting.calibration import Calibration
@@ -31,10 +33,10 @@ ENTITIES = [f"bed {n}&?" for n in range(12)]
 
 
 def test_a_short_chaos_run_passes_an_audit_that_can_fail(broker, deployment, ward_model, model_dir):
-    rule = RULE | {"webhook": (receiver := Receiver()).url}
-    tables = "[alerts.low]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in rule.items())
-    deployment.configure(WARD_TOML + tables, KAFKA)
-    readings = plain(ward.readings(beds=20, hours=400, seed=6), deployment.settings)
+    receiver = Receiver()
+    deployment.configure(WARD_TOML + alert_tables(receiver), KAFKA)
+    readings = plain(ward.readings(beds=20, hours=400, seed=6), deployment.settings, seed=0)
+    readings = recent(readings, deployment.settings, seed=0)
     faults = ["full_disk", "stall", "wipe", "receiver_down", "join_or_leave", "broker_kill", "join_or_leave"]
     trace = (run := Run(broker, deployment, receiver, model_dir, seed=0, rest=0.8)).play(readings, 200, faults)
     assert run.events["merges"]
@@ -50,9 +52,35 @@ def test_a_short_chaos_run_passes_an_audit_that_can_fail(broker, deployment, war
         *("forecasts_that_differ", "entities_behind", "bad_not_dead_lettered", "applied_less_sent")
     }
     assert found(delivered=[], erased=[first["entity"]]) >= {"alerts_undelivered", "crossings_with_no_alert"} | {
-        "erasures_with_no_receipt"
+        *("erasures_with_no_receipt", "silences_with_no_page")
     }
+
+    def told(change):
+        return found(delivered=[changed for one in trace.delivered if (changed := change(one))])
+
+    assert "alerts_not_ended_once" in told(lambda one: one["reason"] != "closed" and one)
+    assert told(lambda one: one | {"reason": one["reason"] and "recovered"}) == {"ends_with_a_wrong_reason"}
+    assert told(lambda one: one | {"historic": True}) == {"historic_pages"}
     assert "readings_lost" in found(forecasts=[first], inputs=trace.inputs | {(0, 10**9): record(0, 1)})
+
+
+def test_the_audit_of_pages_finds_an_escalation_that_was_not_announced():
+    settings = make_settings(alerts={"low": RULES["low"]}).without_learning()
+    pipeline, entries = Pipeline(settings), []
+    for hour, value in enumerate([64, 60, 38, None]):
+        sent = record(hour, value, "MAP", close=value is None)
+        pipeline.feed([sent], now := micros(hour))
+        entry = Entry(pipeline.engine.offset, now, now, READING, now, "MAP", value)
+        entries.append(entry._replace(action=CLOSE, variable=None) if value is None else entry)
+    messages = msgspec.json.decode(msgspec.json.encode([episode.message() for episode in pipeline.news]))
+
+    def found(delivered):
+        _, faults = audit_pages({"a": entries}, [], delivered, settings.forecast.lookback, micros(9))
+        return {kind: count for kind, count in faults.items() if count and kind != "silences_with_no_page"}
+
+    assert [message["notice"] for message in messages] == ["opened", "worse", "ended"]
+    assert found(messages * 2) == {}
+    assert found(messages[::2]) == {"escalations_unannounced": 1}
 
 
 def test_two_workers_answer_for_each_other_share_one_learner_and_take_over(deployment, ward_model, model_dir):
