@@ -143,7 +143,7 @@ class ThresholdWatch(Watch, kw_only=True):
         """Returns how much further a reading must go, to be clearly worse.
 
         A tenth of the threshold suits a pressure or a rate. It is too much for a fever and too little for a frost, so
-        it is kept within the series' own range, and above its noise.
+        it is kept in proportion to how far the series' ordinary readings range from the threshold.
         """
         if self.rule.settings.worse_by:
             return self.rule.settings.worse_by
@@ -154,7 +154,9 @@ class ThresholdWatch(Watch, kw_only=True):
         if len(clear) >= TELLING_READINGS:
             extent = np.ptp([*np.quantile(clear, [0.1, 0.9]), threshold])
             noise = np.median(np.abs(np.diff(clear)))
-            step = float(max(min(step, extent / 2), extent / 8, 2 * noise)) or step
+            most = max(extent / 2, 4 * noise)
+            least = max(extent / 8, 4 * noise if abs(threshold) < 2 * noise else 0)  # a tenth of zero is no guide
+            step = float(np.clip(step, least, most)) or step
         return step or abs(level - threshold)
 
     def _mends(self, revision: Revision) -> bool:

@@ -64,6 +64,7 @@ class AlertTracker:
         self.model: str | None = None  # for messages
         self.offset = -1  # likewise
         self.on_input: OnInput | None = None  # is told of each input, with its wall time, before the watch takes it
+        self._generation = 0  # how often a rule has been added, or replaced by another
         self._watches: dict[Key, Watch] = {}
         self._open: dict[str, Watch] = {}  # by the id of its alert
         self._alarms: list[tuple[int, Key]] = []  # a heap, in which only the entries that match `_alarm_of` count
@@ -142,8 +143,14 @@ class AlertTracker:
             else:
                 self._give(key, End("rule_changed"), now)
                 self._forget(key)
+        return self._go_on_with(kept, now)
+
+    def _go_on_with(self, kept: Collection[str], now: int) -> list[str]:
+        """Reviews the watches of the rules that were kept. Returns the names of the others."""
         self.review(now)
-        return [name for name in self._rules if name not in kept]
+        new = [name for name in self._rules if name not in kept]
+        self._generation += bool(new)
+        return new
 
     # Time
 
@@ -211,6 +218,7 @@ class AlertTracker:
         stored = _Stored(
             subjects={name: rule.subject for name, rule in self._rules.items()},
             watches={name: msgspec.msgpack.encode(watches[name], enc_hook=_encoded) for name in self._rules},
+            generation=self._generation,
             alerts=self.episodes(),
             news=list(map(self._as_episode, self._news)),
         )
@@ -230,8 +238,8 @@ class AlertTracker:
         for watch in (watch for name in kept for watch in decode(stored.watches[name])):
             self._watches[_key_of(watch)] = watch
             self._note(_key_of(watch), None)
-        self.review(now)
-        return [name for name in self._rules if name not in kept]
+        self._generation = stored.generation
+        return self._go_on_with(kept, now)
 
     def adopt(self, published: Iterable[Episode]) -> None:
         """Takes the messages that were published since the snapshot, in order. Call it before catching up."""
@@ -305,7 +313,9 @@ class AlertTracker:
         kind = SilenceWatch if rule.settings.silent_for else ThresholdWatch
         entities = [key.entity for key in keys]
         for key, terms in zip(keys, terms_of(rule, entities, self._describe(entities), self.table), strict=True):
-            self._watches[key] = kind(rule=rule, entity=key.entity, historic=key.historic, terms=terms)
+            self._watches[key] = kind(
+                rule=rule, entity=key.entity, historic=key.historic, terms=terms, generation=self._generation
+            )
 
     def _keys_of(self, entity: str) -> list[Key]:
         keys = (Key(entity, rule, historic) for rule in self._rules for historic in (False, True))
@@ -357,6 +367,7 @@ class AlertTracker:
 class _Stored(msgspec.Struct):
     subjects: dict[str, str]  # by rule
     watches: dict[str, bytes]  # likewise
+    generation: int
     alerts: list[Episode]  # those that are open, so that they can be ended if their rule has gone
     news: list[Episode]
 

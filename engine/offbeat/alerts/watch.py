@@ -85,7 +85,9 @@ class Watch(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
     terms: Terms = Terms()
     heard: int = NEVER  # when the last new reading arrived
     alert: Alert | None = None  # while one is open
-    opened: int = 0  # alerts so far, which keeps their ids apart
+    # These two keep ids apart: how often the Engine's rules had changed when it was made, and its alerts so far.
+    generation: int = 0
+    opened: int = 0
     notices: list[Alert] = []  # empty between inputs
 
     @property
@@ -182,7 +184,7 @@ class Watch(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
             alert = msgspec.structs.replace(self.alert, state=state)
         else:
             self.opened += 1
-            identity = short_hash(self.rule.name, self.entity, self.historic, fields["start"], now, self.opened)
+            identity = short_hash(self.rule.name, self.entity, fields["start"], now, self.generation, self.opened)
             alert = Alert(identity, state, fields["start"], sequence=-1)
         if notice:
             changes = {"value": None, "taken": None} | fields
