@@ -49,6 +49,7 @@ class EngineLoop:
         self._awaited = 0  # partitions assigned and not yet loaded
         self._patience, self._checkpointer = POLL_SECONDS, Checkpointer(context, member, owner, writer)
         self._packer = Compute("snapshots")
+        self._passed_at = wall_clock()  # when it last made a pass
 
     def progress(self) -> Status:
         behind = [owned.caught_up_at - owned.engine.offset for owned in self.owned.values() if not owned.restored]
@@ -185,6 +186,7 @@ class EngineLoop:
         """One pass. Also notes how long it is until the next is due."""
         topic, now = self._context.kafka.output, wall_clock()
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
+        self._allow_for_hold_up(engines, now)
         forecasts = issue(engines, now, throttle=throttle)
         records = (
             [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
@@ -195,6 +197,18 @@ class EngineLoop:
         waits += [NEWS_SECONDS for engine in engines if engine.alerts.has_news]
         self._patience = max(min([*waits, POLL_SECONDS]), 0)
         return forecasts, records
+
+    def _allow_for_hold_up(self, engines: list[Engine], now: int) -> None:
+        """After a stall or an outage, what waited meanwhile is read before anything is taken for silence.
+
+        Only an Engine that was awake at the last pass is put to sleep, so one that is always slow still wakes.
+        """
+        patience = self._context.kafka.session_timeout
+        if now - self._passed_at > patience:
+            for engine in engines:
+                if engine.asleep_until <= self._passed_at:
+                    engine.asleep_until = now + patience
+        self._passed_at = now
 
     def _as_fhir(self, message: bytes) -> list[bytes]:
         bundles = fhir_bundles(msgspec.json.decode(message), self._context.settings, FHIR_ENTRIES)
