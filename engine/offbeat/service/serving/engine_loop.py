@@ -68,6 +68,11 @@ class EngineLoop:
         await self._checkpointer.flush({})
         marks = await context.cluster.committed(context.kafka.own("engine"), list(partitions))
 
+        # An Engine that was put aside knows nothing of the alerts that another owner has published since.
+        signers = {partition: Owner.of(mark.metadata) for partition, mark in marks.items()}
+        mine = {partition for partition, signer in signers.items() if signer and signer.process == self._owner.process}
+        parked = {partition: owned for partition, owned in parked.items() if partition in mine}
+
         async def take_on(partition: Partition) -> None:
             self.owned.pop(partition, None)
             async with turns:
