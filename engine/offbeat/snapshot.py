@@ -191,7 +191,7 @@ def _restore_alerts(engine: Engine, header: Mapping[str, Any], arrays: Mapping[s
     else:  # before format 5, only the open alerts were stored
         engine.start_rules(list(alerts.rules), now)
         stored = [Episode(**fields) for fields in header["alerts"]]
-        alerts.adopt(upgraded_alerts(stored, engine.entities, engine.settings, engine.offset))
+        alerts.adopt(upgraded_alerts(stored, alerts, engine.entities, engine.offset))
 
 
 def _fill(store: WindowStore, changes: Records, slots: int) -> None:

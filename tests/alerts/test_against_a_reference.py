@@ -65,6 +65,8 @@ def script(rng):
             for true, stated in readings:
                 value = round(level + rng.uniform(-2, 2), 3)
                 due = max(true, backlog_until + rng.randrange(10 * MINUTE) * (true < backlog_until))
+                if stated > true < due:  # a late reading with another's time could only be taken for its correction
+                    stated += 1
                 again = [due + rng.randrange(HOUR)] if stated == true and rng.random() < 0.1 else []
                 form = ("local",) if local and due == true and not again else ()
                 sent += [Sent(when, patient, true, form, value, stated) for when in (due, *again)]
@@ -102,7 +104,7 @@ class Worker:
             batches = [self.intake.route(rows, now)[0] for rows in self.engine.apply(batches).transfers]
         news = self._news(now)
         if self.rng.random() < 0.1:
-            self.topic += news[: self.rng.randint(0, len(news))]
+            self.topic += self.rng.choice([news, []])
             news = self._recover(now)
         self.topic += news
         if erased or self.rng.random() < 0.2:

@@ -377,3 +377,36 @@ def test_an_erasure_ends_an_alert_with_no_values_and_the_next_is_its_own():
     assert b"stay-17" not in snapshot.dump(one.pipeline.engine)
     assert one.pipeline.engine.next_due(micros(0) + 2 * HOUR) is None
     assert one.read(2, 46, entity="stay-17") == ["opened"]
+
+
+@pytest.mark.parametrize("values", [[80] * 9, [60, 40]], ids=["it ended the alert", "it opened another"])
+def test_what_a_stalled_worker_publishes_late_neither_hides_a_fall_nor_stays_open(values):
+    owner, stalled = Ward(), Ward()
+    owner.read(0, 60), stalled.read(0, 60)
+    stalled.send(1, event(1, close=True))
+    stalled.follow(values, 1, start=2)
+    for message in stalled.news[1:]:
+        owner.pipeline.engine.alerts.overhear(message, micros(1))
+    owner.read(60, 45)
+    last = {told.id: told for told in (*stalled.news, *owner.news[1:])}
+    assert [(told.notice, told.value) for told in last.values() if told.end is None] == [("worse", 45)]
+    assert last[owner.news[0].id].reason == "closed"
+
+
+def test_a_rule_that_is_added_with_its_thresholds_while_stopped_opens_no_false_alert(tmp_path):
+    (tmp_path / "beds.csv").write_text("entity,age\na,70\nb,70\n")
+    tables = {"entities": {"table": tmp_path / "beds.csv"}}
+    before = Ward(alerts={}, **tables)
+    before.send(0, reading(0, 60), reading(0, 60, entity="b"))
+    (tmp_path / "beds.csv").write_text("entity,age,alerts.low\na,70,30\nb,70,\n")
+    after = Ward(**tables)
+    after.pipeline.engine = snapshot.load(snapshot.dump(before.pipeline.engine), after.settings)
+    assert after.send(1) == ["opened"]
+    assert after.news[0].entity == "b"
+
+
+def test_an_engine_that_is_behind_its_journal_goes_by_the_time_that_it_has_reached():
+    one = Ward(alerts={"no_signal": {"silent_for": "10m"}})
+    one.read(0, 80)
+    one.pipeline.engine.lag = 5 * MINUTE
+    assert (one.send(14), one.send(15)) == ([], ["opened"])

@@ -56,7 +56,7 @@ def test_windows_alerts_model_and_replay_store_are_whole(request, tmp_path, fold
     assert sorted(held) == sorted(facts["readings"])
     assert {own["model"] for own in shown} == {facts["model"]}
     assert worker.get("/api/learning").json()["pinned"]
-    assert sorted(alert["id"] for own in shown for alert in own["alerts"]) == facts["alerts"]
+    assert sorted(alert["id"] for own in shown for alert in own["historic"]) == facts["alerts"]
     assert len(deployment.read(deployment.kafka.alerts_topic)) == len(facts["alerts"])  # none is told again
 
     assert offbeat(deployment, "erase", entities[0]).returncode == 0

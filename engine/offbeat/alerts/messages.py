@@ -22,7 +22,7 @@ ENDINGS: dict[Reason, str] = {
     "erased": "The entity was erased.",
     "excluded": "The rule no longer covers the entity.",
     "rule_changed": "The rule was changed or removed.",
-    "superseded": "Live readings have taken the place of these old ones.",
+    "superseded": "Newer readings, or another alert, have taken its place.",
 }
 
 

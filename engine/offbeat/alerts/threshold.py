@@ -245,10 +245,11 @@ class ThresholdWatch(Watch, kw_only=True):
             self._judge_latest(now)
 
     def _silent_at(self) -> int:
-        return FOREVER if self.heard == NEVER or self.rule.static else self.heard + self.rule.lookback
+        """An archive's readings say nothing of the wall clock, and a static variable's last reading stands."""
+        return FOREVER if self.heard == NEVER or self.historic or self.rule.static else self.heard + self.rule.lookback
 
     def _fall_silent(self, now: int) -> None:
-        self._end("silent", self.series.clock + self.rule.lookback if self.historic else self._silent_at(), now)
+        self._end("silent", self._silent_at(), now)
         self._start_afresh()
         self.heard = NEVER
 

@@ -24,9 +24,9 @@ from offbeat.alerts.rule import Rule, rules_of
 from offbeat.alerts.series import Reading
 from offbeat.alerts.silence import SilenceWatch
 from offbeat.alerts.threshold import ThresholdWatch
-from offbeat.alerts.watch import Alert, Close, End, Input, Outlook, Readings, Wake, Watch
+from offbeat.alerts.watch import Alert, Close, End, Input, Outlook, Readings, Reissue, Wake, Watch
 from offbeat.base.arrays import FOREVER, NEVER, Records
-from offbeat.base.episodes import Episode, Reason
+from offbeat.base.episodes import Episode, Notice, Reason
 from offbeat.forecasting.forecasts import Description
 from offbeat.intake.entity_table import EntityTable
 from offbeat.intake.journal import Acknowledgement
@@ -60,6 +60,7 @@ class AlertTracker:
         self._describe = describe
         self._rules = rules_of(settings)
         self.rules = {name: rule.settings for name, rule in self._rules.items()}  # with their variables' own names
+        self.lookback = settings.forecast.lookback
         self.table = EntityTable()
         self.model: str | None = None  # for messages
         self.offset = -1  # likewise
@@ -127,8 +128,13 @@ class AlertTracker:
                     self._give(key, terms, now)
 
     def use_table(self, table: EntityTable, now: int) -> None:
+        """Takes on the entity table. An alert that only the old one opened is dropped, if no one has heard of it."""
         self.table = table
+        earlier = len(self._news)
         self.review(now)
+        unheard = {_id_of(news) for news in self._news[:earlier] if _notice_of(news) == "opened"}
+        void = unheard & {_id_of(news) for news in self._news[earlier:] if _notice_of(news) == "ended"}
+        self._news = [news for news in self._news if _id_of(news) not in void]
 
     def use_rules(self, settings: Settings, now: int) -> list[str]:
         """Takes on the settings' rules. Returns the names of those that are new, which have no readings yet."""
@@ -173,14 +179,10 @@ class AlertTracker:
         return bool(self._news)
 
     def take_news(self) -> list[Episode]:
-        """Returns the notices since the last call, the live ones first."""
+        """Returns the notices since the last call, the live ones first. They must be published all or none."""
         episodes = sorted(map(self._as_episode, self._news), key=lambda episode: episode.historic)
         self._news = []
-        last = {_key_of(episode): place for place, episode in enumerate(episodes)}
-        return [
-            replace(episode, offset=self.offset, more=place != last[_key_of(episode)])
-            for place, episode in enumerate(episodes)
-        ]
+        return [replace(episode, offset=self.offset) for episode in episodes]
 
     def episodes(self, entity: str | None = None) -> list[Episode]:
         """Returns the open alerts, or one entity's, with their present figures."""
@@ -243,14 +245,21 @@ class AlertTracker:
 
     def adopt(self, published: Iterable[Episode]) -> None:
         """Takes the messages that were published since the snapshot, in order. Call it before catching up."""
-        reached: dict[Key, int] = {}
-        for episode in published:
-            key = _key_of(episode)
-            if not episode.more:
-                reached[key] = self.offset if episode.offset is None else episode.offset
-            # A crash may have cut off the messages after one with `more`. The journal then gives them again.
-            self._published.setdefault(reached.get(key, self.offset), []).append(episode)
+        published = list(published)
+        unknown = {one.id for one in published if one.reason == "superseded" and not one.historic}  # see `overhear`
+        for episode in (one for one in published if one.id not in unknown):
+            self._published.setdefault(self.offset if episode.offset is None else episode.offset, []).append(episode)
         self.reach(self.offset, NEVER)
+
+    def overhear(self, episode: Episode, now: int) -> None:
+        """Takes a message that a stalled worker published after this Engine had taken over from it."""
+        watch = self._open.get(episode.id)
+        if watch is None or (before := watch.alert) is None:
+            if episode.end is None:
+                self._news.append(bare_end(episode, "superseded", now))
+        elif episode.end is not None or episode.sequence > before.sequence:
+            # Receivers drop what follows an end, or repeats a sequence.
+            self._give(_key_of(watch), Reissue(episode.sequence, ended=episode.end is not None), now)
 
     def awaits(self, offset: int) -> bool:
         """Whether `reach` must be called at this offset, before any later batch is applied."""
@@ -267,8 +276,7 @@ class AlertTracker:
 
     def _is_told(self, news: _Notice | Episode, published: Episode | None) -> bool:
         """Whether catching up has only made again what a message, or one before it, has told."""
-        identity = news.id if isinstance(news, Episode) else news.alert.id
-        return published is not None and (published.id == identity or _is_of(self._rules, published))
+        return published is not None and (published.id == _id_of(news) or _is_of(self._rules, published))
 
     def _go_on_from(self, key: Key, episode: Episode, now: int) -> None:
         watch = self._watches.get(key) if _is_of(self._rules, episode) else None
@@ -381,6 +389,14 @@ def _key_of(item: Watch | _Notice | Episode) -> Key:
         return Key(item.entity or "", item.rule or "", item.historic)
     watch = item.watch if isinstance(item, _Notice) else item
     return Key(watch.entity, watch.rule.name, watch.historic)
+
+
+def _id_of(news: _Notice | Episode) -> str:
+    return news.id if isinstance(news, Episode) else news.alert.id
+
+
+def _notice_of(news: _Notice | Episode) -> Notice | None:
+    return news.notice if isinstance(news, Episode) else news.alert.notice
 
 
 def _is_of(rules: Mapping[str, Rule], episode: Episode) -> bool:

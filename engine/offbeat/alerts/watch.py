@@ -53,7 +53,14 @@ class Wake(NamedTuple):
     """Time has passed."""
 
 
-Input = Readings | Outlook | Terms | Close | End | Wake | Acknowledgement
+class Reissue(NamedTuple):
+    """Another worker has published a message about the open alert."""
+
+    sequence: int
+    ended: bool
+
+
+Input = Readings | Outlook | Terms | Close | End | Wake | Acknowledgement | Reissue
 
 
 class Alert(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -112,6 +119,8 @@ class Watch(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
             case Acknowledgement():
                 until = now + given.silence if given.silence else None
                 self._step(Event.ACKNOWLEDGEMENT, now, acknowledged_by=given.by, silenced_until=until)
+            case Reissue():
+                self._reissue(given, now)
         notices = self.notices
         self.notices = []
         return notices
@@ -160,6 +169,20 @@ class Watch(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
         if self._reminder_due() <= now:
             self._step(Event.REMINDER, now)
 
+    def _reissue(self, given: Reissue, now: int) -> None:
+        """Counts on from the other's message. If that ended the alert, it goes on as a new one."""
+        assert self.alert
+        if not given.ended:
+            self.alert = msgspec.structs.replace(self.alert, sequence=given.sequence)
+            return
+        identity = self._new_id(self.alert.start, now)
+        self.alert = msgspec.structs.replace(self.alert, id=identity, notice="opened", sequence=0, issued_at=now)
+        self.notices.append(self.alert)
+
+    def _new_id(self, start: int, now: int) -> str:
+        self.opened += 1
+        return short_hash(self.rule.name, self.entity, start, now, self.generation, self.opened)
+
     def _reminder_due(self) -> int:
         if self.alert is None or self.historic:
             return FOREVER
@@ -183,9 +206,7 @@ class Watch(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
         if self.alert:
             alert = msgspec.structs.replace(self.alert, state=state)
         else:
-            self.opened += 1
-            identity = short_hash(self.rule.name, self.entity, fields["start"], now, self.generation, self.opened)
-            alert = Alert(identity, state, fields["start"], sequence=-1)
+            alert = Alert(self._new_id(fields["start"], now), state, fields["start"], sequence=-1)
         if notice:
             changes = {"value": None, "taken": None} | fields
             if notice in ("crossed", "worse", "reminder"):  # someone must answer it afresh

@@ -59,7 +59,6 @@ class Episode:
     sequence: int = 0  # of this message among those about the alert
     issued_at: int | None = None  # by the wall clock
     offset: int | None = None  # the journal position reflected
-    more: bool = False  # another message about this rule and entity follows at once
     worst: float | None = None  # the furthest reading past the threshold, in the whole alert
     worse_at: float | None = None  # a reading past this is announced as worse
     acknowledged_by: str | None = None

@@ -31,7 +31,7 @@ _TIMES = ("origin", "issued_at", "last_seen", "time", "start", "end", "crossing_
 _NUMBERS = (*renditions.ROW_NUMBERS, "probability", "below", "above", "forecast", "worst", "worse_at")
 _TYPES: dict[str, Any] = dict.fromkeys(_TIMES, TIME) | dict.fromkeys(_NUMBERS, pl.Float64)
 _TYPES |= dict.fromkeys(("offset", "partition", "size", "sequence"), pl.Int64)
-_TYPES |= dict.fromkeys(("stale", "update", "historic", "more"), pl.Boolean)
+_TYPES |= dict.fromkeys(("stale", "update", "historic"), pl.Boolean)
 _FACTS = ("reason", "topic", "partition", "offset", "size", "entities")  # a dead letter's headers
 Rows = Iterable[dict[str, Any]]
 

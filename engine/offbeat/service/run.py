@@ -46,6 +46,7 @@ from offbeat.web.backend import Backend, Status, Waiting
 from offbeat.web.server import serving
 from offbeat_connectors.errors import Outage
 from offbeat_connectors.log.group import Member
+from offbeat_connectors.log.interface import Record
 from offbeat_models.runtime.devices import choose_device, device_name
 
 JOURNAL_RECORDS_PER_BATCH = 32
@@ -182,6 +183,10 @@ async def _work(
         stack.callback(learner.close)
         stack.callback(engines.close)
 
+        def on_episode(episode: Episode, record: Record) -> None:
+            backend.book.add(episode, record.timestamp)
+            engines.overhear(episode, record)
+
         def status() -> Status:
             if stop.is_set() or not broker.is_set():
                 return Status(status="stopping" if stop.is_set() else _waiting(settings))
@@ -208,7 +213,7 @@ async def _work(
                     tasks.create_task(posts.run()),
                     tasks.create_task(reloader.follow(context, journal_writer)),
                     tasks.create_task(releases.follow(active.update)),
-                    tasks.create_task(alerts.follow(context, backend.book.add)),
+                    tasks.create_task(alerts.follow(context, on_episode)),
                     tasks.create_task(context.erased.follow(cluster, kafka)),
                     *(tasks.create_task(while_leading(intake.leading, work)) for work in leaders),
                 ]

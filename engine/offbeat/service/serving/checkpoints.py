@@ -11,6 +11,7 @@ A report sends alerts, dead letters and evidence, and then commits. Now and agai
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,6 +21,7 @@ import polars as pl
 from offbeat import snapshot
 from offbeat.base.archive import Pieces
 from offbeat.base.durations import SECOND
+from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Applied, Engine
 from offbeat.forecasting.forecasts import Forecasts
 from offbeat.service import alerts, erasures
@@ -45,6 +47,8 @@ class PartitionState:
     engine: Engine
     caught_up_at: int  # nothing is published until the engine has applied this offset
     snapshots: Snapshots
+    alerts_read: int = 0  # the offset in the alerts topic up to which the Engine has taken on what was published
+    overheard: deque[Episode] = field(default_factory=deque)  # what other workers have published after that
     committed: int = 0  # the first journal offset whose effects have not been reported
     promised: int = -1  # the offset at which the evidence that follows must end
     unsent: list[Outgoing] = field(default_factory=list)  # for the next report
@@ -192,7 +196,8 @@ class Checkpointer:
         for partition, own in owned.items():
             self.note(partition, own, own.engine.apply([]))
             # Until it has caught up, its alerts may be repeats of those that were published.
-            outgoing = (alerts.take_from(self._context, own.engine) if own.restored else []) + own.unsent
+            news = alerts.take_from(self._context, own.engine, self._owner.process) if own.restored else []
+            outgoing = own.unsent + news
             frozen = snapshot.freeze(own.engine) if partition in to_save else None
             reports[partition] = _Report(own, own.engine.offset, outgoing, len(own.uncounted), frozen)
             own.unsent, own.unsaved, own.reported_at = [], 0 if frozen else own.unsaved, time.monotonic()

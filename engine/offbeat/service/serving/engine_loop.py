@@ -13,6 +13,7 @@ from offbeat import snapshot
 from offbeat.alerts.upgrade import upgraded_alerts
 from offbeat.base.archive import unpack
 from offbeat.base.durations import SECOND
+from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
 from offbeat.engine.issuing import issue
 from offbeat.forecasting.forecasts import Forecasts
@@ -114,14 +115,14 @@ class EngineLoop:
         if restored.data:
             engine = await context.compute(snapshot.load, restored.data, context.settings, forecaster)
         engine.offset = engine.alerts.offset = restored.resume_at - 1
-        published = await alerts.of_partition(context, partition.partition)
+        published, alerts_read = await alerts.of_partition(context, partition.partition)
         since = [one for one in published if one.offset is not None and engine.offset <= one.offset < restored.end]
         if not restored.data or unpack(restored.data, "snapshot")[0]["format"] < 5:
             earlier = (one for one in published if one.offset is None)
             offset = min(max(committed, restored.resume_at), restored.end) - 1
-            since[:0] = upgraded_alerts(earlier, engine.entities, context.settings, offset)
+            since[:0] = upgraded_alerts(earlier, engine.alerts, engine.entities, offset)
         await context.compute(engine.alerts.adopt, since)
-        return PartitionState(engine, restored.end - 1, snapshots)
+        return PartitionState(engine, restored.end - 1, snapshots, alerts_read)
 
     async def handle(self, polled: Polled) -> None:
         issued = await self._context.compute(self._step, polled)
@@ -166,13 +167,17 @@ class EngineLoop:
             owned.engine.forecaster = forecaster
             if owned.engine.settings is not self._context.settings:
                 owned.engine.use_rules(self._context.settings, wall_clock())
-        for partition, records in polled.items():
-            self._apply(partition, records)
+        arrivals = [self._apply(partition, records) for partition, records in polled.items() if records]
+        lag = max(wall_clock() - min(arrivals), 0) if arrivals else 0
+        for owned in self.owned.values():
+            owned.engine.lag = lag
+        self._take_overheard()
         # The rest of a catch-up comes first, so that the worker is ready sooner.
         catching_up = polled and not all(owned.restored for owned in self.owned.values())
         return (None, []) if catching_up else self._forecast(throttle=True)
 
-    def _apply(self, partition: Partition, records: list[Record]) -> None:
+    def _apply(self, partition: Partition, records: list[Record]) -> int:
+        """Returns when the last of them arrived."""
         owned, began = self.owned[partition], time.thread_time()
         batches = [JournalBatch.decode(record.value, record.offset) for record in records]
         for names in (batch.erase for batch in batches if batch.erase is not None):
@@ -186,6 +191,20 @@ class EngineLoop:
             self._checkpointer.note(partition, owned, applied)
             self._posts.note(applied)
         owned.unsaved += time.thread_time() - began
+        return batches[-1].arrival
+
+    def overhear(self, episode: Episode, record: Record) -> None:
+        """Is given each message on the alerts topic, to find any that a former owner has published too late."""
+        if episode.rule and alerts.writer_of(record) not in ("", self._owner.process):
+            home = int(partitions_of([episode.entity or ""], self._context.partitions)[0])
+            owned = self.owned.get(Partition(self._context.kafka.own("journal"), home))
+            if owned and record.partition == alerts.HOME and record.offset >= owned.alerts_read:
+                owned.overheard.append(episode)
+
+    def _take_overheard(self) -> None:
+        for owned in self.owned.values():
+            while owned.overheard and owned.restored:
+                owned.engine.alerts.overhear(owned.overheard.popleft(), wall_clock())
 
     def _forecast(self, throttle: bool) -> Issued:
         """One pass. Also notes how long it is until the next is due."""
