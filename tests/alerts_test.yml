@@ -82,6 +82,8 @@ tests:
       - { series: 'offbeat_training_failures_total{instance="a"}', values: 0x30 1x30 2x70 }
       - { series: 'offbeat_drift_episodes_open{kind="noise"}', values: 1x130 }
       - { series: 'offbeat_alert_rule_unable{instance="a",rule="low"}', values: 1x130 }
+      - { series: 'offbeat_alert_rules_faulty{instance="a"}', values: 0x130 }
+      - { series: 'offbeat_alert_rule_where_faulty{instance="a",rule="low"}', values: 1x130 }
       - { series: 'offbeat_webhook_delay_seconds{rule="low"}', values: 0+60x130 }
       - { series: offbeat_interval_level, values: 0.9x130 }
       - { series: 'offbeat_scored_total{variable="HR"}', values: 0+100x130 }
@@ -98,6 +100,7 @@ tests:
           - { labels: '{alertname="OffbeatRejecting"}', value: 1 }
           - { labels: '{alertname="OffbeatLostRecords"}', value: 1 }
           - { labels: '{alertname="OffbeatRuleCannotFire"}', value: 1 }
+          - { labels: '{alertname="OffbeatRulesFaulty"}', value: 1 }
           - { labels: '{alertname="OffbeatAlertsUndelivered"}', value: 1 }
           - { labels: '{alertname="OffbeatTrainerFailing"}', value: 1 }
           - { labels: '{alertname="OffbeatDrift"}', value: 1 }

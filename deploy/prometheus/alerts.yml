@@ -61,6 +61,11 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations: { summary: "The alert rule {{ $labels.rule }} cannot fire. The page and the log say why." }
+      - alert: OffbeatRulesFaulty
+        expr: max(offbeat_alert_rules_faulty or offbeat_alert_rule_where_faulty) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Alert rules are not running as they are written. The page and the log say why." }
       - alert: OffbeatAlertsUndelivered
         expr: >-
           max by (rule) (offbeat_webhook_delay_seconds) > 120

@@ -16,6 +16,7 @@ from helpers import make_settings
 from offbeat import Engine, Intake, snapshot
 from offbeat.base.durations import SECOND, to_micros
 from offbeat.intake.journal import ENTRIES, JournalBatch
+from offbeat.service.outputs.ledger import Ledger
 
 START = datetime(2026, 10, 24, 23, tzinfo=UTC)
 MINUTE, HOUR, MONTH = 60, 3600, 30 * 86_400
@@ -230,7 +231,23 @@ def run(seed):
         records += [one.encoded(rng.choice(reference.patients[one.patient].names[-2:])) for one in readings]
         reference.check(sent, worker.step(records, erased, micros(now)))
     assert {one.id for one in worker.topic} == reference.ended
+    check_webhook(worker.topic)
     return reference.counts
+
+
+def check_webhook(topic):
+    """It is sent every live message once, in order, and nothing of the archives."""
+    ledger = Ledger()
+    ledger.route(dict.fromkeys(RULES, "pager"), mqtt=False)
+    for place, episode in enumerate(topic):
+        ledger.take(episode, 0, str(place), ["pager"])
+    sent = defaultdict(list)
+    for message in ledger.outboxes["pager"].messages():
+        sent[message.episode.id].append(message.episode)
+    assert sent.keys() == {one.id for one in topic if one.start > micros(-HOUR)}
+    for messages in sent.values():
+        assert [one.sequence for one in messages] == list(range(len(messages)))
+        assert [one.notice == "ended" for one in messages] == [False] * (len(messages) - 1) + [True]
 
 
 @pytest.mark.parametrize("first", range(0, 24, 8))

@@ -98,6 +98,10 @@ def test_a_crossing_after_a_clear_recovery_is_announced_and_sets_the_measure_of_
     assert ward().follow([40, 80, 81, 63, 62, 50], 20) == {0: ["opened"], 3: ["crossed"], 5: ["worse"]}
 
 
+def test_a_second_deep_fall_is_announced_though_the_first_was_deeper_and_the_recovery_slight(ward):
+    assert ward().follow([38, 67, 66, 67, 63, 66, 40], 20) == {0: ["opened"], 6: ["worse"]}
+
+
 @pytest.mark.parametrize("gap", [1 / 60, 5, 60])
 @pytest.mark.parametrize(("threshold", "usual", "noise"), [(65, 82, 2), (0, 6, 0.3), (-18, -12, 0.3), (2, 8, 0.3)])
 def test_a_value_that_hovers_is_one_page(gap, threshold, usual, noise):

@@ -50,6 +50,7 @@ class Series(msgspec.Struct, array_like=True):
     values: array = msgspec.field(default_factory=lambda: array("d"))  # type: ignore[type-arg]
     levels: array = msgspec.field(default_factory=lambda: array("d"))  # type: ignore[type-arg]
     ahead: int = 0  # the furthest that a reading has been dated past its arrival
+    latest: int = NEVER  # the latest time that a reading has stated
     dropped: int = NEVER  # when the newest was taken, of the readings for which there was no room
 
     def __len__(self) -> int:
@@ -77,6 +78,7 @@ class Series(msgspec.Struct, array_like=True):
             self.values.insert(place, nan)
             self.levels.insert(place, nan)
             self.ahead = max(self.ahead, reading.time - taken)
+            self.latest = max(self.latest, reading.time)
         self.values[place] = reading.value
         return self._revise(place, rule)
 
@@ -110,6 +112,8 @@ class Series(msgspec.Struct, array_like=True):
 
     def _find(self, reading: Reading) -> int | None:
         """Returns the place of the reading that this one repeats, corrects or retracts."""
+        if reading.time > self.latest:
+            return None
         place = bisect_right(self.taken, reading.time)
         while place and self.taken[place - 1] >= reading.time - self.ahead:
             place -= 1

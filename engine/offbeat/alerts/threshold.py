@@ -98,10 +98,18 @@ class ThresholdWatch(Watch, kw_only=True):
         if self.is_past(revision.level):
             if not self._was_announced(revision):
                 self._cross(revision, now, late=late)
-        elif self.state is State.CROSSED:
-            well_clear = self.rule.side * (self.terms.threshold - revision.amount) >= self.step
-            if well_clear and revision.taken - self.last_crossed >= self.rule.hold:
-                self._step(Event.RECOVERY, now)
+        elif self.state is State.CROSSED and revision.taken - self.last_crossed >= self.rule.hold:
+            self._improve(revision.amount, now)
+
+    def _improve(self, amount: float, now: int) -> None:
+        """Takes a reading on the safe side, a whole hold after the last crossing."""
+        side = self.rule.side
+        threshold = self.terms.threshold
+        if side * (threshold - amount) >= self.step:
+            self._step(Event.RECOVERY, now)
+        elif self.alert and side * ((self.alert.worse_at or 0) - threshold) > 2 * self.step:
+            # It may only be hovering, but a deep fall is over, and must not hide the next one.
+            self.alert = msgspec.structs.replace(self.alert, worse_at=_rounded(threshold + side * self.step))
 
     def _was_announced(self, revision: Revision) -> bool:
         """A fast feed's reading may be a repeat of one that the series had no room to keep."""
