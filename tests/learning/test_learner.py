@@ -103,20 +103,24 @@ def test_changing_later_data_changes_no_earlier_forecast(ward_model):
     assert not tables[0].equals(tables[1])
 
 
-def test_fine_tuning_alone_takes_a_tenth_off_the_error_on_a_feed_that_has_drifted(ward_model, monkeypatch):
-    """Every vital sign has gained a daily cycle, which the model has never seen and the last value cannot follow."""
+def test_fine_tuning_alone_takes_a_fifth_off_the_error_on_a_feed_that_has_drifted(ward_model, monkeypatch):
+    """Every vital sign has gained a daily cycle, which the model has never seen and the last value cannot follow.
+
+    Long memory is off. With it, the frozen model follows much of the cycle too, and there is less left to learn.
+    """
     monkeypatch.undo()
     swing = pl.col("value").std().over("variable") * (pl.col("time").dt.epoch("s") * 2 * np.pi / 86_400).sin()
     drifted = WARD.with_columns(pl.col("value") + 2 * swing, day=pl.col("time").dt.day())
     *earlier, last = drifted.partition_by("day", include_key=False)
     errors = []
-    for settings in (make_settings(learning={"blend": False}), SETTINGS.without_learning()):
+    tuning = make_settings(forecast={"memory": "0s"}, learning={"blend": False})
+    for settings in (tuning, tuning.without_learning()):
         pipeline = Pipeline(settings, ward_model)
         for day in earlier:
             fed(pipeline, day)
         pipeline.scoreboard = Scoreboard(settings.forecast.horizons)
         errors.append(fed(pipeline, last).scoreboard.relative_mae())
-    assert errors[0] < 0.9 * errors[1]
+    assert errors[0] < 0.8 * errors[1]
 
 
 def test_learning_is_repeatable_and_frozen_means_frozen(ward_model):
