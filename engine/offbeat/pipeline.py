@@ -115,6 +115,8 @@ class Pipeline:
 
     def learn(self) -> None:
         """Trains if that is due, which takes seconds, and has the Engine serve what has been learned so far."""
+        if self._now is not None:
+            self.learner.expire(self._now)
         if job := self.learner.next_job(self.engine.outside.table):
             self.learner.finish(job, jobs.run(job))
         self.engine.forecaster = forecaster_for(self.learner.release(), self.settings, self.engine.forecaster)

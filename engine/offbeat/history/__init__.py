@@ -1,6 +1,7 @@
 """Past readings laid out so that a training window can be cut at any origin, with the targets that followed it.
 
-`log` has them as plain records, and `surroundings` what else was known. It may use `features` and the folders above.
+`log` has them as plain records, `events` follows merges and reopenings, and `surroundings` has what else was known.
+It may use `features` and the folders above.
 """
 
 from dataclasses import dataclass, replace

@@ -37,7 +37,7 @@ class Surroundings:
         self, settings: Settings, table: EntityTable, variables: Variables, lives: Lives, ahead: Records
     ) -> None:
         """`ahead` are LOGGED, in order of arrival."""
-        self.settings, self.table, self._variables, self._lives = settings, table, variables, lives
+        self.settings, self.table, self._variables, self.lives = settings, table, variables, lives
         rows = np.zeros(len(ahead), AHEAD)
         rows["time"], rows["variable"], rows["known"] = ahead["time"], ahead["variable"], ahead["time"] + ahead["delay"]
         rows["value"], order = (
@@ -53,10 +53,10 @@ class Surroundings:
             self._near = table.nearest(lives.keys, settings.neighbours.count)
 
     def of(self, windows: Windows, life: Ints, disturbing: np.random.Generator | None) -> Mapping[str, Ragged]:
-        settings, keys, found = self.settings, self._lives.key[life], {}
+        settings, keys, found = self.settings, self.lives.key[life], {}
         # The network, which is all that is trained on disturbed windows, never sees the guides.
         if settings.known_ahead and not disturbing:
-            sources, closed = self.table.sources(keys, settings.entities.ahead_from), self._lives.closed[life]
+            sources, closed = self.table.sources(keys, settings.entities.ahead_from), self.lives.closed[life]
             found[GUIDANCE] = as_known(
                 self.issues, keys, sources, windows.origin, closed, settings.forecast, live=False
             )
@@ -75,7 +75,7 @@ class Surroundings:
         return found
 
     def _neighbourhood(self, keys: Ints, origins: Ints) -> Neighbourhood:
-        lives = self._lives
+        lives = self.lives
         if self._near and self._near.offsets is not None:
             place = places_in(lives.keys, keys)
             return Neighbourhood(self._near.keys[place], self._near.offsets[place])
@@ -83,7 +83,7 @@ class Surroundings:
         return without_self(_lowest_living(lives.key, lives.born, lives.ended + patience, origins, size), keys)
 
     def _summaries(self, keys: Ints, until: Ints) -> Ragged:
-        lives = self._lives
+        lives = self.lives
         life = lives.at(keys, until)
         begin, end = lives.start[life] * (life >= 0), lives.start[life + 1] * (life >= 0)
         return summarise(lives.cells, begin, end, until, self._variables, self.settings.forecast, lives.delay)

@@ -1,7 +1,8 @@
 """The Learner: evidence in; releases, training jobs and drift episodes out.
 
 It needs no clock. Time passes for it as entities complete strides, and data is ordered by cycle: the number of
-training runs started before it arrived. So one wrong timestamp can neither start nor stop learning.
+training runs started before it arrived. So one wrong timestamp can neither start nor stop learning. Only
+`expire` is given the time.
 """
 
 from collections import Counter
@@ -142,6 +143,7 @@ class Learner:
             readings = renumbered(evidence.readings, numbers)
             archived = readings["cycle"] == ARCHIVED
             readings["cycle"] = np.where(archived, ARCHIVED, progress.cycle)
+            readings["arrival"] = evidence.arrival
             self.replay.add(readings)
             if not bookmark.overlaps:
                 progress.new_readings += len(readings)
@@ -264,15 +266,27 @@ class Learner:
             self.models |= {CANDIDATE: outcome.candidate, STUDENT: outcome.student}
 
     def erase(self, entities: Sequence[str]) -> list[str]:
-        """Gives those that it had readings of. A run under way stands, or frequent erasures would stop all learning."""
-        stored = np.isin(keys := keys_of(entities), self.replay.rows()["entity"])
-        self.replay.erase(keys)
-        self.calibrator.records[np.isin(self.calibrator.records["key"] - self.calibrator.records["kind"], keys)] = 0
+        """Returns those that it had readings of. A run under way stands, or frequent erasures would stop learning."""
+        keys = keys_of(entities)
+        stored = self.replay.erase(keys)
+        self._forget(keys)
+        self.drift.erase(entities, keys.tolist())
+        return list(compress(entities, stored))
+
+    def expire(self, now: int) -> bool:
+        """Forgets the stays that ended `learning.keep_closed` ago, and says whether there were any."""
+        gone = self.replay.expire(now)
+        if gone is not None:
+            self._forget(gone)
+        return gone is not None
+
+    def _forget(self, keys: Ints) -> None:
+        """Drops these entities' sums of scores and counts of origins."""
+        records = self.calibrator.records
+        records[np.isin(records["key"] - records["kind"], keys)] = 0
         for key in keys.tolist():
             self.progress.new_origins.pop(key, None)
             self.progress.paces.pop(key, None)
-        self.drift.erase(entities, keys.tolist())
-        return list(compress(entities, stored))
 
     def give(self, model: TrainedModel) -> None:
         """An operator's model serves, unless another is pinned. Given twice running, what was learned goes on."""

@@ -34,6 +34,7 @@ def dump_in_place(learner: Learner, offset: int, term: int, secret: bytes | None
     private: dict[str, Records | bytes] = {
         "progress": msgspec.json.encode(learner.progress),
         "log": learner.replay.rows(),
+        "merges": learner.replay.merges,
         "records": learner.calibrator.records.compress(learner.calibrator.records["count"] > 0),
     }
     if secret:
@@ -52,6 +53,7 @@ def load(data: bytes, settings: Settings, secrets: Sequence[bytes] = ()) -> Lear
         _progress_from_format_1(progress)
     learner = Learner(settings, msgspec.convert(progress, Progress, str_keys=True), header["variables"])
     learner.replay.add(upgraded(arrays["log"], LOGGED))
+    learner.replay.merges = arrays.get("merges", learner.replay.merges)
     if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
         learner.calibrator.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
         if "records" in arrays:

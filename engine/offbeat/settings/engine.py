@@ -92,6 +92,7 @@ class LearningSettings(Table):
     blend: bool = True
     every: PositiveDuration | None = None
     replay_readings: int = Field(default=1_000_000, ge=1000)
+    keep_closed: PositiveDuration = 90 * DAY
     keep_versions: int = Field(default=10, ge=2, le=100)
     secret_key: Secret | None = None
     secret_key_file: Path | None = None

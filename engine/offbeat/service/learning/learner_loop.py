@@ -45,6 +45,7 @@ class LearnerLoop:
         self._learner: Learner | None = None
         self._parked: Learner | None = None  # during a rebalance, so that a training run can outlast one
         self._erased: list[str] = []  # whose readings it had, and has yet to say so
+        self._saves_owed = 0  # until no snapshot holds a stay that has lapsed
 
     def patience(self) -> float:
         return 0.5
@@ -60,7 +61,9 @@ class LearnerLoop:
         self._caught_up_at, self._committed = end - 1, min(marks[partition].offset, end) if marks else 0
         # Nothing goes out under this term until a commit has shown that the claim came from the rightful owner.
         self._term = max(await self._writer.claim(), self._active.term + 1, self._snapshots.term + 1)
-        self._learner, self._parked, self._settled = learner, None, False  # until its first release has gone out
+        self._learner = learner
+        self._parked = None
+        self._settled = False  # until its first release has gone out
         return {partition: self._offset + 1}
 
     async def _restore(self) -> Learner:
@@ -97,6 +100,8 @@ class LearnerLoop:
             learner.finish(self._running[0], self._running[1].result())
             self._context.metrics.training_runs.inc()
             self._running, self._finished_at, self._settled = None, time.monotonic(), False
+        if await self._compute(learner.expire, wall_clock()):
+            self._saves_owed = 2  # the topic keeps the snapshot before the latest too
         await self._report(learner)
         rested = not self._running and time.monotonic() - self._finished_at >= REST_SECONDS
         if rested and (job := await self._compute(learner.next_job, self._context.table)):
@@ -160,7 +165,7 @@ class LearnerLoop:
 
         decided = not self._settled or len(alerts) < len(news)
         overdue = self._snapshots.age() >= SNAPSHOT_INTERVALS * context.kafka.snapshot_interval / SECOND
-        save = leaving or decided or (overdue and self._offset > self._snapshots.offset)
+        save = leaving or decided or self._saves_owed or (overdue and self._offset > self._snapshots.offset)
         release = decided or (self._offset > self._released and now - self._released_at >= RELEASE_SECONDS)
         if not (save or release or alerts) or not await self._member.consumer.commit(
             {self._partition: self._offset + 1}
@@ -172,6 +177,7 @@ class LearnerLoop:
                 self._offset,
                 urgent=leaving,
             )
+            self._saves_owed = max(self._saves_owed - 1, 0)
         if release:
             await self._writer.publish(await self._compute(learner.release, self._term))
             self._released, self._released_at, self._settled = self._offset, now, True
