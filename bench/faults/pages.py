@@ -18,7 +18,7 @@ RULES = {
     "quiet": {"silent_for": f"{SILENT_FOR // SECOND}s"},
 }
 OUTAGE = 30 * SECOND  # a silence that is over this soon may pass while no worker has its partition
-LAG = SILENT_FOR // 2  # for which a reading may be in the journal before a busy Engine sees it
+LAG = 2 * SECOND  # for which a reading may be on its way into the journal
 ENDED_BY = {"closed": CLOSE, "merged": MERGE, "erased": ERASURE}
 SHOWN = 10  # faults of each kind that are printed
 _SHOWN_FIELDS = ("entity", "rule", "id", "sequence", "notice", "reason", "value", "offset", "start", "issued_at")

@@ -412,5 +412,8 @@ def test_a_rule_that_is_added_with_its_thresholds_while_stopped_opens_no_false_a
 def test_an_engine_that_is_behind_its_journal_goes_by_the_time_that_it_has_reached():
     one = Ward(alerts={"no_signal": {"silent_for": "10m"}})
     one.read(0, 80)
-    one.pipeline.engine.lag = 5 * MINUTE
-    assert (one.send(14), one.send(15)) == ([], ["opened"])
+    engine = one.pipeline.engine
+    engine.heard_until = micros(9 / 60)
+    assert (one.send(14), engine.next_due(micros(14 / 60)), engine.next_alarm()) == ([], None, micros(10 / 60))
+    engine.heard_until = micros(10 / 60)
+    assert one.send(15) == ["opened"]

@@ -1,12 +1,14 @@
 """The Kafka connector by itself."""
 
+import asyncio
+
 import pytest
 from aiokafka import AIOKafkaProducer
 from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 
 from deployment import eventually
 from offbeat_connectors.log import kafka
-from offbeat_connectors.log.interface import Outgoing, Topic
+from offbeat_connectors.log.interface import Outgoing, Partition, Topic
 
 
 def test_keys_are_forgotten_and_keep_their_partitions(deployment, monkeypatch):
@@ -23,6 +25,32 @@ def test_keys_are_forgotten_and_keep_their_partitions(deployment, monkeypatch):
     records = deployment.read(topic)
     assert len(records) == 23
     assert len({(record.key, record.partition) for record in records}) == 20
+
+
+def test_a_member_that_has_lost_its_place_cannot_commit_though_the_group_is_empty(deployment):
+    partition = Partition(deployment.kafka.input, 0)
+    assigned, tried = asyncio.Event(), asyncio.Event()
+
+    class Listener:
+        async def revoked(self):
+            if assigned.is_set():
+                await tried.wait()  # as a worker does, while it makes its last report
+
+        async def assigned(self, partitions):
+            assigned.set()
+
+    async def commit(cluster):
+        await cluster.ensure([Topic(partition.topic, 1)])
+        async with cluster.consumer(deployment.kafka.group) as reader:
+            reader.subscribe([partition.topic], Listener())
+            await assigned.wait()
+            accepted = [await reader.commit({partition: 1})]
+            await reader._consumer._coordinator._maybe_leave_group()
+            accepted.append(await reader.commit({partition: 2}))
+            tried.set()
+        return accepted, (await cluster.committed(deployment.kafka.group, [partition]))[partition].offset
+
+    assert deployment.on_cluster(commit) == ([True, False], 1)
 
 
 class Latin1(str):

@@ -12,9 +12,11 @@ from offbeat_connectors.log.kafka_errors import translated
 class KafkaReader:
     def __init__(self, consumer: AIOKafkaConsumer, group: str | None) -> None:
         self._consumer, self._as = consumer, f' as the group "{group}"' if group else ""
+        self._subscribed = False
 
     def subscribe(self, topics: list[str] | Pattern[str], listener: Listener) -> None:
         wanted = {"topics": topics} if isinstance(topics, list) else {"pattern": topics.pattern}
+        self._subscribed = True
         self._consumer.subscribe(**wanted, listener=_Relay(listener))
 
     def assign(self, partitions: Collection[Partition]) -> None:
@@ -66,12 +68,22 @@ class KafkaReader:
         return {Partition(*partition): records for partition, records in polled.items()}
 
     async def commit(self, marks: Mapping[Partition, int | tuple[int, str]]) -> bool:
+        if self._expelled():
+            return False
         with translated(lambda: f"commit offsets of {topics_of(marks)}{self._as}"):
             try:
                 await self._consumer.commit({TopicPartition(*partition): mark for partition, mark in marks.items()})
             except (errors.CommitFailedError, errors.IllegalStateError):
                 return False
-        return True
+        return not self._expelled()
+
+    def _expelled(self) -> bool:
+        """Whether it has lost its place in the group, and has yet to join again.
+
+        aiokafka then commits with no generation, as a consumer outside any group would, and a broker accepts that
+        whenever the group is empty. It has no public way to ask.
+        """
+        return self._subscribed and self._consumer._coordinator.generation < 0
 
     def _reading(self) -> str:
         return f"read {topics_of(self._consumer.assignment()) or 'its topics'}{self._as}"

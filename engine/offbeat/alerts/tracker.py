@@ -255,7 +255,7 @@ class AlertTracker:
         """Takes a message that a stalled worker published after this Engine had taken over from it."""
         watch = self._open.get(episode.id)
         if watch is None or (before := watch.alert) is None:
-            if episode.end is None:
+            if episode.end is None and episode.id not in map(_id_of, self._news):
                 self._news.append(bare_end(episode, "superseded", now))
         elif episode.end is not None or episode.sequence > before.sequence:
             # Receivers drop what follows an end, or repeats a sequence.

@@ -88,7 +88,7 @@ class Engine:
         self.recent = RecentForecasts()
         self.offset = -1  # of the last batch applied
         self.asleep_until = NEVER  # the wall time before which `wake` does nothing
-        self.lag = 0  # how long ago the last batch arrived, if more are waiting; `wake` goes by that time
+        self.heard_until = FOREVER  # and the wall time up to which it has had all that arrived, if a caller knows that
         self.began = NEVER  # arrival time of the first batch
         self.ticker = Ticker(tick_period(settings))
         self.accepted = 0  # ever, from this journal partition
@@ -176,17 +176,22 @@ class Engine:
 
     def next_due(self, now: int) -> int | None:
         """The wall time at which `forecast` next has something to do."""
-        lapse = self.deriver.next_lapse() if self.alerts.rules else None
-        alarm = _earliest(self.alerts.next_due(), lapse)
-        return _earliest(self.agenda.next_due(now), None if alarm is None else max(alarm + self.lag, self.asleep_until))
+        alarm = self.next_alarm()
+        return _earliest(self.agenda.next_due(now), alarm if alarm is not None and alarm <= self.heard_until else None)
+
+    def next_alarm(self) -> int | None:
+        """Returns the wall time at which `wake` may next have something to do."""
+        alarm = _earliest(self.alerts.next_due(), self.deriver.next_lapse() if self.alerts.rules else None)
+        return None if alarm is None else max(alarm, self.asleep_until)
 
     def wake(self, now: int) -> None:
         """Does for alert rules what the wall clock has made due. `forecast` calls it."""
+        now = min(now, self.heard_until)
         if not self.alerts.rules or now < self.asleep_until:
             return
-        if len(lapsed := self.deriver.take_lapsed(now - self.lag)):
+        if len(lapsed := self.deriver.take_lapsed(now)):
             self.alerts.read(lapsed, rules=self.settings.threshold_rules)
-        self.alerts.wake(now - self.lag)
+        self.alerts.wake(now)
 
     def forecast(self, now: int, *, throttle: bool = True) -> Forecasts | None:
         """Forecasts for changed entities, longest waiting first. Call it until it gives None."""

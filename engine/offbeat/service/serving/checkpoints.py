@@ -48,7 +48,7 @@ class PartitionState:
     caught_up_at: int  # nothing is published until the engine has applied this offset
     snapshots: Snapshots
     alerts_read: int = 0  # the offset in the alerts topic up to which the Engine has taken on what was published
-    overheard: deque[Episode] = field(default_factory=deque)  # what other workers have published after that
+    overheard: deque[Episode] = field(default_factory=deque)  # published, and perhaps unknown to the Engine
     committed: int = 0  # the first journal offset whose effects have not been reported
     promised: int = -1  # the offset at which the evidence that follows must end
     unsent: list[Outgoing] = field(default_factory=list)  # for the next report

@@ -5,6 +5,7 @@ Catching up marks its entities as owed a forecast, as does a snapshot, so a cras
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 
 import msgspec
@@ -12,13 +13,14 @@ import msgspec
 from offbeat import snapshot
 from offbeat.alerts.upgrade import upgraded_alerts
 from offbeat.base.archive import unpack
+from offbeat.base.arrays import NEVER
 from offbeat.base.durations import SECOND
 from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
 from offbeat.engine.issuing import issue
 from offbeat.forecasting.forecasts import Forecasts
 from offbeat.forecasting.renditions import fhir_bundles
-from offbeat.intake.journal import JournalBatch, partitions_of
+from offbeat.intake.journal import ENTRIES, JournalBatch, partitions_of
 from offbeat.service import alerts
 from offbeat.service.context import Compute, Context, Result, log, wall_clock
 from offbeat.service.ingest.journal_writer import JournalWriter
@@ -44,6 +46,8 @@ class EngineLoop:
         self, context: Context, member: Member, active: ActiveModel, owner: Owner, posts: Posts, writer: JournalWriter
     ) -> None:
         self._posts = posts
+        self._writer = writer
+        self._marked_at = NEVER
         self._context, self._member, self._active, self._owner = context, member, active, owner
         self.owned: dict[Partition, PartitionState] = {}
         self._parked: dict[Partition, PartitionState] = {}  # during a rebalance, which gives most partitions back
@@ -82,8 +86,6 @@ class EngineLoop:
             if mark := marks.get(partition):
                 owned.committed, signer = min(mark.offset, owned.caught_up_at + 1), Owner.of(mark.metadata)
                 owned.promised = min(signer.promised, owned.caught_up_at) if signer else -1
-            # Readings that waited at their source meanwhile come first, so that an outage is not taken for silence.
-            owned.engine.asleep_until = wall_clock() + context.kafka.session_timeout
             self.owned[partition], self._awaited = owned, self._awaited - 1
 
         turns = asyncio.Semaphore(2)  # one snapshot is fetched while another is loaded
@@ -122,7 +124,12 @@ class EngineLoop:
             offset = min(max(committed, restored.resume_at), restored.end) - 1
             since[:0] = upgraded_alerts(earlier, engine.alerts, engine.entities, offset)
         await context.compute(engine.alerts.adopt, since)
-        return PartitionState(engine, restored.end - 1, snapshots, alerts_read)
+        # Readings that waited at their source meanwhile come first, so that an outage is not taken for silence.
+        engine.asleep_until = wall_clock() + context.kafka.session_timeout
+        engine.heard_until = NEVER
+        # Any of these that the Engine does not have once it has caught up was published by a worker that had stalled.
+        still_open = (one for one in {one.id: one for one in published}.values() if one.end is None)
+        return PartitionState(engine, restored.end - 1, snapshots, alerts_read, deque(still_open))
 
     async def handle(self, polled: Polled) -> None:
         issued = await self._context.compute(self._step, polled)
@@ -132,6 +139,25 @@ class EngineLoop:
         if await self._checkpointer.take_turn(self.owned):
             model = self._active.forecaster.name
             await self.visit_all(lambda engines, now: self._context.metrics.show_engines(engines, model, now))
+        await self._mark_time()
+
+    async def _mark_time(self) -> None:
+        """Writes the time to the journal where an alarm is due, and no batch has come since.
+
+        Rules go by the time that the journal has reached. So a reading that is on its way is never taken for silence,
+        however slow the Engine or the broker is.
+        """
+        now = wall_clock()
+        if not self._context.settings.alerts or 0 <= now - self._marked_at < POLL_SECONDS * SECOND:
+            return
+        self._marked_at = now
+        if waiting := await self._context.compute(self._awaiting_time, now):
+            await self._writer.announce(JournalBatch(now, ENTRIES.to_frame()), waiting)
+
+    def _awaiting_time(self, now: int) -> list[int]:
+        engines = {partition.partition: owned.engine for partition, owned in self.owned.items() if owned.restored}
+        alarms = {number: engine.next_alarm() for number, engine in engines.items()}
+        return [number for number, due in alarms.items() if due and engines[number].heard_until < due <= now]
 
     async def release(self, *, stopping: bool) -> None:
         try:
@@ -167,17 +193,14 @@ class EngineLoop:
             owned.engine.forecaster = forecaster
             if owned.engine.settings is not self._context.settings:
                 owned.engine.use_rules(self._context.settings, wall_clock())
-        arrivals = [self._apply(partition, records) for partition, records in polled.items() if records]
-        lag = max(wall_clock() - min(arrivals), 0) if arrivals else 0
-        for owned in self.owned.values():
-            owned.engine.lag = lag
+        for partition, records in polled.items():
+            self._apply(partition, records)
         self._take_overheard()
         # The rest of a catch-up comes first, so that the worker is ready sooner.
         catching_up = polled and not all(owned.restored for owned in self.owned.values())
         return (None, []) if catching_up else self._forecast(throttle=True)
 
-    def _apply(self, partition: Partition, records: list[Record]) -> int:
-        """Returns when the last of them arrived."""
+    def _apply(self, partition: Partition, records: list[Record]) -> None:
         owned, began = self.owned[partition], time.thread_time()
         batches = [JournalBatch.decode(record.value, record.offset) for record in records]
         for names in (batch.erase for batch in batches if batch.erase is not None):
@@ -191,7 +214,8 @@ class EngineLoop:
             self._checkpointer.note(partition, owned, applied)
             self._posts.note(applied)
         owned.unsaved += time.thread_time() - began
-        return batches[-1].arrival
+        arrivals = [batch.arrival for batch in batches if not batch.acknowledgement]  # which a person's clock dates
+        owned.engine.heard_until = min(max([owned.engine.heard_until, *arrivals]), wall_clock())
 
     def overhear(self, episode: Episode, record: Record) -> None:
         """Is given each message on the alerts topic, to find any that a former owner has published too late."""
