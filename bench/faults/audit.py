@@ -16,7 +16,8 @@ from faults.pages import CLOSE, ERASURE, MERGE, REOPEN, WINDOW, Entry, audit_pag
 from offbeat.base.arrays import key_of, offsets
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.windows.grid import CELL, Windows
-from offbeat.windows.memory import BLANK, recall
+from offbeat.windows.screening import rules_of
+from offbeat.windows.summary import BLANK, recall
 from offbeat.windows.variables import Variables
 
 JOURNAL_HEADER_BYTES = 14  # of which the last eight are the time of arrival
@@ -222,7 +223,8 @@ class _Recomputer:
         start, edges = (offsets(np.array([len(own) for own in parts])) for parts in (cells, older))
         forecast, cells, origin = self._forecaster.forecast, np.concatenate(cells), np.array(clocks)
         unstored = BLANK, np.zeros_like(start), start[:0], np.concatenate(older), edges[:-1], edges[1:], BLANK
-        rules = variables.kind, variables.turn, forecast.remembered // 2
+        model = self._forecaster.model
+        rules = rules_of(variables, model.encoder.fence(variables) if model else None), forecast.remembered // 2
         memory_start, memory = recall(start, cells, origin - forecast.lookback, *unstored, *rules)
         windows = Windows(origin, start, cells, memory, memory_start)
         series = self._forecaster.describe(windows, variables)

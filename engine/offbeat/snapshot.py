@@ -32,6 +32,7 @@ from offbeat.windows.ahead import AHEAD
 from offbeat.windows.clocks import ROW, Row
 from offbeat.windows.entities import ENTITY
 from offbeat.windows.frozen import FrozenCells
+from offbeat.windows.memory import upgraded_memory
 from offbeat.windows.store import WindowStore, as_changes
 
 log = logging.getLogger(__name__)
@@ -164,7 +165,7 @@ def load(data: bytes, settings: Settings, forecaster: Forecaster | None = None) 
     outdated = [f"variables.{name}" in changed for name in engine.variables.names]
     numbers = np.where(outdated, -1, np.arange(len(outdated)))
     if "memory" in arrays and settings.forecast.remembered:
-        engine.store.memory.load(arrays["memory"], arrays["memory_counts"])
+        engine.store.memory.load(upgraded_memory(arrays["memory"]), arrays["memory_counts"])
         engine.store.memory.renumber(numbers)
     readings = _restore_windows(engine, arrays, header.get("derivations", {}), recheck=bool(changed))
     if "table" in arrays:

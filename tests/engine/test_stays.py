@@ -54,7 +54,7 @@ def test_a_cancelled_discharge_gives_the_stay_back_whole(meanwhile):
     undone.feed(meanwhile, micros(61)), never.feed(meanwhile, micros(61))
     assert len(messages(undone.feed([event(62, reopen=True)] * 2, micros(62)))) == 1
     assert window(undone.engine) == window(never.engine)
-    assert len(undone.engine.store.memory.dump(np.array([0]))[0]) == 3
+    assert len(undone.engine.store.memory.series_of(np.array([0]))[1]) == 3
     assert numbers(undone.engine)["HR"] == to_rounding(numbers(never.engine)["HR"])
     undone.feed([record(59.5, 70)], micros(62))
     assert not undone.rejected

@@ -1,4 +1,4 @@
-"""Long memory: what leaves a window is summed up in a fixed size, whichever way it came."""
+"""Long memory: what leaves a window is kept once, in a bounded size, whichever way it came."""
 
 import numpy as np
 import polars as pl
@@ -7,6 +7,9 @@ import pytest
 from helpers import assert_same_forecasts, checked, frame, make_settings, micros, record, window
 from offbeat import Pipeline, snapshot
 from offbeat.history import History
+from offbeat.training import train
+from offbeat.windows.bins import MAX_BINS
+from offbeat.windows.memory_rows import bins_of
 
 FROZEN = {"enabled": False}
 DAYS = 10
@@ -93,13 +96,163 @@ def test_a_correction_counts_and_a_fault_code_is_soon_forgotten():
     assert forecast(fed(faulty).engine)["value"].to_list() == pytest.approx(forecast(mended.engine)["value"], abs=8)
 
 
-def test_it_takes_at_most_500_bytes_a_series_however_long_the_feed_and_closed_entities_give_theirs_back():
-    beds = [f"bed{number}" for number in range(200)]
-    first = pl.concat(daily(range(30), bed) for bed in beds)
-    second = pl.concat(daily(range(24 * DAYS), f"next {bed}") for bed in beds)
-    pipeline = fed(first)
-    held = pipeline.engine.store.memory.nbytes
-    assert 400 < held / len(beds) <= 500
-    pipeline.feed([record(30, entity=bed, close=True) for bed in beds], micros(24 * DAYS + 6))
-    pipeline.feed(second, micros(24 * DAYS + 6))
-    assert pipeline.engine.store.memory.nbytes - held <= 8 * 2 * len(beds)
+def dumped(pipeline, entity="a"):
+    return pipeline.engine.store.memory.dump(np.array([pipeline.engine.entities.slots[entity]]))[0]
+
+
+def assert_same_summaries(found, expected, tolerance=1e-4):
+    """Compares means, since sums are measured from a reference that may differ."""
+    np.testing.assert_allclose(found["weight"], expected["weight"], rtol=tolerance)
+    np.testing.assert_allclose(
+        *(one["reference"] + one["total"] / one["weight"] for one in (found, expected)), tolerance
+    )
+    day = (one["reference"][:, None] + one["day"][:, 0] / one["day"][:, 1] for one in (found, expected))
+    np.testing.assert_allclose(*day, rtol=10 * tolerance)
+
+
+def with_value(readings, hour, value):
+    return readings.with_columns(value=pl.when(pl.int_range(pl.len()) == hour).then(value).otherwise("value"))
+
+
+def test_an_archive_that_is_sent_twice_is_remembered_once():
+    once, twice = fed(LIVE, PAST), fed(LIVE, PAST, *PAST.iter_slices(50))
+    assert dumped(twice).tobytes() == dumped(once).tobytes()
+    assert bins_of(dumped(twice))["count"].sum() == len(PAST)
+    assert_same_forecasts(forecast(twice.engine), forecast(once.engine))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sending_any_reading_again_changes_nothing(seed):
+    """Bursts and lulls of every kind of variable, in order and behind a live feed, with wild values and restarts."""
+    rng = np.random.default_rng(seed)
+    kinds = ("level", "angle", "amount", "counter")
+    gaps = rng.choice([0.1, 2, 40, 900, 5000], 120).repeat(rng.choice([3, 10, 150], 120, p=[0.4, 0.5, 0.1]))
+    hours = np.cumsum(gaps * rng.uniform(0.5, 1.5, len(gaps))) / 3600
+    rows = []
+    for kind in kinds:
+        values = rng.choice([0, 1, 2.5, 7], len(hours))
+        values = values.cumsum() if kind == "counter" else values
+        values[rng.random(len(hours)) < 0.005] = 359
+        rows += [("a", hour, kind, value) for hour, value in zip(hours, values, strict=True)]
+    readings = frame(sorted(rows))
+    pipeline = fed(variables={kind: {"kind": kind} for kind in kinds})
+    now = micros(hours[-1])
+    split = rng.integers(len(readings) // 2) * (seed % 2)
+    for part in (readings[split:], readings[:split]):
+        pipeline.apply(checked(part, pipeline.settings), now)
+
+    def state():
+        return dumped(pipeline).tobytes(), window(pipeline.engine), memory(pipeline.engine).tobytes()
+
+    expected = state()
+    assert bins_of(dumped(pipeline))["level"].any()
+    for again in (readings.sample(fraction=0.2, shuffle=True, seed=seed), readings.reverse(), readings):
+        for part in again.iter_slices(int(rng.integers(1000, 9000))):
+            pipeline.apply(checked(part, pipeline.settings), now)
+        assert state() == expected
+        pipeline.engine = snapshot.load(snapshot.dump(pipeline.engine), pipeline.settings)
+
+
+@pytest.mark.parametrize("lookback", ["24h", "48h", "7d"])
+def test_half_an_hour_of_a_fast_amount_keeps_its_total_when_it_is_sent_again(lookback):
+    pipeline = Pipeline(make_settings(lookback, variables={"rain": {"kind": "amount"}}, learning=FROZEN))
+    readings = frame(("a", second / 3600, "rain", 1.0) for second in range(1800))
+    for part in (readings.reverse(), readings, readings[900:], readings.sample(fraction=1, shuffle=True, seed=0)):
+        pipeline.feed(part, micros(1))
+        assert sum(window(pipeline.engine).values()) == 1800
+
+
+def test_a_counters_glitch_is_never_rain_in_the_window_at_its_edge_or_after():
+    totals = frame(("a", hour, "load", 850 + 0.2 * (hour // 9)) for hour in range(40))
+    tables = {"variables": {"load": {"kind": "counter"}}}
+    sound, faulty = fed(totals[:20], **tables), fed(with_value(totals, 15, 0)[:20], **tables)
+    for hour in range(20, 40):
+        for pipeline in (sound, faulty):
+            pipeline.feed(totals[hour : hour + 1], micros(24 * DAYS + 6))
+        assert_same_forecasts(forecast(faulty.engine), forecast(sound.engine))
+    assert memory(faulty.engine)["total"] == pytest.approx(0.6, abs=0.1)
+
+
+@pytest.mark.parametrize("hour", [0, 2, 60])
+@pytest.mark.parametrize("archived", [False, True])
+def test_a_fault_code_is_left_out_however_early_it_comes(hour, archived):
+    first = [ALL[200:]] if archived else []
+    faulty, without = fed(*first, with_value(ALL, hour, 65535)), fed(*first, pl.concat([ALL[:hour], ALL[hour + 1 :]]))
+    assert_same_forecasts(forecast(faulty.engine), forecast(without.engine))
+
+
+def test_a_wild_level_that_is_read_twice_is_remembered():
+    twice = with_value(with_value(ALL, 2, 5000), 3, 5000)
+    assert bins_of(dumped(fed(twice)))["count"].sum() == bins_of(dumped(fed(ALL)))["count"].sum()
+
+
+def test_an_amount_that_a_model_doubts_is_left_out_in_serving_and_in_training():
+    showers = frame(("a", hour, "rain", (hour % 11 < 2) * (1 + hour % 3)) for hour in range(200))
+    tables = {"variables": {"rain": {"kind": "amount"}}, "training": {"max_steps": 2}, "learning": FROZEN}
+    settings = make_settings("6h", ["1h", "3h"], **tables)
+    model = train(History.of(checked(showers, settings), settings), settings)
+    faulty, without = Pipeline(settings, model), Pipeline(settings, model)
+    faulty.feed(with_value(showers, 150, 9999), micros(200))
+    without.feed(pl.concat([showers[:150], showers[151:]]), micros(200))
+    assert_same_forecasts(forecast(faulty.engine), forecast(without.engine))
+    history = History.of(checked(with_value(showers, 150, 9999), settings), settings)
+    history.doubt_by(model.encoder.fence(history.variables))
+    trained_on = history.windows(np.array([0]), np.array([micros(199)])).memory
+    assert trained_on["total"] == pytest.approx(memory(without.engine)["total"])
+
+
+@pytest.mark.parametrize("hour", [100, 142, 143])
+def test_a_correction_and_a_retraction_reach_a_reading_that_has_left_the_window(hour):
+    wrong = with_value(ALL, hour, 300)[:150]
+    assert_same_summaries(memory(fed(wrong, ALL[hour : hour + 1]).engine), memory(fed(ALL[:150]).engine))
+    retracted = fed(wrong, [record(hour, variable="load", retract=True)])
+    without = fed(pl.concat([ALL[:hour], ALL[hour + 1 : 150]]))
+    assert_same_summaries(memory(retracted.engine), memory(without.engine))
+    assert memory(retracted.engine)["spread"] == pytest.approx(memory(without.engine)["spread"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("survivor", "other", "tolerance"),
+    [(ALL[126:], ALL[:132], 1e-4), (ALL[::2], ALL[1::2], 0.01), (ALL, ALL, 0.01)],
+    ids=["earlier", "interleaved", "the same"],
+)
+def test_a_merge_keeps_both_histories_and_counts_what_they_share_once(survivor, other, tolerance):
+    merged = fed(survivor, ALL[-7:])
+    rows = dumped(fed(other, other[-1:]))
+    for part in (rows[:2], rows[2:]):
+        merged.engine.store.memory.put(0, part)
+    merged.feed(other[-8:], micros(24 * DAYS + 6))
+    assert_same_summaries(memory(merged.engine), memory(fed(ALL).engine), tolerance)
+
+
+def test_a_history_is_converted_to_another_unit():
+    celsius, fahrenheit = fed(ALL), fed(ALL.with_columns(value=1.8 * pl.col("value") + 32))
+    celsius.engine.store.memory.convert(0, 0, 1.8, 32)
+    assert bins_of(dumped(celsius))["value"] == pytest.approx(bins_of(dumped(fahrenheit))["value"], rel=1e-5)
+    found, expected = (one.engine.store.memory.summaries[1:2] for one in (celsius, fahrenheit))
+    assert_same_summaries(found, expected)
+    for name in ("spread", "moves", "waiting", "last"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-4)
+
+
+def test_a_value_that_is_refused_later_is_taken_out():
+    pipeline = fed(with_value(ALL, 100, 99.9)[:150])
+    pipeline.engine.store.memory.recheck(np.array([0]), lambda cells: cells["value"] != 99.9)
+    assert_same_summaries(memory(pipeline.engine), memory(fed(pl.concat([ALL[:100], ALL[101:150]])).engine))
+
+
+def test_it_grows_with_the_readings_to_at_most_4_kb_a_series_and_closed_entities_give_theirs_back():
+    pipeline = fed()
+    store = pipeline.engine.store.memory
+    sizes = []
+    for stay in range(6):
+        beds = [f"{stay}-{number}" for number in range(20)]
+        for hours in (range(12), range(12, 1200)):
+            pipeline.apply(checked(pl.concat(daily(hours, bed) for bed in beds), pipeline.settings), micros(1200))
+            sizes.append(store.nbytes / len(beds))
+        assert dumped(pipeline, beds[0]).nbytes <= 4096
+        assert MAX_BINS / 2 < len(bins_of(dumped(pipeline, beds[0]))) <= MAX_BINS
+        pipeline.feed([record(1200, entity=bed, close=True) for bed in beds], micros(1200))
+    assert sizes[0] < 1000
+    assert max(sizes) < 1.5 * 4096
+    assert not store.dump(np.arange(120))[1].any()

@@ -8,7 +8,7 @@ from offbeat.base.arrays import Floats, Ints, Record, Records
 from offbeat.base.durations import DAY, HOUR
 from offbeat.features.rhythm import GRID, GRID_READINGS, LAGS, RHYTHM, describe_rhythm, value_at
 from offbeat.features.series import HIGHEST, LOWEST, VALUE, Series
-from offbeat.windows.memory import DAY_BINS, WEEK_BINS, place_in
+from offbeat.windows.summary import DAY_BINS, WEEK_BINS, place_in
 from offbeat_models.runtime.compiled import compiled
 
 # The day's profile takes in the window but for its last hours. The hour now and the hours to come then rest on the

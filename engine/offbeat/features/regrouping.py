@@ -4,25 +4,12 @@ import numpy as np
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records
 from offbeat.features.counters import rises
-from offbeat.intake.normaliser import MAX_MAGNITUDE
-from offbeat.windows.variables import LEVEL, Variables
+from offbeat.windows.screening import WILD, bears_out, counter_rise
 from offbeat_models.runtime.compiled import compiled
 
-# With no other fence, a reading is wild if it lies this many times the size of the others away from them.
-WILD_AMONG_FEW, WILD = 200.0, 20.0
+WILD_AMONG_FEW = 200.0  # in place of WILD, in a series of at most FEW
 FEW = 3  # readings
 DOUBTED = np.dtype([("series", np.int64), ("time", np.int64), ("value", np.float64)])
-
-
-def fences(variables: Variables, learned: Floats | None = None) -> Floats:
-    """(variables, 2): the bounds outside which a reading needs a second. NaN where only its own series can say."""
-    fence = np.tile([-np.inf, np.inf], (len(variables), 1)) if learned is None else learned.copy()
-    # Real amounts differ a thousandfold, so only a model can fence them.
-    unfenced = (fence[:, 1] >= MAX_MAGNITUDE) & (variables.kind == LEVEL)
-    # A declared limit has had its say at Intake: what is inside it is possible, however rare.
-    fence[np.isfinite(variables.low), 0], fence[np.isfinite(variables.high), 1] = -np.inf, np.inf
-    fence[unfenced & np.isinf(variables.high)] = np.nan
-    return fence
 
 
 @compiled
@@ -36,26 +23,14 @@ def _own_fence(value: Floats, begin: int, end: int) -> tuple[float, float]:
 
 
 @compiled
-def _bears_out(neighbour: float, value: float, low: float, high: float) -> bool:
-    """Whether it is far out on the same side: at least half way to the fence, and of the same order."""
-    if np.isinf(low) or np.isinf(high):  # measured from zero, which is where a one-sided range mostly ends
-        edge = high if value > high else low
-        centre = edge - np.sign(value - edge) * abs(edge)
-    else:
-        centre = (low + high) / 2
-    reach, side = (high - centre, 1.0) if value > high else (centre - low, -1.0)
-    return bool(side * (neighbour - centre) >= max(reach / 2, abs(value - centre) / WILD))
-
-
-@compiled
 def _mark_sound(value: Floats, first: int, begin: int, end: int, low: float, high: float, sound: Flags) -> None:
     """Of a series' cells from `first` on, which is its first outside the fence."""
     some = first > begin
     for i in range(first, end):
         sound[i] = (
             low <= value[i] <= high
-            or (i > begin and _bears_out(value[i - 1], value[i], low, high))
-            or (i + 1 < end and _bears_out(value[i + 1], value[i], low, high))
+            or (i > begin and bears_out(value[i - 1], value[i], low, high))
+            or (i + 1 < end and bears_out(value[i + 1], value[i], low, high))
         )
         some |= sound[i]
     for i in range(first, first if some else end):  # they are all there is
@@ -63,10 +38,23 @@ def _mark_sound(value: Floats, first: int, begin: int, end: int, low: float, hig
 
 
 @compiled
+def _mend_first_total(time: Ints, total: Floats, memory: Records, variable: int, max_rate: float) -> None:
+    """Where a counter's oldest total is a glitch, which only its long memory can show, puts the trusted one there."""
+    for summary in memory:
+        if summary.variable == variable and summary.waiting_time == time[0] and not np.isnan(summary.base):
+            elapsed = time[0] - summary.base_time
+            if np.isnan(counter_rise(summary.base, total[0], total[1], elapsed, time[1] - time[0], max_rate)):
+                time[0] = summary.base_time
+                total[0] = summary.base
+
+
+@compiled
 def regroup(
     edges: Ints,
     cells: Records,
     rows: Ints,
+    memory_start: Ints,
+    memory: Records,
     fence: Floats,
     turn: Floats,
     is_counter: Flags,
@@ -93,6 +81,9 @@ def regroup(
             cursor[np.uint64(own[i].variable)] += 1
         for v in range(len(turn)):
             begin, end, low, high, count[v] = cursor[v] - count[v], cursor[v], fence[v, 0], fence[v, 1], 0
+            if is_counter[v] and begin + 1 < end:
+                summaries = memory[memory_start[w] : memory_start[w + 1]]
+                _mend_first_total(time[begin:end], value[begin:end], summaries, v, max_rate[v])
             if is_counter[v] and begin < end:
                 risen = rises(time[begin:end], value[begin:end], max_rate[v])
                 for i in range(begin, end):  # assigning to a slice takes Numba three seconds to compile

@@ -68,7 +68,7 @@ class Series:
     row: Ints  # (C,) the cell's row in its window's grid
     features: Records  # (S,) FEATURES
     doubted: Records  # DOUBTED: the cells that were left out as wild, by series and time
-    memory: Records  # MEMORY
+    memory: Records  # SUMMARY
     remembered: Ints  # (S,) its row of that, or -1
     outside: Mapping[str, Ragged]  # as in Windows
 
@@ -109,15 +109,22 @@ class Series:
 def describe(
     windows: Windows, variables: Variables, timescale: int, fence: Floats | None = None, *, whole: bool = True
 ) -> Series:
-    """`fence` is as `regrouping.fences` gives it. Without one, every reading is believed.
+    """`fence` is as `screening.fences` gives it. Without one, every reading is believed.
 
     Unless `whole`, as a forecast needs them, the only features are `last`, `age` and `count`.
     """
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
     kinds = variables.turn, variables.kind == COUNTER, variables.max_rate
+    summaries = windows.memory_start, windows.memory
     window, variable, start, time, value, row, doubted = regroup(
-        windows.start, windows.cells, windows.cell_row(), fence, *kinds, np.empty(len(windows.cells), DOUBTED)
+        windows.start,
+        windows.cells,
+        windows.cell_row(),
+        *summaries,
+        fence,
+        *kinds,
+        np.empty(len(windows.cells), DOUBTED),
     )
     newest, features = np.full(len(windows), NEVER), np.empty(len(window), FEATURES)
     np.maximum.at(newest, window, time[start[1:] - 1])

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records
-from offbeat.features.regrouping import fences
 from offbeat.features.series import TOTAL, VALUE, Queries, Series, describe
 from offbeat.forecasting.guidance import Guidance
 from offbeat.forecasting.inputs import absolute, relative, surroundings
@@ -17,6 +16,7 @@ from offbeat.forecasting.inputs.common import Times, cells_of
 from offbeat.forecasting.novelty import EXPERIENCE
 from offbeat.forecasting.scalers import Prior, Priors, Scaler
 from offbeat.windows.grid import Windows
+from offbeat.windows.screening import fences
 from offbeat.windows.subwindows import Cuts, sub_window_of
 from offbeat.windows.variables import Variables, number_names
 from offbeat_models import Batch, Shape

@@ -10,7 +10,6 @@ import numpy as np
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records
 from offbeat.base.errors import UsageError
-from offbeat.features.regrouping import fences
 from offbeat.features.series import TOTAL, VALUE, Queries, Series, describe
 from offbeat.forecasting.amounts import sustained
 from offbeat.forecasting.baseline import NORMAL_SCORES, baselines
@@ -22,6 +21,7 @@ from offbeat.forecasting.spans import limits, published, span_queries, wanted_sp
 from offbeat.forecasting.trained import TrainedModel
 from offbeat.settings import Settings
 from offbeat.windows.grid import Windows
+from offbeat.windows.screening import fences
 from offbeat.windows.variables import STATIC, Variables, confined
 from offbeat_models import QUANTILES, Worker
 from offbeat_models.runtime import vector

@@ -20,7 +20,8 @@ from offbeat.history.surroundings import Lives, Surroundings
 from offbeat.intake.entity_table import EntityTable, entity_file
 from offbeat.settings import ForecastSettings, Settings
 from offbeat.windows.grid import CELL, Windows
-from offbeat.windows.memory import BLANK, recall, remember
+from offbeat.windows.screening import rules_of
+from offbeat.windows.summary import BLANK, advance, recall
 from offbeat.windows.variables import COUNTER, LEVEL, STATIC, Variables
 from offbeat_connectors.readings import CLOSE
 from offbeat_models.runtime.compiled import compiled
@@ -77,6 +78,7 @@ class History:
         self.keys, self.surroundings = own.keys, Surroundings(settings, table or EntityTable(), variables, own, issued)
         self._statics = np.flatnonzero(variables.kind[log["variable"]] == STATIC)
         self.quantity = self._quantities(life)
+        self._rules = rules_of(variables)
 
         # An origin lies between a row and the next, within a horizon of each.
         gap = np.where(np.diff(life) == 0, np.diff(log["time"]), 0)
@@ -91,6 +93,11 @@ class History:
         variables = Variables(settings.variables, settings.limits.variables)
         table = EntityTable(file.rows) if (file := entity_file(settings)) else None
         return cls(logged(readings, variables, settings), variables, settings, table)
+
+    def doubt_by(self, learned: Floats) -> None:
+        """Has long memory doubt readings by a model's fences, as it does when that model serves."""
+        self._rules = rules_of(self.variables, learned)
+        vars(self).pop("_checkpoints", None)
 
     def origins(self, since: int = ARCHIVED) -> float:
         """How much there is to learn from, from a cycle on: one origin per entity and `origin_gap`."""
@@ -161,7 +168,7 @@ class History:
         begin = np.maximum(first // every * every, born)
         rows = width * (begin > born)
         stored = self._checkpoints, offsets(rows), ranges(first // every * width, rows)
-        rules = self.variables.kind, self.variables.turn, fading
+        rules = self._rules, fading
         since = origin - self.forecast.lookback
         memory_start, memory = recall(start, cells, since, *stored, self.cells, begin, first, BLANK, *rules)
         return Windows(origin, start, cells, memory, memory_start)
@@ -194,7 +201,7 @@ class History:
         """A row per variable for every so many cells: the memory of the life that goes on there, up to that cell."""
         blank = BLANK.repeat(len(self.variables))
         blank["variable"] = np.arange(len(blank))
-        rules = self.variables.kind, self.variables.turn, self.forecast.remembered // 2
+        rules = self._rules, self.forecast.remembered // 2
         return _checkpoints(self.cells, self.start, blank, CHECKPOINT_READINGS * len(blank), *rules)
 
     def _spread(self, weights: Floats | float) -> Floats:
@@ -219,9 +226,7 @@ class History:
 
 
 @compiled
-def _checkpoints(
-    cells: Records, start: Ints, blank: Records, every: int, kind: Ints, turn: Floats, fading: int
-) -> Records:
+def _checkpoints(cells: Records, start: Ints, blank: Records, every: int, rules: Records, fading: int) -> Records:
     width = len(blank)
     table, rows = np.empty((len(cells) // every + 1) * width, blank.dtype), blank.copy()
     for life in range(len(start) - 1):
@@ -230,8 +235,8 @@ def _checkpoints(
             rows[v] = blank[v]
         for i in range(start[life], last):
             v = cells[i].variable
-            if kind[v] != STATIC:
-                remember(rows[v], cells[i].time, cells[i].value, kind[v], turn[v], fading, True)
+            if rules[v].kind != STATIC:
+                advance(rows[v], cells[i].time, cells[i].value, rules[v], fading)
             for v in range(0 if (i + 1) % every else width):
                 table[(i + 1) // every * width + v] = rows[v]
     return table

@@ -75,6 +75,7 @@ def train(
     name = like.name if like else settings.model.name
     encoder = Encoder(forecast.lookback, forecast.longest, scalers, origins, forecast.timescale, find(name).relative)
     encoder = replace(encoder, neighbours=neighbours_in(history), constants=constants_in(history))
+    history.doubt_by(encoder.fence(history.variables))
     options = like.options if like else _options(settings, stats, encoder)
     # Horizons past the timescale are more to learn.
     epochs = settings.training.epochs * (forecast.longest / forecast.timescale) ** 0.25

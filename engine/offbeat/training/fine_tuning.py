@@ -51,6 +51,7 @@ def fine_tune(model: TrainedModel, history: History, cycle: int, settings: Setti
     fresh = [name for name in stats.commonest() if name not in known and stats.readings[name] >= NEW_VARIABLE_READINGS]
     scalers += map(stats.scaler, fresh[: max(settings.model.max_variables - len(scalers), 0)])
     encoder = replace(model.encoder, scalers=tuple(scalers), experience=experience)
+    history.doubt_by(encoder.fence(history.variables))
 
     recent = np.exp((history.row_cycle - history.row_cycle.max()) / RECENT_CYCLES)
     chances = RECENT_SHARE * history.chances(recent) + (1 - RECENT_SHARE) * history.chances()

@@ -4,10 +4,10 @@ import numpy as np
 
 from offbeat.base.arrays import Flags, Floats, Ints
 from offbeat.base.fairness import limit_of, shares_within
-from offbeat.features.regrouping import fences
 from offbeat.features.series import describe
 from offbeat.forecasting.scalers import FENCE_WIDTHS, NO_FENCE, Scaler
 from offbeat.history import History
+from offbeat.windows.screening import fences
 
 AMOUNT_FENCE_WIDTHS = 30  # real amounts have far longer tails
 SAMPLE_WINDOWS = 2000

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from offbeat.base.arrays import Flags, Floats, Ints, Ragged, Records, joined, offsets, owners, ranges
-from offbeat.windows.memory import MEMORY
+from offbeat.windows.summary import SUMMARY
 from offbeat_models.runtime.compiled import compiled
 
 CELL = np.dtype([("time", np.int64), ("value", np.float64), ("variable", np.int32)])
@@ -33,7 +33,7 @@ class Windows:
     origin: Ints  # (W,) microseconds
     start: Ints  # (W + 1,) window w owns cells[start[w]:start[w + 1]]
     cells: Records  # CELL, by window, time and variable
-    memory: Records = field(default_factory=lambda: np.empty(0, MEMORY))  # of what came before, by window
+    memory: Records = field(default_factory=lambda: np.empty(0, SUMMARY))  # of what came before, by window
     memory_start: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # (W + 1,)
     outside: Mapping[str, Ragged] = field(default_factory=dict)  # a run per window, of those that the settings use
 
@@ -51,7 +51,7 @@ class Windows:
         origin = np.concatenate([part.origin for part in parts])
         start = offsets(np.concatenate([np.diff(part.start) for part in parts]))
         memory_start = offsets(np.concatenate([np.diff(part.memory_start) for part in parts]))
-        cells, memory = joined([part.cells for part in parts], CELL), joined([part.memory for part in parts], MEMORY)
+        cells, memory = joined([part.cells for part in parts], CELL), joined([part.memory for part in parts], SUMMARY)
         outside = {name: Ragged.concat([part.outside[name] for part in parts]) for name in parts[0].outside}
         return cls(origin, start, cells, memory, memory_start, outside)
 

@@ -1,328 +1,334 @@
-"""Long memory: a fixed-size summary, per entity and variable, of the readings that have left the window.
+"""Long memory: for each entity and variable, the history of the readings that have left the window or were archived.
 
-A reading joins it once it can no longer be corrected, or at once if it was archived. Each counts for less with age, by
-a factor of e in half of `forecast.memory`. Sums commute, so history may come in any order.
+A series has up to MAX_BINS `bins`, and the `summary` of them that models are shown. Together they take at most 4 kB.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
-from offbeat.base.arrays import Floats, Ints, Record, Records, offsets
-from offbeat.base.durations import DAY
+from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Record, Records, offsets, owners, ranges, with_room
+from offbeat.windows.bins import BIN, MAX_BINS
+from offbeat.windows.memory_rows import (
+    MEMORY,
+    Histories,
+    as_rows,
+    bins_of,
+    converted,
+    histories_of,
+    row_counts,
+    summaries_of,
+    upgraded_memory,
+)
+from offbeat.windows.screening import rules_of
+from offbeat.windows.series_history import discount, join_bins, join_summaries, take_reading
+from offbeat.windows.summary import BLANK, SUMMARY, UNSEEN
 from offbeat.windows.thinning import thinning_period
-from offbeat.windows.variables import AMOUNT, COUNTER, STATIC, Variables
+from offbeat.windows.variables import COUNTER, STATIC, Variables
 from offbeat_connectors.readings import CLOSE
 from offbeat_models.runtime.compiled import compiled
 
-DAY_BINS, WEEK_BINS = 24, 28
-RECENT = 4  # times as fast as the rest, at which `recent` forgets
-WILD = 30.0  # mean distances from the mean, at which a level is cut off, so that a fault code is soon forgotten
-FORGOTTEN = 6  # factors of e, past which a reading has no say at all, not even in where the sums are measured from
-SETTLED = 8.0  # readings, before which that distance is not known
-# Sums are of values less `reference`, each times its weight. `day` and `week` are sums (0) and weights (1) by the time
-# of day and of the week. An angle has its cosines in `day`, and its sines in the place of `week`.
-_SUMS = ("weight", "total", "spread", "moves", "positive", "recent", "recent_weight")
-MEMORY = np.dtype(
-    [
-        ("first", np.int64),
-        ("newest", np.int64),
-        ("last", np.float64),
-        *((name, np.float32) for name in ("reference", *_SUMS)),
-        ("archived", np.int32),  # the thinning period of the last archived reading, in 31 bits
-        ("variable", np.int32),
-        ("day", np.float32, (2, DAY_BINS)),
-        ("week", np.float32, (2, WEEK_BINS)),
-    ]
-)
-UNSEEN = -1  # `first` of a row that has had no reading
-BLANK = np.zeros(1, MEMORY)
-BLANK["first"] = UNSEEN
-# A reading that has left a window, or was too old for it and is `archived`; or a close.
+__all__ = ["LEAVING", "MEMORY", "MemoryStore", "converted", "upgraded_memory"]
+
+# A reading that has left a window or was too old for it; a retraction, whose value is NaN; or a close.
 LEAVING = np.dtype(
-    [
-        ("time", np.int64),
-        ("value", np.float64),
-        ("slot", np.int32),
-        ("variable", np.int32),
-        ("action", np.uint8),
-        ("archived", np.bool_),
-    ]
+    [("time", np.int64), ("value", np.float64), ("slot", np.int32), ("variable", np.int32), ("action", np.uint8)]
 )
-_LINK = np.dtype([("next", np.int32), ("variable", np.int16)])  # apart from the rows, so that a search stays in cache
-_END = 0  # of a list. Row 0 is never used.
+# Apart from the summaries, so that a search stays in cache. Its bins are `size` of the `room` from `start` on.
+_SERIES = np.dtype(
+    [("start", np.int64), ("next", np.int32), ("variable", np.int32), ("size", np.int32), ("room", np.int32)]
+)
+_USED = np.dtype([("series", np.int64), ("bins", np.int64), ("first_free", np.int64)])
+_END = 0  # of a list. Series 0 is never used.
 
 
 class MemoryStore:
-    """One table for all entities, in which each one's rows are a linked list, and so are the free ones."""
+    """Each entity's series are a linked list in one table, and so are the free ones. All bins are in one arena."""
 
     def __init__(self, remembered: int, lookback: int, variables: Variables) -> None:
-        self.fading, self._period, self._variables = remembered // 2, thinning_period(lookback), variables
-        self.table: Records = np.zeros(1, MEMORY)
-        self._links: Records = np.zeros(1, _LINK)
-        self._heads: Ints = np.zeros(0, np.int64)  # by slot
-        self._free, self._used = _END, 1
+        self.fading = remembered // 2
+        self._period = thinning_period(lookback)
+        self._variables = variables
+        self.doubt_by(None)
+        self.load(np.empty(0, MEMORY), np.empty(0, np.int64))
 
     @property
     def nbytes(self) -> int:
-        """Of rows that have been used. The system gives the others no memory until they are."""
-        return self._used * (MEMORY.itemsize + _LINK.itemsize) + self._heads.nbytes
+        """Of what has been used. The system gives the rest no memory until it is."""
+        series, bins, _ = self._used[0].item()
+        return int(series * (SUMMARY.itemsize + _SERIES.itemsize) + bins * BIN.itemsize + self._heads.nbytes)
+
+    def doubt_by(self, learned: Callable[[Variables], Floats] | None) -> None:
+        """Sets what gives the model's fences, so that readings are doubted here as they are in the window."""
+        self._learned = learned
+        self._ruled_kinds: Ints | None = None
+
+    def rules(self) -> Records:
+        """Returns each variable's RULE."""
+        if self._ruled_kinds is not self._variables.kind:  # it is a new array whenever the variables change
+            self._rules = rules_of(self._variables, self._learned(self._variables) if self._learned else None)
+            self._ruled_kinds = self._variables.kind
+        return self._rules
 
     def take(self, leaving: Records) -> None:
-        """LEAVING records, in order."""
+        """Applies LEAVING records in order."""
         if not (self.fading and len(leaving)):
             return
         self._have_slots(int(leaving["slot"].max()) + 1)
-        rules = self._variables.kind, self._variables.turn, self.fading, self._period
-        while len(leaving):
-            lists = self._links, self._heads, self._free, self._used
-            done, self._free, self._used = _take(self.table, *lists, leaving, BLANK, *rules)
-            if len(leaving := leaving[done:]):
-                self._have_rows(self._used + self._used // 2 + 64)
+        while True:
+            tables = self._heads, self._series, self.summaries, self._arena, self._used
+            leaving = leaving[_take(*tables, leaving, self.rules(), self.fading, self._period, BLANK) :]
+            if not len(leaving):
+                return
+            self._reserve()
 
-    def rows_of(self, slots: Ints) -> tuple[Ints, Ints]:
-        """Where each slot's rows start, and their places in `table`."""
+    def series_of(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Returns where each slot's series start, and their places in `summaries`."""
         self._have_slots(int(slots.max(initial=-1)) + 1)
-        return _listed(self._links, self._heads[slots])
+        return _listed(self._series, self._heads[slots])
 
     def dump(self, slots: Ints) -> tuple[Records, Ints]:
-        """These slots' rows in turn, and how many each has."""
-        start, places = self.rows_of(slots)
-        return self.table.take(places), np.diff(start)
+        """Returns these slots' MEMORY rows in turn, and how many each has."""
+        start, places = self.series_of(slots)
+        sizes = self._series["size"][places].astype(np.int64)
+        bins = self._arena.take(ranges(self._series["start"][places], sizes))
+        rows = as_rows(Histories(self.summaries.take(places), bins, sizes))
+        return rows, np.diff(offsets(row_counts(sizes))[start])
 
     def load(self, rows: Records, counts: Ints) -> None:
         """Replaces everything with what `dump` gave for the slots from 0 on."""
-        start = offsets(counts) + 1
-        self.table, self._links = np.concatenate([BLANK, rows]), np.zeros(len(rows) + 1, _LINK)
-        self._links["variable"], self._links["next"] = self.table["variable"], np.arange(1, len(rows) + 2)
-        self._links["next"][start[1:] - 1] = _END
-        self._heads, self._free, self._used = np.where(counts > 0, start[:-1], _END), _END, len(rows) + 1
+        summaries, bins, sizes = histories_of(rows)
+        start = offsets((rows["bins"] == 0).astype(np.int64))[offsets(counts)] + 1
+        self.summaries: Records = np.concatenate([BLANK, summaries])
+        self._arena: Records = bins
+        self._series: Records = np.zeros(len(self.summaries), _SERIES)
+        self._series["variable"] = self.summaries["variable"]
+        self._series["start"][1:] = offsets(sizes)[:-1]
+        self._series["size"][1:] = self._series["room"][1:] = sizes
+        self._series["next"][1:] = np.arange(2, len(self._series) + 1)
+        self._series["next"][start[1:] - 1] = _END
+        self._heads: Ints = np.where(counts > 0, start[:-1], _END)  # by slot
+        self._used: Records = np.array([(len(self._series), len(bins), _END)], _USED)
 
     def put(self, slot: int, rows: Records) -> None:
-        """Where it has a variable's already, the one that reaches further back stays."""
+        """Merges MEMORY rows into a slot's history. What `dump` gave may come in several parts, in order."""
+        if not self.fading:
+            return
         self._have_slots(slot + 1)
-        for row in rows if self.fading else ():
-            own = self.rows_of(np.array([slot]))[1]
-            if len(same := own[self.table["variable"][own] == row["variable"]]):
-                if not UNSEEN != self.table["first"][same[0]] <= row["first"]:
-                    self.table[same[0]] = row
-                continue
-            if (at := self._free) != _END:
-                self._free = int(self._links["next"][at])
+        for place, variable in enumerate(rows["variable"].tolist()):
+            row = rows[place : place + 1]
+            self._reserve()
+            at = _open(self._heads, self._series, self.summaries, self._used, slot, variable, BLANK)
+            series = self._series[at]
+            if row["bins"][0]:
+                others = bins_of(row)
+                bins = _with_room(series, self._arena, self._used, len(others))
+                size = int(series["size"])
+                series["size"] = join_bins(self.summaries[at], bins, size, others, self.fading, self._period)
+            elif self.summaries["waiting_time"][at] == NEVER:
+                self.summaries[at] = summaries_of(row)[0]
             else:
-                if (at := self._used) == len(self.table):
-                    self._have_rows(at + at // 2 + 64)
-                self._used += 1
-            self.table[at], self._links[at], self._heads[slot] = row, (self._heads[slot], row["variable"]), at
+                join_summaries(self.summaries[at], summaries_of(row), self.rules()[variable], self.fading)
+
+    def convert(self, slot: int, variable: int, factor: float, offset: float) -> None:
+        """Makes one series' values `factor * value + offset`."""
+        rows = self.dump(np.array([slot]))[0]
+        self.drop(np.array([slot]))
+        self.put(slot, converted(rows, variable, factor, offset, is_angle=bool(self._variables.turn[variable])))
+
+    def drop(self, slots: Ints) -> None:
+        """Forgets all of these slots' history."""
+        closes = np.zeros(len(slots), LEAVING)
+        closes["slot"] = slots
+        closes["action"] = CLOSE
+        closes["time"] = -NEVER
+        self.take(closes)
+
+    def recheck(self, variables: Ints, is_valid: Callable[[Records], Flags]) -> None:
+        """Discounts the bins of these variables that `is_valid` refuses. It is given records of `variable` and `value`.
+
+        A bin of several readings is judged by its mean. A counter's bins do not have its totals, so its history goes.
+        """
+        numbers = np.arange(len(self._variables))
+        numbers[variables[self._variables.kind[variables] == COUNTER]] = -1
+        self.renumber(numbers)
+        places = self.series_of(np.arange(len(self._heads)))[1]
+        places = places[np.isin(self._series["variable"][places], variables)]
+        sizes = self._series["size"][places].astype(np.int64)
+        bins = self._arena.take(ranges(self._series["start"][places], sizes))
+        if not len(bins):
+            return
+        cells = np.empty(len(bins), [("variable", np.int32), ("value", np.float64)])
+        cells["variable"] = self._series["variable"][places].repeat(sizes)
+        # By way of its shortest decimal, so that a code such as 999.9 is equal to itself again.
+        cells["value"] = np.nan_to_num(bins["value"]).astype(str).astype(np.float64)
+        refused = ~is_valid(cells) & (bins["count"] > 0)
+        edges = offsets(sizes)
+        for index in np.unique(owners(sizes)[refused]).tolist():
+            start, _, variable, size, _ = self._series[places[index]].item()
+            flags = refused[edges[index] : edges[index + 1]]
+            summary = self.summaries[places[index]]
+            discount(summary, self._arena[start : start + size], flags, self.rules()[variable], self.fading, BLANK)
 
     def renumber(self, numbers: Ints) -> None:
-        """Forgets the variables whose number is -1."""
-        self._free = _renumber(self.table, self._links, self._heads, self._free, numbers)
+        """Gives variables their new numbers, and forgets those whose number is -1."""
+        _renumber(self._heads, self._series, self.summaries, self._used, numbers)
 
     def _have_slots(self, count: int) -> None:
         if count > len(self._heads):
             self._heads = np.pad(self._heads, (0, max(count - len(self._heads), len(self._heads) // 4)))
 
-    def _have_rows(self, count: int) -> None:
-        table, links = np.zeros(count, MEMORY), np.zeros(count, _LINK)
-        table.view(np.uint8)[: self.table.nbytes], links[: len(self._links)] = self.table.view(np.uint8), self._links
-        self.table, self._links = table, links
+    def _reserve(self) -> None:
+        """Makes room for one more series, and for any series to move to a larger stretch of the arena."""
+        series, bins, _ = self._used[0].item()
+        if series == len(self._series):
+            self._series = with_room(self._series, series + 64)
+            self.summaries = with_room(self.summaries, len(self._series))
+        if bins + MAX_BINS > len(self._arena):
+            needed = int(self._series["room"].sum())
+            arena = np.empty(needed + needed // 3 + 4 * MAX_BINS, BIN)
+            self._used["bins"] = _repack(self._series, self._arena, arena)
+            self._arena = arena
 
 
 @compiled
-def place_in(time: int, cycle: int, bins: int) -> tuple[int, int, float]:
-    """The two bins whose centres lie either side of a time, and the second one's share of it."""
-    position = time % cycle * (bins / cycle)
-    before = min(int(position), bins - 1)
-    return before, (before + 1) % bins, position - before
-
-
-@compiled
-def scale_weights(row: Record, factor: float) -> None:
-    row["weight"], row["total"], row["spread"] = factor * row["weight"], factor * row["total"], factor * row["spread"]
-    row["moves"], row["positive"] = factor * row["moves"], factor * row["positive"]
-    row["recent"], row["recent_weight"] = factor**RECENT * row["recent"], factor**RECENT * row["recent_weight"]
-    for part in range(2):
-        for place in range(DAY_BINS):
-            row["day"][part, place] *= factor
-        for place in range(WEEK_BINS):
-            row["week"][part, place] *= factor
-
-
-@compiled
-def epoch(row: Record, fading: int) -> int:
-    """The time at which a reading has a weight of 1. It moves in whole steps, so that few readings scale a row."""
-    return int(row["newest"] // fading * fading)
-
-
-@compiled
-def remember(row: Record, time: int, value: float, kind: int, turn: float, fading: int, counted: bool) -> None:
-    """An amount that is not `counted` adds to the reading before it, as thinning would have had it."""
-    if row["first"] != UNSEEN and time < row["newest"] - FORGOTTEN * fading:
-        return
-    if row["first"] == UNSEEN or time > row["newest"] + FORGOTTEN * fading:
-        scale_weights(row, 0.0)
-        row["first"] = row["newest"] = time
-        row["last"], row["reference"] = value, 0.0 if kind in (AMOUNT, COUNTER) else value
-    previous, onward = row["last"], time > row["newest"]
-    if onward:
-        before = epoch(row, fading)
-        row["newest"], row["last"] = time, value
-        if epoch(row, fading) > before:
-            scale_weights(row, np.exp((before - epoch(row, fading)) / fading))
-    if kind == COUNTER:
-        if not onward:
-            return
-        value = previous = max(value - previous, 0.0)
-    row["first"], weight = min(row["first"], time), np.exp((time - epoch(row, fading)) / fading)
-    count, known = weight if counted else 0.0, max(np.float64(row["weight"]), 1e-30)
-    hour, next_hour, share = place_in(time, DAY, DAY_BINS)
-    if turn:
-        move, bearing = abs((value - previous + turn / 2) % turn - turn / 2), 2 * np.pi * value / turn
-        row["week"][0, hour] += (1 - share) * weight * np.sin(bearing)
-        row["week"][0, next_hour] += share * weight * np.sin(bearing)
-        change, distance = np.cos(bearing), move
-    else:
-        mean, usual = row["total"] / known, row["spread"] / known
-        reach = WILD * usual if usual and known >= SETTLED and kind not in (AMOUNT, COUNTER) else np.inf
-        change = min(max(value - row["reference"], mean - reach), mean + reach)
-        move, distance = min(abs(value - previous), reach), abs(change - mean)
-        part, next_part, ahead = place_in(time, 7 * DAY, WEEK_BINS)
-        for place, portion in ((part, 1 - ahead), (next_part, ahead)):
-            row["week"][0, place] += portion * weight * change
-            row["week"][1, place] += portion * count
-    for place, portion in ((hour, 1 - share), (next_hour, share)):
-        row["day"][0, place] += portion * weight * change
-        row["day"][1, place] += portion * count
-    row["moves"] += count * (move if onward else row["moves"] / known)
-    row["weight"], row["total"] = row["weight"] + count, row["total"] + weight * change
-    row["spread"], row["positive"] = row["spread"] + count * distance, row["positive"] + count * (value > 0)
-    row["recent"] += weight**RECENT * change
-    row["recent_weight"] += count**RECENT
-
-
-@compiled
-def recall(
-    edges: Ints,
-    cells: Records,
-    since: Ints,
-    table: Records,
-    start: Ints,
-    places: Ints,
-    older: Records,
-    begin: Ints,
-    end: Ints,
-    blank: Records,
-    kind: Ints,
-    turn: Floats,
-    fading: int,
-) -> tuple[Ints, Records]:
-    """The memory of each window's variables, and where each window's starts. A reading at its `since` has weight 1.
-
-    Window w has `cells` from `edges[w]`. Its rows so far are `table[places]` from `start[w]`, and have yet to take in
-    `older[begin[w] : end[w]]`.
-    """
-    room = len(places) + np.minimum(end - begin, len(kind)).sum()
-    rows, first, count = np.empty(room, blank.dtype), np.zeros(len(since) + 1, np.int64), 0
-    shown, place = np.full(len(kind), -1), np.full(len(kind), -1)
-    for w in range(len(since)):
-        for i in range(edges[w], edges[w + 1] if start[w] < start[w + 1] or begin[w] < end[w] else 0):
-            shown[cells[i].variable] = w
-        for i in range(start[w], start[w + 1]):
-            if shown[table[places[i]].variable] == w and table[places[i]].first != UNSEEN:
-                rows[count], place[table[places[i]].variable] = table[places[i]], count
-                count += 1
-        for i in range(begin[w], end[w]):
-            v = older[i].variable
-            if shown[v] == w and kind[v] != STATIC:
-                if place[v] < first[w]:
-                    rows[count], place[v] = blank[0], count
-                    rows[count].variable = v
-                    count += 1
-                remember(rows[place[v]], older[i].time, older[i].value, kind[v], turn[v], fading, True)
-        for i in range(first[w], count):
-            scale_weights(rows[i], np.exp(min((epoch(rows[i], fading) - since[w]) / fading, 1.0)))
-        first[w + 1] = count
-    return first, rows[:count]
-
-
-@compiled
-def _listed(links: Records, heads: Ints) -> tuple[Ints, Ints]:
-    start, places = np.zeros(len(heads) + 1, np.int64), []
+def _listed(series: Records, heads: Ints) -> tuple[Ints, Ints]:
+    start = np.zeros(len(heads) + 1, np.int64)
+    places = []
     for w in range(len(heads)):
         at = heads[w]
         while at != _END:
             places.append(at)
-            at = links[at].next
+            at = series[at].next
         start[w + 1] = len(places)
     return start, np.array(places, np.int64)
 
 
 @compiled
-def _unlink(links: Records, heads: Ints, slot: int, before: int, at: int, free: int) -> int:
-    """Returns the new first free row."""
+def _link(heads: Ints, series: Records, slot: int, before: int, at: int) -> None:
+    """Makes `at` follow `before` in a slot's list, or begin the list if that is _END."""
     if before == _END:
-        heads[slot] = links[at].next
+        heads[slot] = at
     else:
-        links[before].next = links[at].next
-    links[at].next = free
-    return at
+        series[before].next = at
 
 
 @compiled
-def _renumber(table: Records, links: Records, heads: Ints, free: int, numbers: Ints) -> int:
+def _open(heads: Ints, series: Records, summaries: Records, used: Records, slot: int, v: int, blank: Records) -> int:
+    """Returns the place of a slot's series of a variable, which it adds at the end of the list if need be."""
+    before = _END
+    at = heads[slot]
+    while at != _END and series[at].variable != v:
+        before = at
+        at = series[at].next
+    if at != _END:
+        return int(at)
+    at = used[0].first_free
+    if at == _END:
+        at = used[0].series
+        used[0].series += 1
+    else:
+        used[0].first_free = series[at].next
+    summaries[at] = blank[0]
+    summaries[at].variable = series[at].variable = v
+    series[at].next = _END
+    _link(heads, series, slot, before, at)
+    return int(at)
+
+
+@compiled
+def _free(heads: Ints, series: Records, used: Records, slot: int, before: int, at: int) -> None:
+    _link(heads, series, slot, before, np.int64(series[at].next))
+    series[at].start = series[at].size = series[at].room = 0
+    series[at].next = used[0].first_free
+    used[0].first_free = at
+
+
+@compiled
+def _move(one: Record, source: Records, target: Records, to: int) -> None:
+    for i in range(one["size"]):
+        target[to + i] = source[one["start"] + i]
+    one["start"] = to
+
+
+@compiled
+def _with_room(one: Record, arena: Records, used: Records, more: int) -> Records:
+    """Returns a series' stretch of the arena, with room for so many more bins, up to MAX_BINS in all."""
+    if one["room"] < min(one["size"] + more, MAX_BINS):
+        _move(one, arena, arena, used[0].bins)
+        one["room"] = min(one["size"] + one["size"] // 2 + more + 3, MAX_BINS)
+        used[0].bins += one["room"]
+    return arena[one["start"] : one["start"] + one["room"]]
+
+
+@compiled
+def _repack(series: Records, source: Records, target: Records) -> int:
+    used = 0
+    for one in series:
+        _move(one, source, target, used)
+        used += one.room
+    return used
+
+
+@compiled
+def _renumber(heads: Ints, series: Records, summaries: Records, used: Records, numbers: Ints) -> None:
     for slot in range(len(heads)):
-        before, at = _END, heads[slot]
+        before = _END
+        at = heads[slot]
         while at != _END:
-            following = links[at].next
-            links[at].variable = table[at].variable = numbers[table[at].variable]
-            if table[at].variable < 0:
-                free = _unlink(links, heads, slot, before, at, free)
+            following = series[at].next
+            series[at].variable = summaries[at].variable = numbers[series[at].variable]
+            if series[at].variable < 0:
+                _free(heads, series, used, slot, before, at)
             else:
                 before = at
             at = following
-    return free
+
+
+@compiled
+def _close(heads: Ints, series: Records, summaries: Records, arena: Records, used: Records, close: Record) -> None:
+    """Frees each of a slot's series that reaches back to the close, so one in an archive leaves later ones alone."""
+    slot = np.int64(close["slot"])
+    before = _END
+    at = heads[slot]
+    while at != _END:
+        following = series[at].next
+        began = arena[series[at].start].time if series[at].size else summaries[at].waiting_time
+        if summaries[at].first != UNSEEN:
+            began = min(began, summaries[at].first)
+        if began <= close["time"]:
+            _free(heads, series, used, slot, before, at)
+        else:
+            before = at
+        at = following
 
 
 @compiled
 def _take(
-    table: Records,
-    links: Records,
     heads: Ints,
-    free: int,
-    used: int,
+    series: Records,
+    summaries: Records,
+    arena: Records,
+    used: Records,
     leaving: Records,
-    blank: Records,
-    kind: Ints,
-    turn: Floats,
+    rules: Records,
     fading: int,
     period: int,
-) -> tuple[int, int, int]:
-    """Stops early if the table is full. Returns the records done, the first free row, and the table's used length."""
+    blank: Records,
+) -> int:
+    """Returns how many records were done. It stops early if a table may be too small for the next."""
     for done in range(len(leaving)):
-        left, before, at = leaving[done], _END, heads[leaving[done].slot]
-        if left.action == CLOSE:  # one in an archive ends only what reaches back to it
-            while at != _END:
-                following = links[at].next
-                if table[at].first <= left.time:
-                    free = _unlink(links, heads, left.slot, before, at, free)
-                else:
-                    before = at
-                at = following
+        left = leaving[done]
+        if left.action == CLOSE:
+            _close(heads, series, summaries, arena, used, left)
             continue
-        v = left.variable
-        if kind[v] == STATIC:
+        rule = rules[left.variable]
+        if rule.kind == STATIC or (np.isnan(left.value) and heads[left.slot] == _END):
             continue
-        while at != _END and links[at].variable != v:
-            at = links[at].next
-        if at == _END:
-            if free == _END and used == len(table):
-                return done, free, used
-            at, free, used = (used, free, used + 1) if free == _END else (free, links[free].next, used)
-            table[at], links[at].next, heads[left.slot] = blank[0], heads[left.slot], at
-            table[at].variable = links[at].variable = v
-        counted = True
-        if left.archived:
-            number = left.time // period % 2**31
-            counted, table[at].archived = number != table[at].archived, number
-        if counted or kind[v] == AMOUNT:
-            remember(table[at], left.time, left.value, kind[v], turn[v], fading, counted)
-    return len(leaving), free, used
+        if used[0].series == len(series) or used[0].bins + MAX_BINS > len(arena):
+            return done
+        at = _open(heads, series, summaries, used, np.int64(left.slot), np.int64(left.variable), blank)
+        bins = _with_room(series[at], arena, used, 1)
+        size = np.int64(series[at].size)
+        series[at].size = take_reading(summaries[at], bins, size, left, rule, fading, period, blank)
+    return len(leaving)

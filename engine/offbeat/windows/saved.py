@@ -9,7 +9,7 @@ import polars as pl
 
 from offbeat.base.arrays import NEVER, Records
 from offbeat.windows.grid import CELL
-from offbeat.windows.memory import MEMORY
+from offbeat.windows.memory_rows import FORMAT_4_MEMORY, MEMORY, upgraded_memory
 from offbeat.windows.variables import Variables, renumbered
 
 CLOCK_FIELDS = ("clock", "arrived", "arrived_before", "support", "gap", "lull", "doubted")  # of ENTITY
@@ -22,9 +22,16 @@ class SavedWindow(msgspec.Struct, frozen=True):
 
     clocks: dict[str, int]  # CLOCK_FIELDS
     variables: list[str] = []
-    memory: bytes = b""
+    memory: bytes = msgspec.field(default=b"", name="history")
     inputs: bytes = b""  # the Deriver's cells
     cells: bytes = b""
+    format_4_memory: bytes = msgspec.field(default=b"", name="memory")  # becomes `memory` as it is opened
+
+    def __post_init__(self) -> None:
+        if self.format_4_memory:
+            rows = upgraded_memory(np.frombuffer(self.format_4_memory, FORMAT_4_MEMORY))
+            msgspec.structs.force_setattr(self, "memory", rows.tobytes())
+            msgspec.structs.force_setattr(self, "format_4_memory", b"")
 
     @classmethod
     def of(cls, clocks: dict[str, int], names: list[str], arrays: dict[str, Records]) -> Self:

@@ -4,7 +4,7 @@ All cells live in one arena. A slot (one entity) owns a stretch of it, sorted by
 grow at the end. What a slot holds depends only on the changes written to it, in their order.
 
 Cells leave one advance of the clock late, so that retracting a wrong time brings back what it pushed out. They
-then go to the long memory.
+then go to the long memory, a whole thinning period at a time.
 """
 
 from weakref import WeakSet
@@ -14,8 +14,9 @@ import numpy as np
 from offbeat.base.arrays import NEVER, Flags, Ints, Record, Records, offsets, ranges, with_room
 from offbeat.windows.frozen import FrozenCells
 from offbeat.windows.grid import CELL, Windows
-from offbeat.windows.memory import BLANK, LEAVING, MemoryStore, recall
-from offbeat.windows.thinning import remove_cell, thin, thinning_period
+from offbeat.windows.memory import LEAVING, MemoryStore
+from offbeat.windows.summary import BLANK, recall
+from offbeat.windows.thinning import is_summed, remove_cell, thin, thinning_period
 from offbeat.windows.variables import AMOUNT, STATIC, Variables
 from offbeat_connectors.readings import CLOSE, RETRACT, SET
 from offbeat_models.runtime.compiled import compiled
@@ -133,9 +134,9 @@ class WindowStore:
         start, older = _cut(self._arena, self._stretches, slots, since, self._variables.kind, cells)
         if not self.memory.fading:
             return Windows(origins, start, cells[: start[-1]])
-        stored = self.memory.table, *self.memory.rows_of(slots)
+        stored = self.memory.summaries, *self.memory.series_of(slots)
         waiting = self._arena, self._stretches["start"][slots], older
-        rules = self._variables.kind, self._variables.turn, self.memory.fading
+        rules = self.memory.rules(), self.memory.fading
         memory_start, memory = recall(start, cells, since, *stored, *waiting, BLANK, *rules)
         return Windows(origins, start, cells[: start[-1]], memory, memory_start)
 
@@ -232,9 +233,35 @@ def _withdraw(arena: Records, stretch: Records, time: int, variable: int) -> boo
 
 
 @compiled
-def _note(left: Record, slot: int, time: int, variable: int, value: float, action: int, archived: bool) -> None:
-    left["slot"], left["time"], left["variable"] = slot, time, variable
-    left["value"], left["action"], left["archived"] = value, action, archived
+def _note(left: Record, slot: int, time: int, variable: int, value: float, action: int) -> None:
+    left["slot"] = slot
+    left["time"] = time
+    left["variable"] = variable
+    left["value"] = np.nan if action == RETRACT else value
+    left["action"] = action
+
+
+@compiled
+def _has_period(arena: Records, stretch: Records, time: int, variable: int, period: int) -> bool:
+    """Whether the variable still has a cell in the thinning period of an old time."""
+    opens = time // period * period
+    for at in range(stretch["start"], stretch["stop"]):
+        if arena[at].time >= opens + period:
+            break
+        if arena[at].time >= opens and arena[at].variable == variable:
+            return True
+    return False
+
+
+@compiled
+def _whole_periods(arena: Records, stretch: Records, cutoff: int, period: int) -> int:
+    """Returns a cutoff, moved back if it would part the cells of one thinning period."""
+    at = stretch["start"]
+    while at < stretch["stop"] and arena[at].time <= cutoff:
+        at += 1
+    if stretch["start"] < at < stretch["stop"]:
+        return int(min(cutoff, arena[at].time // period * period - 1))
+    return cutoff
 
 
 @compiled
@@ -276,12 +303,15 @@ def _write(
         stretch = stretches[change.slot]
         if left + stretch.stop - stretch.start + 2 > len(leaving):
             return done, used, thinned, left
-        if change.action == CLOSE or change.past:
+        if change.past and change.action == SET and not change.remembered:
+            continue
+        # An old reading whose thinning period has yet to leave is applied here, where a repeat can be told.
+        archived = change.past and not _has_period(arena, stretch, change.time, change.variable, period)
+        if change.action == CLOSE or archived:
             if not change.past:
                 _expire(arena, stretch, change.time, kind, False)
-            if change.action == CLOSE or change.remembered:
-                _note(leaving[left], change.slot, change.time, change.variable, change.value, change.action, True)
-                left += 1
+            _note(leaving[left], change.slot, change.time, change.variable, change.value, change.action)
+            left += 1
             continue
         if stretch.stop == stretch.limit:
             if used + _capacity(stretch.stop - stretch.start) > len(arena):
@@ -291,10 +321,12 @@ def _write(
         while at > stretch.start and (arena[at - 1].time, arena[at - 1].variable) >= (change.time, change.variable):
             at -= 1
         present = at < stretch.stop and arena[at].time == change.time and arena[at].variable == change.variable
-        if change.action == RETRACT and present:
+        if kind[change.variable] == AMOUNT and is_summed(arena, stretch, at, change.time, change.variable, period):
+            thinned += change.action == SET
+        elif change.action == RETRACT and present:
             remove_cell(arena, stretch, at)
         elif change.action == SET:
-            old = change.time <= change.clock - lookback  # only a static variable's reading can be
+            old = change.time <= change.clock - lookback and not change.past  # only a static variable's can be
             if old and not present and _superseded(arena, at, stretch.stop, change.variable, change.clock):
                 continue
             if not present:
@@ -307,10 +339,12 @@ def _write(
             crowded = old or stretch.stop - stretch.start > most
             if crowded or change.clock != change.before:
                 cutoff = (change.clock if crowded else min(change.before, change.clock)) - lookback
+                if not crowded:
+                    cutoff = _whole_periods(arena, stretch, cutoff, period)
                 for i in range(stretch.start, stretch.stop):
                     if arena[i].time > cutoff:
                         break
-                    _note(leaving[left], change.slot, arena[i].time, arena[i].variable, arena[i].value, SET, False)
+                    _note(leaving[left], change.slot, arena[i].time, arena[i].variable, arena[i].value, SET)
                     left += 1
                 _expire(arena, stretch, cutoff, kind, True)
             if stretch.stop - stretch.start > most and not (present or dropped):
