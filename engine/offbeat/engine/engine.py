@@ -78,7 +78,7 @@ class Engine:
         self.store = WindowStore(
             settings.forecast.lookback, self.variables, settings.limits.entity_readings, settings.forecast.remembered
         )
-        self.store.memory.doubt_by(self._forecaster.model and self._forecaster.model.encoder.fence)
+        self.store.memory.doubt_by(self._forecaster.model.encoder.fence if self._forecaster.model else None)
         self.clocks = Clocks(settings.forecast.lookback, self.entities, self.variables, self.store)
         self.outside = Outside(settings, self.entities, self.store, self.variables)
         self.deriver = Deriver(settings, self.variables, self.entities)
@@ -114,7 +114,7 @@ class Engine:
         if forecaster.name != self._forecaster.name:
             self.judge_again()
         self._forecaster = forecaster
-        self.store.memory.doubt_by(forecaster.model and forecaster.model.encoder.fence)
+        self.store.memory.doubt_by(forecaster.model.encoder.fence if forecaster.model else None)
         self.alerts.model = forecaster.name
 
     def use_rules(self, settings: Settings, now: int) -> None:

@@ -115,7 +115,8 @@ def describe(
     """
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
-    kinds = variables.turn, variables.kind == COUNTER, variables.max_rate
+    is_counter: Flags = variables.kind == COUNTER
+    kinds = variables.turn, is_counter, variables.max_rate
     summaries = windows.memory_start, windows.memory
     window, variable, start, time, value, row, doubted = regroup(
         windows.start,

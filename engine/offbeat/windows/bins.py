@@ -25,6 +25,11 @@ BIN = np.dtype(
 
 
 @compiled
+def _level(one: Record) -> int:
+    return int(np.int64(one["level"]))  # signed, since Numba turns a mix of signed and unsigned into floats
+
+
+@compiled
 def holder(bins: Records, time: int, period: int, whole_period: bool) -> int:
     """Returns the place of the bin that has taken a reading of this time, or -1.
 
@@ -34,7 +39,7 @@ def holder(bins: Records, time: int, period: int, whole_period: bool) -> int:
     found = -1
     for at in range(len(bins) - 1, -1, -1):
         newest = bins[at].time
-        level = np.int64(bins[at].level)
+        level = _level(bins[at])
         if newest < (opens if whole_period else time):
             break
         if level == SINGLE:
@@ -89,7 +94,7 @@ def _merge_neighbours(bins: Records, forgotten: int, period: int, fineness: int)
         while 1 << level > widest_part:
             level -= 1
         if size:
-            shared = max(level, np.int64(bins[size - 1].level), np.int64(bins[at].level))
+            shared = max(level, _level(bins[size - 1]), _level(bins[at]))
             if _part(bins[size - 1], shared, period) // PARTS == _part(bins[at], shared, period) // PARTS:
                 _merge(bins[size - 1], bins[at], shared, period)
                 continue
@@ -108,12 +113,12 @@ def _part(one: Record, level: int, period: int) -> int:
 @compiled
 def _parts_at(one: Record, level: int, period: int) -> int:
     """Returns a bin's `parts` as they would be at a level that is no finer."""
-    present = np.int64(one["level"])
+    present = _level(one)
     if present == level:
         return int(np.int64(one["parts"]))
     if present == SINGLE:
         return 1 << _part(one, level, period) % PARTS
-    first = _part(one, int(present), period) // PARTS * PARTS
+    first = _part(one, present, period) // PARTS * PARTS
     parts = 0
     for part in range(PARTS):
         if np.int64(one["parts"]) >> part & 1:

@@ -238,8 +238,9 @@ def _open(heads: Ints, series: Records, summaries: Records, used: Records, slot:
 
 @compiled
 def _free(heads: Ints, series: Records, used: Records, slot: int, before: int, at: int) -> None:
-    _link(heads, series, slot, before, np.int64(series[at].next))
-    series[at].start = series[at].size = series[at].room = 0
+    """Takes a series off its slot's list. It keeps its stretch of the arena, for the series that next has its place."""
+    _link(heads, series, slot, before, series[at].next)
+    series[at].size = 0
     series[at].next = used[0].first_free
     used[0].first_free = at
 
@@ -288,7 +289,7 @@ def _renumber(heads: Ints, series: Records, summaries: Records, used: Records, n
 @compiled
 def _close(heads: Ints, series: Records, summaries: Records, arena: Records, used: Records, close: Record) -> None:
     """Frees each of a slot's series that reaches back to the close, so one in an archive leaves later ones alone."""
-    slot = np.int64(close["slot"])
+    slot = close["slot"]
     before = _END
     at = heads[slot]
     while at != _END:
@@ -327,8 +328,8 @@ def _take(
             continue
         if used[0].series == len(series) or used[0].bins + MAX_BINS > len(arena):
             return done
-        at = _open(heads, series, summaries, used, np.int64(left.slot), np.int64(left.variable), blank)
+        at = _open(heads, series, summaries, used, left.slot, left.variable, blank)
         bins = _with_room(series[at], arena, used, 1)
-        size = np.int64(series[at].size)
+        size = int(np.int64(series[at].size))
         series[at].size = take_reading(summaries[at], bins, size, left, rule, fading, period, blank)
     return len(leaving)
