@@ -115,16 +115,16 @@ def describe(
     """
     if fence is None:
         fence = np.tile([-np.inf, np.inf], (len(variables), 1))
-    is_counter: Flags = variables.kind == COUNTER
-    kinds = variables.turn, is_counter, variables.max_rate
-    summaries = windows.memory_start, windows.memory
     window, variable, start, time, value, row, doubted = regroup(
         windows.start,
         windows.cells,
         windows.cell_row(),
-        *summaries,
+        windows.memory_start,
+        windows.memory,
         fence,
-        *kinds,
+        variables.turn,
+        variables.kind == COUNTER,
+        variables.max_rate,
         np.empty(len(windows.cells), DOUBTED),
     )
     newest, features = np.full(len(windows), NEVER), np.empty(len(window), FEATURES)
