@@ -20,7 +20,10 @@ WRITER = "offbeat.writer"  # a header: the worker process that published a rule'
 
 def outgoing(context: Context, episodes: Iterable[Episode]) -> list[Outgoing]:
     topic = context.kafka.alerts_topic
-    return [Outgoing(topic, msgspec.json.encode(episode.message()), episode.id.encode()) for episode in episodes]
+    return [
+        Outgoing(topic, msgspec.json.encode(episode.message()), episode.id.encode(), headers=context.signature)
+        for episode in episodes
+    ]
 
 
 def take_from(context: Context, engine: Engine, writer: str) -> list[Outgoing]:

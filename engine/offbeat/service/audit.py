@@ -1,4 +1,4 @@
-"""What was published, read back from its topics. Whatever has been erased is left out."""
+"""What was published, read back from its topics. What has been erased, or is another deployment's, is left out."""
 
 import asyncio
 import json
@@ -15,6 +15,7 @@ from offbeat.base.arrays import FOREVER, NEVER
 from offbeat.base.durations import SECOND, to_micros
 from offbeat.base.episodes import Episode
 from offbeat.service.erasures import ENTITIES, Erased, offset_of
+from offbeat.service.topics import ALWAYS_SIGNED, GROUP_HEADER
 from offbeat.settings import KafkaSettings
 from offbeat_connectors.log.interface import Log, Partition, Record
 from offbeat_connectors.readings import NAMESAKE
@@ -35,6 +36,17 @@ def _heading(record: Record) -> _Heading | None:
     with suppress(msgspec.MsgspecError):
         return msgspec.json.decode(record.value or b"", type=_Heading)
     return None
+
+
+def is_foreign(kafka: KafkaSettings, record: Record, *, always_signed: bool = False) -> bool:
+    """Whether another deployment wrote it. An unsigned one may be this deployment's, unless it has always signed."""
+    group = dict(record.headers).get(GROUP_HEADER)
+    return always_signed if group is None else group != kafka.group.encode()
+
+
+async def _has_always_signed(cluster: Log, kafka: KafkaSettings) -> bool:
+    keys = [record.key async for record in cluster.read_all(Partition(kafka.own("secret"), 0))]
+    return ALWAYS_SIGNED in keys
 
 
 def entities_of(kafka: KafkaSettings, record: Record) -> list[str] | None:
@@ -96,12 +108,15 @@ async def published(
 ) -> AsyncIterator[Record]:
     """In order within each entity. By "origin", an alert's time is its start."""
     whose = owners(kafka, topic, [entity]) if entity else None
+    always_signed = await _has_always_signed(cluster, kafka)
     for partition in await cluster.partitions(topic):
         start, stop = 0, None
         if by == "issued_at" and times != range(NEVER, FOREVER):
             start = await cluster.offset_at(partition, (times.start - SENDING) // 1000)
             stop = await cluster.offset_at(partition, (times.stop + SENDING) // 1000)
         async for record in cluster.read_all(partition, start, stop):
+            if is_foreign(kafka, record, always_signed=always_signed):
+                continue
             if topic == kafka.dead_letter_topic and erased.hides_letter(record.partition, record.offset):
                 continue
             if (whose is None or whose(record)) and (time := _time_of(kafka, record, by)) is not None and time in times:
@@ -126,10 +141,13 @@ class ForecastArchive:
         self._kafka = kafka
         self._erased = erased
         self._turn = asyncio.Semaphore(2)  # searches share the process with forecasting
+        self._always_signed: bool | None = None  # until the first search
 
     async def newest(self, entity: str, time: int, by: By) -> bytes | None:
         """The forecast that a subscriber had at that time, or the newest from an origin up to it."""
         async with self._turn:
+            if self._always_signed is None:
+                self._always_signed = await _has_always_signed(self._cluster, self._kafka)
             partitions = await self._cluster.partitions(self._kafka.output)
             home = self._cluster.partition_of(entity.encode(), len(partitions))
             for partition in sorted(partitions, key=lambda one: one.partition != home):  # the topic may have grown
@@ -144,7 +162,9 @@ class ForecastArchive:
         while stop > held.start:
             start, best = max(stop - size, held.start), None
             async for record in self._cluster.read_all(partition, start, stop):
-                if record.key == key and (heading := _heading(record)) and to_micros(getattr(heading, by)) <= time:
+                if record.key != key or is_foreign(self._kafka, record, always_signed=bool(self._always_signed)):
+                    continue
+                if (heading := _heading(record)) and to_micros(getattr(heading, by)) <= time:
                     best = record if best is None or heading.offset >= (_heading(best) or heading).offset else best
             if best:
                 return best

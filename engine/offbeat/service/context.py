@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from offbeat.intake.entity_table import EntityTable
 from offbeat.metrics import Metrics
 from offbeat.service.erasures import ENTITIES, Erased
+from offbeat.service.topics import GROUP_HEADER
 from offbeat.settings import KafkaSettings, Settings
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Log, Outgoing, Partition
 
@@ -57,6 +58,11 @@ class Context:
     table: EntityTable = field(default_factory=EntityTable)  # as this worker last read it
     erased: Erased = field(default_factory=Erased)
 
+    @property
+    def signature(self) -> list[tuple[str, bytes]]:
+        """The headers by which a published record is known as this deployment's. An embedded journal needs none."""
+        return [(GROUP_HEADER, self.kafka.group.encode())] if self.settings.kafka else []
+
     def dead_letter(
         self,
         record: bytes | None,
@@ -70,6 +76,7 @@ class Context:
         """The record as it came, so that it can be mended and sent again. Headers say why and from where."""
         facts = {"reason": reason, "topic": topic, "partition": partition, "offset": offset, "size": len(record or b"")}
         headers = [(f"offbeat.{name}", str(fact)[:1024].encode()) for name, fact in facts.items()]
+        headers += self.signature
         if entities and len(listed := json.dumps(entities).encode()) <= 1024:
             headers.append((ENTITIES, listed))
         return Outgoing(

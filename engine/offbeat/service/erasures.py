@@ -114,11 +114,12 @@ def found(kafka: KafkaSettings, pairs: Iterable[tuple[str, str]]) -> list[Outgoi
 
 async def read_secrets(cluster: Log, settings: Settings) -> list[bytes]:
     """The one to use, and then any that was used before it. Unless one is given, the first worker draws it."""
-    home, given = Partition(settings.topics.own("secret"), 0), settings.learning.secret("secret_key")
-    stored = [record.value or b"" async for record in cluster.read_all(home)]
+    home = Partition(settings.topics.own("secret"), 0)
+    given = settings.learning.secret("secret_key")
+    stored = [record.value async for record in cluster.read_all(home) if record.value]
     if not (stored or given):
         await cluster.send([Outgoing(home.topic, secrets.token_bytes(32), partition=0)])
-        stored = [record.value or b"" async for record in cluster.read_all(home)]
+        stored = [record.value async for record in cluster.read_all(home) if record.value]
     return [*([given.encode()] if given else []), *stored[:1]]
 
 

@@ -131,6 +131,8 @@ class MqttOutput:
                 continue
             now, due, behind = wall_clock() // 1000, list[Record](), False
             for record in (record for records in polled.values() for record in records):
+                if audit.is_foreign(context.kafka, record):
+                    continue
                 if record.topic == context.kafka.output and now - record.timestamp >= BEHIND_MS:
                     parts = [one for one in newest.get(record.key, ()) if one.timestamp == record.timestamp]
                     newest[record.key], behind = [*parts, record], True
@@ -166,7 +168,9 @@ class MqttOutput:
         newest: dict[bytes | None, Record] = {}
         for partition in (partition for partition in self._ends if partition.topic == context.kafka.output):
             start = await context.cluster.offset_at(partition, since - SENDING_MS)
-            newest |= {one.key: one async for one in context.cluster.read_all(partition, start) if one.key in keys}
+            async for record in context.cluster.read_all(partition, start):
+                if record.key in keys and not audit.is_foreign(context.kafka, record):
+                    newest[record.key] = record
         messages = [one for record in newest.values() for one in self._of_record(record)]
         if (ledger := self._delivery.ledger) and MQTT in ledger.outboxes:
             shown = (one for one in ledger.outboxes[MQTT].taken.values() if one.entity in cuts and not one.erased)

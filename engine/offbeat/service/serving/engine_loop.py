@@ -236,11 +236,11 @@ class EngineLoop:
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
         self._allow_for_hold_up(engines, now)
         forecasts = issue(engines, now, throttle=throttle)
-        records = (
-            [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
-        )
+        signature = self._context.signature
+        encoded = forecasts.encode(MAX_RECORD_BYTES) if forecasts else []
+        records = [Outgoing(topic, value, key, None, signature) for key, value in encoded]
         if fhir := self._context.kafka.fhir:
-            records += [Outgoing(fhir, data, one.key) for one in records for data in self._as_fhir(one.value)]
+            records += [one._replace(topic=fhir, value=data) for one in records for data in self._as_fhir(one.value)]
         waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
         waits += [NEWS_SECONDS for engine in engines if engine.alerts.has_news]
         self._patience = max(min([*waits, POLL_SECONDS]), 0)
