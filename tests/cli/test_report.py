@@ -124,6 +124,26 @@ def test_the_reports_figures_are_those_of_the_parquet_file(folder, page):
     ]
 
 
+def test_the_summary_has_the_figures_of_the_report(folder, page):
+    summary = json.loads((folder / "out/summary.json").read_text())
+    page.goto((folder / "out/report.html").as_uri())
+    assert f"had {100 * (1 - summary['relative_mae']):.0f}% less error" in page.locator("#conclusion").inner_text()
+    rows = pl.read_parquet(folder / "out/forecasts.parquet").drop_nulls("actual")
+    rows = rows.with_columns(horizon=pl.format("{}h", (pl.col("time") - pl.col("origin")).dt.total_hours()))
+    error, naive = ((pl.col(name) - pl.col("actual")).abs().mean() for name in ("value", "last"))
+    each = rows.group_by("variable", "horizon").agg(pl.len(), error, error.alias("ratio") / naive)
+    stated = [
+        [row[key] for key in ("variable", "horizon", "count", "mae", "relative_mae")] for row in summary["scores"]
+    ]
+    assert stated == [pytest.approx(list(row)) for row in sorted(each.rows())]
+    ratios = (
+        rows.group_by("variable").agg(error / naive).filter(pl.col("variable").is_in(summary["headline_variables"]))
+    )
+    assert summary["relative_mae"] == pytest.approx(np.exp(ratios["value"].log().mean()), abs=1e-6)
+    unusual = sum(row["unusual"]["count"] for row in summary["scores"] if row["variable"] == "MAP")
+    assert next(row for row in cells(page, "unusual") if row[0] == "MAP")[2] == str(unusual)
+
+
 def test_a_rule_is_in_words_with_counts_and_false_alerts(folder, page):
     page.goto((folder / "out/report.html").as_uri())
     assert page.locator("h3").inner_text() == "low: MAP is below 65 mmHg, or is at least 50% likely to be within 2\xa0h"

@@ -4,8 +4,8 @@ import pytest
 
 from helpers import checked, frame, make_settings, micros, record
 from offbeat import Pipeline, snapshot
+from offbeat.backtest.outcomes import Outcomes
 from offbeat.backtest.running import run_backtest
-from offbeat.backtest.summary import summarise
 from offbeat.base.durations import HOUR, parse_duration
 from offbeat.history import History
 from offbeat.monitoring.scoring import ORIGINS_PER_HORIZON
@@ -29,6 +29,8 @@ LATER = record(20, 0, "other")  # moves the clock past every tolerance
     [
         pytest.param([record(4, 13)], 3, id="on time"),
         pytest.param([record(3.2, 11), record(3.9, 12), record(4.5, 15)], 2, id="the nearest of several"),
+        pytest.param([record(3.5, 11), record(4.5, 15)], 5, id="the later of two as near"),
+        pytest.param([record(3.5, 11), record(3.7, close=True), record(4, 13)], 1, id="its own, and not a nearer one"),
         pytest.param([record(5, 14)], 4, id="at the edge of the tolerance"),
         pytest.param([record(5.01, 14)], None, id="past it"),
         pytest.param([record(4, 13), record(4, 13), record(4, 17)], 7, id="repeated, then corrected"),
@@ -42,6 +44,12 @@ LATER = record(20, 0, "other")  # moves the clock past every tolerance
 def test_the_matching_rule(following, error, one_by_one):
     found = tallies([record(0, 10), *following, LATER], one_by_one).get("HR")
     assert (found and (found.count, found.error, found.naive_error)) == (error and (1, error, error))
+
+    pipeline = Pipeline(make_settings(horizons=["4h"]))
+    with Outcomes(pipeline.engine, pipeline.intake.normaliser.variable, None) as outcomes:
+        (forecasts,) = pipeline.feed([record(0, 10)], micros(1000))
+        pipeline.feed([*following, LATER], micros(1000))
+        assert outcomes.added_to(forecasts.table())["actual"].to_list() == [error and 10 + error]  # as in a backtest
 
 
 def test_one_origin_is_scored_per_stride_however_fast_the_feed():
@@ -86,7 +94,7 @@ def true_errors(forecasts, readings):
 def test_a_backtests_errors_are_those_of_the_forecasts_that_it_wrote(lookback, horizons):
     settings, readings = make_settings(lookback, horizons, learning={"fine_tune": False}), daily(3, 30)
     forecasts = pl.concat(run_backtest(pipeline := Pipeline(settings), checked(readings, settings)))
-    stated = {parse_duration(row["horizon"]): row["mae"] for row in summarise(pipeline)["scores"]}
+    stated = {parse_duration(horizon): tally.mae for _, horizon, tally in pipeline.scoreboard.tallies()}
     assert stated == pytest.approx(true_errors(forecasts, readings), rel=0.05)
     assert forecasts["origin"].dt.hour().n_unique() == 24
 
@@ -132,15 +140,15 @@ def test_thin_variables_and_amounts_do_not_move_the_headline_and_unusual_origins
     rows = [("a", hour, "HR", rng.normal()) for hour in range(1500)]
     extra = [("b", hour, "lab", hour**2) for hour in range(25)]
     extra += [("b", hour, "rain", rng.random() < 0.1) for hour in range(1500)]
-    summaries = []
+    boards = []
     for own in (rows, rows + extra):
         pipeline = Pipeline(settings.without_learning())
         for batch in frame(own).sort("time").iter_slices(50):
             pipeline.feed(batch, micros(2000))
-        summaries.append(summarise(pipeline))
-    assert summaries[1]["relative_mae"] == pytest.approx(summaries[0]["relative_mae"], rel=1e-5)
-    assert summaries[1]["headline_variables"] == ["HR"]
+        boards.append(pipeline.scoreboard)
+    assert boards[1].relative_mae() == pytest.approx(boards[0].relative_mae(), rel=1e-5)
+    assert list(boards[1].headline()) == ["HR"]
     assert pipeline.scoreboard.overall("rain").relative_mae == pytest.approx(1, abs=0.02)  # no better than saying none
-    everything = summaries[0]["scores"][0]
-    assert everything["unusual"]["count"] == pytest.approx(0.04 * everything["count"], rel=0.4)
-    assert everything["unusual"]["mae"] > 1.7 * everything["mae"]  # repeating an extreme of pure noise
+    everything, unusual = (next(boards[0].tallies(unusual=tail))[2] for tail in (False, True))
+    assert unusual.count == pytest.approx(0.04 * everything.count, rel=0.4)
+    assert unusual.mae > 1.7 * everything.mae  # repeating an extreme of pure noise

@@ -36,7 +36,7 @@ class Findings:
     extent: Row  # entities, scores, and the first and last origins
     contrasts: dict[str, Contrast]  # with those of RIVALS that gave forecasts
     coverage: float  # the median over the headline's variables
-    variables: list[Row]  # worst first; each has its `horizons`, and its `unusual` if it has any
+    variables: list[Row]  # worst first; each has its `horizons`; it and they have an `unusual`, or None
     unusual: Contrast | None
     worst_entities: list[Row]
     worst_days: list[Row]
@@ -63,10 +63,7 @@ def findings_of(forecasts: pl.LazyFrame, kinds: Kinds, forecast: ForecastSetting
     rivals = [name for name in RIVALS if f"{name}_error" in rows.collect_schema()]
     contrasts = {name: own for name in rivals if (own := contrast(rows, "offbeat_error", f"{name}_error", kinds))}
     last, ends = pl.col("last"), {"low": UNUSUAL, "high": 1 - UNUSUAL}
-    wet = (pl.col("actual") > 0).cast(pl.Float64)
-    skill = (
-        1 - ((pl.col("chance") - wet) ** 2).mean() / wet.var(0) if "chance" in rows.collect_schema() else pl.lit(None)
-    )
+    skill = _brier_skill(rows)
     means = rows.group_by("variable").agg(**_MEANS, **{end: last.quantile(at) for end, at in ends.items()}, skill=skill)
     variables = means.collect().fill_nan(None)
     rows = rows.join(variables.lazy().select("variable", *ends, usual="error"), "variable")
@@ -90,15 +87,26 @@ def findings_of(forecasts: pl.LazyFrame, kinds: Kinds, forecast: ForecastSetting
     )
 
 
+def _brier_skill(rows: pl.LazyFrame) -> pl.Expr:
+    """For an amount's chance, 1 is perfect, and 0 is no better than always giving the share that were above zero."""
+    if "chance" not in rows.collect_schema():
+        return pl.lit(None, pl.Float64)
+    wet = (pl.col("actual") > 0).cast(pl.Float64)
+    return pl.when(wet.var(0) > 0).then(1 - ((pl.col("chance") - wet) ** 2).mean() / wet.var(0))
+
+
 def _variables(means: pl.DataFrame, rows: pl.LazyFrame, unusual: pl.LazyFrame, forecast: ForecastSettings) -> list[Row]:
-    """A query's lead counts under the first horizon that reaches it."""
-    horizons, lead = pl.Series(forecast.horizons), pl.col("time").dt.epoch("us") - _ORIGIN
-    horizon = pl.lit(horizons).gather(pl.lit(horizons).search_sorted(lead).clip(0, len(horizons) - 1))
-    ahead = rows.group_by("variable", horizon=horizon).agg(**_MEANS).sort("horizon").collect()
-    by_horizon = ahead.rows_by_key("variable", named=True)
+    """Returns each variable's figures, worst first. A query's lead counts under the first horizon that reaches it."""
+    horizons = pl.lit(pl.Series(forecast.horizons))
+    lead = pl.col("time").dt.epoch("us") - _ORIGIN
+    horizon = horizons.gather(horizons.search_sorted(lead).clip(0, len(forecast.horizons) - 1))
+    ahead = rows.group_by("variable", horizon=horizon).agg(**_MEANS, skill=_brier_skill(rows))
+    unusual_ahead = unusual.group_by("variable", horizon=horizon).agg(unusual=pl.struct(**_MEANS))
+    ahead = ahead.join(unusual_ahead, ["variable", "horizon"], "left").sort("horizon")
+    by_horizon = ahead.collect().rows_by_key("variable", named=True)
     tails = unusual.group_by("variable").agg(**_MEANS).collect().rows_by_key("variable", named=True, unique=True)
     ordered = means.sort(-(pl.col("error") / pl.col("persistence")).fill_nan(1), "variable").rows(named=True)
-    return [own | {"horizons": by_horizon[own["variable"]], "unusual": tails.get(own["variable"])} for own in ordered]
+    return [row | {"horizons": by_horizon[row["variable"]], "unusual": tails.get(row["variable"])} for row in ordered]
 
 
 def _by(rows: pl.LazyFrame, key: pl.Expr) -> pl.LazyFrame:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import FOREVER, NEVER, Records
+from offbeat.base.arrays import FOREVER, NEVER, Ints, Records, offsets
 from offbeat.base.durations import DAY
 from offbeat.engine.engine import Engine
 from offbeat.features.counters import rises
+from offbeat.monitoring.matching import match, tolerance_at
 from offbeat_connectors.files.spool import Scratch
 from offbeat_connectors.readings import CLOSE, SET
 
@@ -42,45 +43,37 @@ class Outcomes(Scratch):
         return found.filter(pl.col("time") >= since)
 
     def added_to(self, forecasts: pl.DataFrame) -> pl.DataFrame:
-        """With `actual` and `yesterday`: the reading nearest each time, and nearest that time of the last day seen.
+        """Adds the readings that match each time, as `actual`, and that time of the last day seen, as `yesterday`."""
+        origin = forecasts["origin"].dt.epoch("us").to_numpy(writable=True)
+        target = forecasts["time"].dt.epoch("us").to_numpy(writable=True)
+        earlier = target + ((origin - target) // DAY).clip(max=-1) * DAY
+        tolerance = tolerance_at(target - origin, self._engine.settings.forecast.lookback)
+        readings = self.readings(int((earlier - tolerance).min()), int((target + tolerance).max()))
+        readings = readings.sort(*_SERIES, "time")
+        start, series = self._series_of(forecasts, readings)
+        opened, closed = self._closes_around(forecasts)
+        time = readings["time"].to_numpy(writable=True)
+        value = np.append(readings["value"].to_numpy(), np.nan)  # the last is for no match
+        actual = value[match(start, time, series, target, tolerance, origin, closed)]
+        yesterday = value[match(start, time, series, earlier, tolerance, opened, origin)]
+        return forecasts.hstack(pl.DataFrame({"actual": actual, "yesterday": yesterday}, nan_to_null=True))
 
-        As in live scoring, it must be within a quarter of the lead, and no close may lie between it and the origin.
-        """
-        origin, target, lookback = pl.col("origin"), pl.col("target"), self._engine.settings.forecast.lookback
+    def _series_of(self, forecasts: pl.DataFrame, readings: pl.DataFrame) -> tuple[Ints, Ints]:
+        """Returns where each series starts among sorted readings, and each forecast's series or -1."""
         names = {name: self._name(name) for name in forecasts["variable"].unique()}
-        rows = forecasts.select(
-            "entity",
-            pl.col("variable").replace_strict(names),
-            origin.dt.epoch("us"),
-            target=pl.col("time").dt.epoch("us"),
-        ).with_row_index("place")
-        rows = rows.with_columns(
-            slack=(target - origin).clip(0, lookback) // 4,
-            before=target + ((origin - target) // DAY).clip(None, -1) * DAY,
-        )
-        since, until = rows.select((pl.col("before") - pl.col("slack")).min(), (target + pl.col("slack")).max()).row(0)
-        seen, closes = (
-            self.readings(since, until),
-            self._changes().filter(action=CLOSE).select("entity", "time").collect(),
-        )
-        ordered: dict[str, Any] = {"check_sortedness": False}
-        opened, closed = (
-            closes.select("entity", pl.col("time").alias(name)).sort(name) for name in ("opened", "closed")
-        )
-        around: dict[str, Any] = {"left_on": "origin", "by": "entity", **ordered}
-        rows = rows.sort("origin").join_asof(opened, right_on="opened", allow_exact_matches=False, **around)
-        rows = rows.join_asof(closed, right_on="closed", strategy="forward", **around)
-        time, columns = pl.col("time"), []
-        for name, wanted, allowed in (
-            ("actual", "target", time.is_between(origin, pl.col("closed").fill_null(FOREVER), "right")),
-            ("yesterday", "before", time.is_between(pl.col("opened").fill_null(NEVER), origin, "right")),
-        ):
-            found = rows.sort(wanted).join_asof(
-                seen, left_on=wanted, right_on="time", by=_SERIES, strategy="nearest", **ordered
-            )
-            near = (time - pl.col(wanted)).abs() <= pl.col("slack")
-            columns.append(found.sort("place").select(pl.when(near & allowed).then("value").alias(name)).to_series())
-        return forecasts.hstack(columns)
+        asked = forecasts.select("entity", pl.col("variable").replace_strict(names, return_dtype=pl.String))
+        series = readings.group_by(_SERIES, maintain_order=True).len().with_row_index("number")
+        found = asked.join(series, _SERIES, "left", maintain_order="left")["number"].cast(pl.Int64).fill_null(-1)
+        return offsets(series["len"].cast(pl.Int64).to_numpy()), found.to_numpy(writable=True)
+
+    def _closes_around(self, forecasts: pl.DataFrame) -> tuple[Ints, Ints]:
+        """Returns the times of each entity's last close before the forecast's origin, and its first from then on."""
+        closes = self._changes().filter(action=CLOSE).select("entity", "time").sort("time").collect()
+        rows = forecasts.select("entity", pl.col("origin").dt.epoch("us")).with_row_index("place").sort("origin")
+        keys: dict[str, Any] = {"left_on": "origin", "right_on": "time", "by": "entity", "check_sortedness": False}
+        before = rows.join_asof(closes, allow_exact_matches=False, **keys).sort("place")["time"]
+        after = rows.join_asof(closes, strategy="forward", **keys).sort("place")["time"]
+        return before.fill_null(NEVER).to_numpy(writable=True), after.fill_null(FOREVER).to_numpy(writable=True)
 
     def _note(self, changes: Records) -> None:
         entities, variables = self._engine.entities.names, self._engine.variables.names or [""]

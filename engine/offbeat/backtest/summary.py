@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import asdict
+from operator import itemgetter
+from statistics import median
 from typing import Any
 
 import polars as pl
 
+from offbeat.backtest.findings import Findings, Row
 from offbeat.backtest.rule_scores import RuleScores
+from offbeat.base.durations import format_duration
 from offbeat.base.episodes import ENDED, Episode
 from offbeat.learning.versions import Event
 from offbeat.monitoring.rules import unable_to_fire
-from offbeat.monitoring.scoreboard import Tally, coverage, relative_mae
+from offbeat.monitoring.scoreboard import error_ratio
 from offbeat.pipeline import Pipeline
 from offbeat_connectors.readings import TIME
 
@@ -19,14 +24,7 @@ ALERT_TABLE = pl.Schema({"id": _TEXT, "rule": _TEXT, "entity": _TEXT, "start": T
 
 
 def summarise(pipeline: Pipeline) -> dict[str, Any]:
-    board, told = pipeline.scoreboard, episodes_of(pipeline)
-    unusual = {(variable, horizon): tally for variable, horizon, tally in board.tallies(unusual=True)}
-    scores = [
-        {"variable": variable, "horizon": horizon, **_figures(tally), "brier_skill": tally.brier_skill}
-        | {"unusual": _figures(unusual[variable, horizon]) if (variable, horizon) in unusual else None}
-        for variable, horizon, tally in board.tallies()
-    ]
-    tails = board.headline(unusual=True)
+    """Returns the counts of what a Pipeline has taken and done."""
     return {
         "model": pipeline.engine.forecaster.name,
         "accepted": pipeline.accepted,
@@ -35,13 +33,35 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
         "ambiguous_times": pipeline.ambiguous,
         "thinned": pipeline.thinned,
         "doubted": pipeline.engine.doubted,
-        "relative_mae": board.relative_mae(),
-        "headline_variables": sorted(board.headline()),
-        "unusual": {"relative_mae": relative_mae(tails), "coverage": coverage(tails)},
         "decisions": Counter(item.action for item in pipeline.news if isinstance(item, Event)),
-        "episodes": Counter(one.kind for one in told),
+        "episodes": Counter(one.kind for one in episodes_of(pipeline)),
         "rules_unable_to_fire": unable_to_fire(pipeline.settings, pipeline.engine.variables_read),
-        "scores": scores,
+    }
+
+
+def accuracy(findings: Findings | None) -> dict[str, Any]:
+    """Returns the report's figures of error."""
+    variables = findings.variables if findings else []
+    contrasts = findings.contrasts if findings else {}
+    overall = contrasts.get("persistence")
+    unusual = findings.unusual if findings else None
+    coverages = [row["unusual"]["coverage"] for row in variables if unusual and row["variable"] in unusual.variables]
+    return {
+        "conclusion": findings.conclusion() if findings else None,
+        "against": {rival: asdict(contrast) for rival, contrast in contrasts.items()},
+        "relative_mae": overall.overall.ratio if overall else None,
+        "headline_variables": overall.variables if overall else [],
+        "unusual": {
+            "relative_mae": unusual.overall.ratio if unusual else None,
+            "coverage": median(coverages) if coverages else None,
+        },
+        "scores": [
+            {"variable": row["variable"], "horizon": format_duration(ahead["horizon"])}
+            | _figures(ahead)
+            | {"brier_skill": ahead["skill"], "unusual": ahead["unusual"] and _figures(ahead["unusual"])}
+            for row in sorted(variables, key=itemgetter("variable"))
+            for ahead in row["horizons"]
+        ],
     }
 
 
@@ -60,5 +80,8 @@ def alert_table(scores: Mapping[str, RuleScores]) -> pl.DataFrame:
     return pl.DataFrame(rows, ALERT_TABLE, orient="row").sort("start", "rule", "entity")
 
 
-def _figures(tally: Tally) -> dict[str, float | None]:
-    return {"count": int(tally.count), "mae": tally.mae, "relative_mae": tally.relative_mae, "coverage": tally.coverage}
+def _figures(means: Row) -> dict[str, float | None]:
+    """Errors are rounded, since the order of a parallel sum changes their last digits from run to run."""
+    error, naive_error = (float(f"{means[name]:.9g}") for name in ("error", "persistence"))
+    ratio = error_ratio(error, naive_error)
+    return {"count": means["scores"], "mae": error, "relative_mae": ratio, "coverage": means["coverage"]}

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from offbeat.backtest.report import render
 from offbeat.backtest.rule_scores import RuleScores
 from offbeat.backtest.running import run_backtest
 from offbeat.backtest.scores import kind_of
-from offbeat.backtest.summary import alert_table, summarise
+from offbeat.backtest.summary import accuracy, alert_table, summarise
 from offbeat.base.arrays import NEVER
 from offbeat.base.durations import to_datetime
 from offbeat.base.errors import UsageError
@@ -75,8 +74,7 @@ def backtest(
             own["unit"] = own["unit"] or units.get(name)
         findings = findings_of(forecasts, summary["variables"], settings.forecast)
         summary["trained_until"] = None if until is None else to_datetime(until).isoformat()
-        summary["conclusion"] = findings and findings.conclusion()
-        summary["against"] = {name: asdict(own) for name, own in findings.contrasts.items()} if findings else {}
+        summary |= accuracy(findings)
         page = render(pipeline, findings, summary, forecasts, outcomes, file.name)
         with replacing(*results) as (forecasts_draft, alerts_draft, chances_draft, report_draft, summary_draft):
             forecasts.sink_parquet(forecasts_draft)

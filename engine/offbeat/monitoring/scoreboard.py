@@ -16,6 +16,11 @@ UNUSUAL = 0.02  # of a variable's last values, at each end
 SAMPLE, SAMPLE_MEMORY, LEAST_SAMPLE = 4000, 200_000, 200  # last values: kept, that those stand for, and needed
 
 
+def error_ratio(error: float, naive_error: float) -> float | None:
+    """Returns None where persistence made no error, so that the ratio is undefined."""
+    return error / naive_error if naive_error > 1e-9 * error else None
+
+
 @dataclass(frozen=True)
 class Tally:
     count: float
@@ -31,8 +36,7 @@ class Tally:
 
     @property
     def relative_mae(self) -> float | None:
-        """None where persistence made no error, so that the ratio is undefined."""
-        return self.error / self.naive_error if self.naive_error > 1e-9 * self.error else None
+        return error_ratio(self.error, self.naive_error)
 
     @property
     def coverage(self) -> float:

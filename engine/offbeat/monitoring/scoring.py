@@ -20,6 +20,7 @@ from offbeat.base.arrays import FOREVER, NEVER, Flags, Floats, Ints, Records, jo
 from offbeat.base.durations import HOUR
 from offbeat.features.series import Series
 from offbeat.forecasting.forecaster import BLEND_INPUTS, Answers, Forecaster
+from offbeat.monitoring.matching import match, tolerance_at
 from offbeat.settings import ForecastSettings
 from offbeat.windows.entities import Entities
 from offbeat.windows.grid import Windows
@@ -60,7 +61,7 @@ def spacings(forecast: ForecastSettings) -> Floats:
 
 
 def tolerances(forecast: ForecastSettings) -> Ints:
-    return np.minimum(forecast.horizons, forecast.lookback) // 4
+    return tolerance_at(np.array(forecast.horizons), forecast.lookback)
 
 
 @dataclass(frozen=True)
@@ -175,11 +176,10 @@ class Scorer:
             distinct, forecasts.take(left[np.argsort(owner, kind="stable")]), np.bincount(owner, None, len(distinct))
         )
 
-        settling, target, tolerance = settling[due], target[due], tolerance[due]
-        # Readings after a close belong to whoever comes next.
-        latest = np.minimum(target + tolerance, until[settling])
+        settling = settling[due]
         found = series.find(settling, forecasts["variable"][due].astype(np.int64))
-        cell = _nearest(series.start, series.time, found, target, target - tolerance, latest)
+        opened = np.full(len(due), NEVER)  # a window holds one stay
+        cell = match(series.start, series.time, found, target[due], tolerance[due], opened, until[settling])
         matched = np.flatnonzero(cell >= 0)
         scored = np.empty(len(matched), SCORED)
         scored.view(_SCORED_PARTS)["forecast"] = forecasts.view(_SCORED_PARTS["forecast"]).take(due[matched])
@@ -267,20 +267,4 @@ def _first_complete(window: Ints, needed: Ints, complete_until: Ints, following:
     for i in range(len(found)):
         while found[i] >= 0 and complete_until[found[i]] <= needed[i]:
             found[i] = following[found[i]]
-    return found
-
-
-@compiled
-def _nearest(start: Ints, time: Ints, series: Ints, target: Ints, earliest: Ints, latest: Ints) -> Ints:
-    """The cell of each series that is nearest its target, within bounds; or -1. A tie goes to the later cell."""
-    found = np.full(len(series), -1)
-    for i in range(len(series)):
-        if series[i] >= 0:
-            begin, after = start[series[i]], start[series[i] + 1]
-            while after > begin and time[after - 1] >= min(target[i], latest[i] + 1):
-                after -= 1
-            for cell in range(max(after - 1, begin), min(after + 1, start[series[i] + 1])):
-                closer = found[i] < 0 or abs(time[cell] - target[i]) <= abs(time[found[i]] - target[i])
-                if earliest[i] <= time[cell] <= latest[i] and closer:
-                    found[i] = cell
     return found
