@@ -90,6 +90,9 @@ class Sampler:
             "query_variable": queries.variable,
             "query_time": query_time,
             "query_features": np.zeros((len(place), 0)),
+            "query_leans": np.zeros((len(place), 0)),
+            "cell_part": np.zeros_like(series.row),
+            "series_prior": np.zeros_like(series.window),
         }
         batch = Batch(**{name: _tensor(array) for name, array in arrays.items()})
         zero, scale = self._centre[queries.variable], self._scale[queries.variable]

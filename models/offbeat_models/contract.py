@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from offbeat_models.ragged import pick
 
 QUANTILES = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
-_OMITTED = torch.empty(0)
 
 
 @dataclass(frozen=True)
@@ -52,20 +51,11 @@ class Batch:
     query_variable: Tensor  # (Q,) need not have a series in that window
     query_time: Tensor  # (Q,)
     query_features: Tensor  # (Q, Shape.query_features)
-    # (C,) how many of the model's finest `sub_windows` come after the cell's own. By default, none does.
-    cell_part: Tensor = _OMITTED
-    row_room: int | None = None  # only where padded: more than the rows of all windows together
     # (Q, Shape.query_leans) as `leans`, for those that depend on the query, such as "as at this time yesterday"
-    query_leans: Tensor = _OMITTED
-    series_prior: Tensor = _OMITTED  # (S,) below Shape.priors: the well-known variable that it is, or 0
-
-    def __post_init__(self) -> None:
-        if self.cell_part is _OMITTED:
-            object.__setattr__(self, "cell_part", torch.zeros_like(self.cell_row))
-        if self.query_leans is _OMITTED:
-            object.__setattr__(self, "query_leans", torch.empty(len(self.query_time), 0))
-        if self.series_prior is _OMITTED:
-            object.__setattr__(self, "series_prior", torch.zeros_like(self.series_window))
+    query_leans: Tensor
+    cell_part: Tensor  # (C,) how many of the model's finest `sub_windows` come after the cell's own
+    series_prior: Tensor  # (S,) below Shape.priors: the well-known variable that it is, or 0
+    row_room: int | None = None  # only where padded: more than the rows of all windows together
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -85,7 +84,7 @@ class Encoder:
 
     @cached_property
     def _experience(self) -> Records:
-        rows = [(own.step, *chain(*own.levels()), *(own.cadence or (0, np.inf))) for own in self.scalers]
+        rows = [(own.step, *own.familiar, *own.seen, *(own.cadence or (0, np.inf))) for own in self.scalers]
         return np.array([(*row, self.experience) for row in (*rows, (1, *(-np.inf, np.inf) * 3))], EXPERIENCE)
 
     def describe(self, windows: Windows, variables: Variables, *, whole: bool = True) -> Series:

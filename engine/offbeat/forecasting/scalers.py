@@ -30,17 +30,10 @@ class Scaler:
     step: float  # persistence's mean error
     fence: tuple[float, float]  # far outside everything seen in training
     trace: float  # for an amount, half a small real one: less than this is forecast as none
-    unit: str | None = None
-    # A stored model may lack these.
-    familiar: tuple[float, float] | None = None  # the levels of which it has seen plenty
-    seen: tuple[float, float] | None = None  # and of which it has seen more than a few
-    cadence: tuple[float, float] | None = None  # the shortest and longest usual gap that it has seen, in microseconds
-
-    def levels(self) -> tuple[tuple[float, float], tuple[float, float]]:
-        """`familiar` and `seen`. By default they reach a step beyond the bulk that the fence was built on."""
-        inset = (self.fence[1] - self.fence[0]) * FENCE_WIDTHS / (2 * FENCE_WIDTHS + 1) - self.step
-        bulk = self.fence[0] + inset, self.fence[1] - inset
-        return self.familiar or bulk, self.seen or bulk
+    unit: str | None
+    familiar: tuple[float, float]  # the levels of which it has seen plenty
+    seen: tuple[float, float]  # and of which it has seen more than a few
+    cadence: tuple[float, float] | None  # the shortest and longest usual gap that it has seen, in microseconds
 
 
 @dataclass(frozen=True)

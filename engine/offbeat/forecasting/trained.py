@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -12,6 +12,7 @@ from offbeat.base.durations import format_duration
 from offbeat.base.errors import UsageError
 from offbeat.forecasting.calibration import PRETRAINED
 from offbeat.forecasting.encoding import Encoder
+from offbeat.forecasting.scalers import FENCE_WIDTHS
 from offbeat.intake.units import same_unit
 from offbeat.settings import Settings, VariableSettings
 from offbeat.windows.variables import KINDS
@@ -42,6 +43,7 @@ class TrainedModel:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         network, notes = storage.load(data)
+        notes["scalers"] = [_upgraded_scaler(scaler) for scaler in notes["scalers"]]
         model = cls(network, msgspec.convert(notes, Encoder))
         object.__setattr__(model, "stored", data)
         return model
@@ -74,3 +76,11 @@ class TrainedModel:
             if scaler.kind != KINDS[declared.kind]:
                 return f'it was trained with variables.{scaler.variable}.kind = "{list(KINDS)[scaler.kind]}"'
         return None
+
+
+def _upgraded_scaler(stored: dict[str, Any]) -> dict[str, Any]:
+    """Gives an earlier release's scaler the levels that it has met: to a step beyond the bulk inside its fence."""
+    low, high = stored["fence"]
+    inset = (high - low) * FENCE_WIDTHS / (2 * FENCE_WIDTHS + 1) - stored["step"]
+    bulk = low + inset, high - inset
+    return {"unit": None, "cadence": None} | stored | {name: stored.get(name) or bulk for name in ("familiar", "seen")}

@@ -11,7 +11,6 @@ from itertools import product
 
 import numpy as np
 
-from offbeat.base.archive import upgraded
 from offbeat.base.arrays import Flags, Floats, Ints, Records, with_room
 from offbeat.forecasting.calibration import CHANCE_EDGES, EXPERTS, Calibration, uncalibrated
 from offbeat.learning.influence import RECORD, RECORDS, review
@@ -169,12 +168,3 @@ def _median_error(histograms: Floats) -> Floats:
     share = beyond / np.take_along_axis(histograms, place, -1).clip(1e-30)
     median: Floats = np.where(place > 0, ERROR_EDGES[0] * 2 ** ((place - share) / 2), 0)[..., 0]
     return median
-
-
-def from_format_1(stored: Records) -> Records:
-    """Its losses were in each variable's unit, and gave the usual error too. Today that is about a third."""
-    sums = upgraded(stored, SUMS)
-    error = stored["losses"].min(axis=-1) / stored["count"].clip(1e-300)
-    sums["losses"] /= 3 * np.where(error > 0, error, stored["losses"].max(axis=-1).clip(1e-300))[..., None]
-    np.put_along_axis(sums["errors"], np.searchsorted(ERROR_EDGES, error)[..., None], stored["count"][..., None], -1)
-    return sums

@@ -29,9 +29,11 @@ def dump_release(release: Release, *, with_model: bool) -> bytes:
 def load_release(data: bytes, previous: Release | None) -> Release | None:
     """A release without its model takes the previous one's. None if that is not the same model."""
     header, arrays = unpack(data, "release")
+    if header["format"] == 1:
+        header |= {"stretches": {}, "log_odds": {}}
     catalogue = msgspec.convert(header["catalogue"], Catalogue)
-    spans = header.get("stretches", {}), header.get("log_odds", {})
-    calibration = Calibration(header["variables"], tuple(header["horizons"]), arrays["table"], *spans)
+    horizons = tuple(header["horizons"])
+    calibration = Calibration(header["variables"], horizons, arrays["table"], header["stretches"], header["log_odds"])
     if header["with_model"]:
         return Release(catalogue, arrays["model"].tobytes() or None, calibration, header["term"])
     if previous and previous.catalogue.serving == catalogue.serving:

@@ -2,18 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 
-from offbeat.base.archive import Pieces, pack_in_place, unpack, upgraded
+from offbeat.base.archive import Pieces, pack_in_place, unpack
 from offbeat.base.arrays import Records
 from offbeat.base.sealing import seal, unseal
-from offbeat.forecasting.calibration import BASELINE
-from offbeat.history.log import LOGGED
-from offbeat.learning.calibrator import from_format_1
 from offbeat.learning.learner import Learner, Progress
+from offbeat.learning.upgrade import upgraded_state
 from offbeat.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -44,20 +41,20 @@ def dump_in_place(learner: Learner, offset: int, term: int, secret: bytes | None
 
 
 def load(data: bytes, settings: Settings, secrets: Sequence[bytes] = ()) -> Learner:
-    """What changed settings have outdated is left out, with a notice."""
-    header, arrays = unpack(data, "learner")
+    """Returns the stored Learner. What changed settings have outdated is left out, with a notice."""
+    header, stored = unpack(data, "learner")
+    arrays = dict(stored)
     if "sealed" in arrays:
-        arrays = {**arrays, **unpack(unseal(secrets, arrays["sealed"].tobytes()), "replay")[1]}
-    progress = msgspec.json.decode(arrays["progress"].tobytes())
-    if header["format"] == 1:
-        _progress_from_format_1(progress)
-    learner = Learner(settings, msgspec.convert(progress, Progress, str_keys=True), header["variables"])
-    learner.replay.add(upgraded(arrays["log"], LOGGED))
-    learner.replay.merges = arrays.get("merges", learner.replay.merges)
-    if (tuple(header["horizons"]), header["interval"]) == (settings.forecast.horizons, settings.forecast.interval):
-        learner.calibrator.sums = from_format_1(arrays["sums"]) if header["format"] == 1 else arrays["sums"]
-        if "records" in arrays:
-            learner.calibrator.records[arrays["records"]["key"] % len(learner.calibrator.records)] = arrays["records"]
+        arrays |= unpack(unseal(secrets, arrays["sealed"].tobytes()), "replay")[1]
+    arrays = upgraded_state(header["format"], arrays)
+    learner = Learner(settings, msgspec.json.decode(arrays["progress"].tobytes(), type=Progress), header["variables"])
+    learner.replay.add(arrays["log"])
+    learner.replay.merges = arrays["merges"]
+    learner.models = {name: arrays[f"model_{name}"].tobytes() for name in header["models"]}
+    forecast = settings.forecast
+    if tuple(header["horizons"]) == forecast.horizons and header["interval"] == forecast.interval:
+        learner.calibrator.sums = arrays["sums"]
+        learner.calibrator.records[arrays["records"]["key"] % len(learner.calibrator.records)] = arrays["records"]
     else:
         log.info("forecast.horizons or interval changed: blend weights, calibration and error monitors start again")
         for watch in learner.drift.watches.values():
@@ -67,15 +64,5 @@ def load(data: bytes, settings: Settings, secrets: Sequence[bytes] = ()) -> Lear
         log.info("variables.%s.kind changed: its blend weights, calibration and drift monitors start again", name)
         learner.calibrator.sums[number : number + 1] = 0
         learner.news += learner.drift.forget(name, learner.progress.time)
-    learner.models = {name: arrays[f"model_{name}"].tobytes() for name in header["models"]}
     learner.drop_misfits()
     return learner
-
-
-def _progress_from_format_1(progress: dict[str, Any]) -> None:
-    for watch in progress["watches"].values():
-        for blocks in watch["blocks"].values():  # the open one did not tell entities apart
-            *sums, blocks["opened"] = blocks.pop("partial")
-            blocks["parts"] = {"0": sums} if sums[0] else {}
-    if progress["catalogue"]["line"][-1] == BASELINE:  # a pin did not set a given model aside
-        progress["catalogue"]["given"] = None

@@ -60,7 +60,9 @@ class Evidence:
 
     @classmethod
     def from_packed(cls, header: dict[str, Any], arrays: Mapping[str, Records]) -> Self:
-        fields = {name: header[name] for name in (*_PLAIN, "variables") if name in header}
+        """Returns the stored evidence, in today's format."""
+        header = {"arrival": 0} | header  # which format 1 lacks
+        fields = {name: header[name] for name in (*_PLAIN, "variables")}
         fields |= {name: upgraded(arrays[name], layout) for name, layout in TABLES.items()}
         return cls(**fields, sensors=[SensorChange(**change) for change in header["sensors"]])
 

@@ -84,8 +84,8 @@ def _towards(old: Scaler, new: Scaler, share: float) -> Scaler:
         scale=old.scale * (new.scale / old.scale) ** share,
         step=old.step * (new.step / old.step) ** share,
         fence=_hull(fences),
-        familiar=_hull([old.levels()[0], new.levels()[0]]),
-        seen=_hull([old.levels()[1], new.levels()[1]]),
+        familiar=_hull([old.familiar, new.familiar]),
+        seen=_hull([old.seen, new.seen]),
         cadence=_hull(cadences) if (cadences := [own.cadence for own in (old, new) if own.cadence]) else None,
         trace=old.trace + share * (new.trace - old.trace),
     )

@@ -25,9 +25,9 @@ def inputs(series: Series, chosen: Ints, scalers: Floats, queries: Queries, time
     zero, *own = _series(features, table, scalers, *kinds, newest, times.lookback, times.timescale)
     asked = _questions(queries.time, series.newest[queries.window], times.lookback, times.timescale, times.horizon)
     names = "features", "anchor", "step", "leans", "query_time", "query_features"
-    return Inputs(
-        zero, scalers[:, 1].copy(), dict(zip(names, (*own, *asked), strict=True)), np.zeros(len(chosen), bool)
-    )
+    fields = dict(zip(names, (*own, *asked), strict=True))
+    fields["query_leans"] = np.empty((len(queries.time), 0), np.float32)
+    return Inputs(zero, scalers[:, 1].copy(), fields, np.zeros(len(chosen), bool))
 
 
 @compiled
