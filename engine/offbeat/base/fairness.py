@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offbeat.base.arrays import Floats, Ints
+from offbeat.base.arrays import Flags, Floats, Ints
 from offbeat_models.runtime.compiled import compiled
 
 QUORUM = 4  # entities. Among fewer, nothing tells which is the odd one out.
@@ -10,41 +10,48 @@ ODD_ONE_IN = 20  # besides the first, this many entities may have one more among
 FAIR_LEAD = 1.25  # the most that an entity's total counts for, in multiples of the next largest
 
 
+@compiled
+def outliers_among(entities: int) -> int:
+    """Returns how many of so many entities may stand out, and are set aside before the rest give a limit."""
+    return 1 + entities // ODD_ONE_IN
+
+
 def limit_of(sizes: Floats, lead: float) -> float:
-    """Given one size per entity: `lead` times the largest that is left once the very largest are set aside."""
+    """Given one size per entity, returns `lead` times the largest that is left once outliers are set aside."""
     if len(sizes) < QUORUM:
         return np.inf
-    rank = len(sizes) - 2 - len(sizes) // ODD_ONE_IN
+    rank = len(sizes) - 1 - outliers_among(len(sizes))
     return lead * float(np.partition(sizes, rank)[rank])
 
 
-def shares_within(sizes: Floats, limit: float) -> Floats:
-    """The weight, at most 1, that brings each size down to the limit."""
+def fair_shares(sizes: Floats, lead: float, counted: Flags | None = None, least_limit: float = 0.0) -> Floats:
+    """Returns the weight, at most 1, that brings each entity's size down to the limit that those `counted` give."""
+    limit = max(limit_of(sizes if counted is None else sizes[counted], lead), least_limit)
     shares: Floats = np.divide(limit, sizes, out=np.ones(len(sizes)), where=sizes > limit)
     return shares
 
 
+def fair_weights(entity: Ints, amounts: Floats, lead: float = FAIR_LEAD) -> Floats:
+    """Returns a weight per row, under which no entity's total stands out. Entities with no rows have no say."""
+    number = np.unique(entity, return_inverse=True)[1]
+    return fair_shares(np.bincount(number, amounts).astype(float), lead)[number]
+
+
 @compiled
 def pooled_mean(counts: Floats, sums: Floats) -> float:
-    """From a count and a sum per entity. The largest counts, and the highest and lowest means, count as the next do."""
+    """Returns the mean, from a count and a sum per entity. Outlying counts and means count as the next do."""
     if len(counts) < QUORUM:
         return float(sums.sum() / counts.sum())
-    odd, means = 1 + len(counts) // ODD_ONE_IN, sums / counts
-    ranked, most, total, weights = np.sort(means), FAIR_LEAD * np.sort(counts)[-1 - odd], 0.0, 0.0
-    for i in range(len(counts)):
-        total += min(counts[i], most) * min(max(means[i], ranked[odd]), ranked[-1 - odd])
-        weights += min(counts[i], most)
-    return total / weights
-
-
-def fair_weights(entity: Ints, amounts: Floats, lead: float = FAIR_LEAD) -> Floats:
-    """A weight per row, under which no entity's total stands out. Entities with no rows have no say."""
-    number = np.unique(entity, return_inverse=True)[1]
-    totals = np.bincount(number, amounts).astype(float)
-    return shares_within(totals, limit_of(totals, lead))[number]
+    outliers = outliers_among(len(counts))
+    means = sums / counts
+    ranked = np.sort(means)
+    weights = np.minimum(counts, FAIR_LEAD * np.sort(counts)[-1 - outliers])
+    bounded = np.minimum(np.maximum(means, ranked[outliers]), ranked[-1 - outliers])
+    return float((weights * bounded).sum() / weights.sum())
 
 
 def weighted(entity: Ints, weights: dict[int, float]) -> Floats:
+    """Returns each row's weight, which is 1 unless its entity has one."""
     found = np.ones(len(entity))
     for key, weight in weights.items():
         found[entity == key] = weight

@@ -5,22 +5,22 @@ and a window and nothing more.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from offbeat.base.arrays import NEVER, Flags, Ints, Ragged, Records, key_of, keys_of
-from offbeat.features.neighbours import nearby, summarise, without_self
+from offbeat.features.neighbours import summarise
+from offbeat.features.outside import Informants
 from offbeat.forecasting.forecasts import Description
-from offbeat.intake.entity_table import NOBODY, EntityTable, Neighbourhood, panel_size
+from offbeat.intake.entity_table import NOBODY, EntityTable, panel_size
 from offbeat.intake.journal import COPY, TablePart
 from offbeat.settings import Settings
-from offbeat.windows.ahead import AHEAD, AheadStore, as_known
+from offbeat.windows.ahead import AHEAD, AheadStore
 from offbeat.windows.clocks import Clocks, Verdict
 from offbeat.windows.entities import Entities
-from offbeat.windows.grid import CONSTANTS, GUIDANCE, NEARBY, Windows
+from offbeat.windows.grid import Windows
 from offbeat.windows.store import WindowStore
 from offbeat.windows.variables import Variables
 from offbeat_connectors.readings import CLOSE, MERGE, SET
@@ -129,22 +129,14 @@ class Outside:
         """With what else is known. Unless `live`, that has no reading ahead which came after its window's origin."""
         if not self.in_use:
             return windows
-        settings, found, table = self._settings, {}, self._entities.table
+        table = self._entities.table
         known = slots < len(table)
         keys, closed = np.full(len(slots), NOBODY), np.full(len(slots), NEVER)
         keys[known], closed[known] = table["key"][slots[known]], table["closed"][slots[known]]
-        if self._guided:
-            sources = self.table.sources(keys, self._source)
-            found[GUIDANCE] = as_known(
-                self.ahead.issues, keys, sources, windows.origin, closed, settings.forecast, live=live
-            )
-        if settings.entities.table:
-            found[CONSTANTS] = self.table.constants(keys)
-        if settings.neighbours:
-            near = self._neighbourhood(keys, settings.neighbours.count)
-            until = np.repeat(windows.origin[:, None], near.keys.shape[1], axis=1)
-            found[NEARBY] = nearby(windows, near, until, self._summaries, self._variables, settings.forecast)
-        return replace(windows, outside=found)
+        informants = Informants(
+            self._settings, self._variables, self.table, self.ahead.issues, self._panel_at, self._summaries
+        )
+        return informants.inform(windows, keys, closed, live=live)
 
     def descriptions(self, names: Sequence[str]) -> dict[str, Description]:
         """Returns the labels and places that the entity table gives."""
@@ -190,10 +182,8 @@ class Outside:
         table["waiting"][slots[owed]] = arrival
         return slots.compress(owed)
 
-    def _neighbourhood(self, keys: Ints, count: int) -> Neighbourhood:
-        if self.table.placed:
-            return self.table.nearest(keys, count)
-        return without_self(np.tile(self._lowest_keys(), (len(keys), 1)), keys)
+    def _panel_at(self, origins: Ints) -> Ints:
+        return np.tile(self._lowest_keys(), (len(origins), 1))
 
     def _lowest_keys(self) -> Ints:
         if self._panel is None:

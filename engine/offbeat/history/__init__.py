@@ -4,7 +4,7 @@
 It may use `features` and the folders above.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -149,8 +149,7 @@ class History:
         )
 
     def windows(self, life: Ints, origin: Ints, disturbing: np.random.Generator | None = None) -> Windows:
-        windows = self._own_windows(life, origin)
-        return replace(windows, outside=self.surroundings.of(windows, life, disturbing))
+        return self.surroundings.inform(self._own_windows(life, origin), life, disturbing)
 
     def _own_windows(self, life: Ints, origin: Ints) -> Windows:
         born = self.start[life]

@@ -1,15 +1,16 @@
 """What was known of past windows from outside them, as an Engine would have known it."""
 
-from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from offbeat.base.arrays import NEVER, Flags, Ints, Ragged, Records, places_in
-from offbeat.features.neighbours import nearby, summarise, without_self
-from offbeat.intake.entity_table import NOBODY, EntityTable, Neighbourhood, panel_size
+from offbeat.features.neighbours import summarise
+from offbeat.features.outside import Informants
+from offbeat.intake.entity_table import NOBODY, EntityTable, panel_size
 from offbeat.settings import Settings
-from offbeat.windows.ahead import AHEAD, as_known, in_order
-from offbeat.windows.grid import CONSTANTS, GUIDANCE, NEARBY, Windows
+from offbeat.windows.ahead import AHEAD, in_order
+from offbeat.windows.grid import Windows
 from offbeat.windows.variables import Variables
 from offbeat_connectors.readings import SET
 from offbeat_models.runtime.compiled import compiled
@@ -48,45 +49,35 @@ class Surroundings:
         self.issues = {
             key: in_order(rows.take(own)) for key, own in zip(keys.tolist(), np.split(order, first[1:]), strict=False)
         }
-        self._near = None
-        if settings.neighbours and table.placed:
-            self._near = table.nearest(lives.keys, settings.neighbours.count)
 
-    def of(self, windows: Windows, life: Ints, disturbing: np.random.Generator | None) -> Mapping[str, Ragged]:
-        settings, keys, found = self.settings, self.lives.key[life], {}
+    def inform(self, windows: Windows, life: Ints, disturbing: np.random.Generator | None) -> Windows:
+        """Returns the windows of these lives with what else was known. If `disturbing`, some neighbours are hidden."""
         # The network, which is all that is trained on disturbed windows, never sees the guides.
-        if settings.known_ahead and not disturbing:
-            sources, closed = self.table.sources(keys, settings.entities.ahead_from), self.lives.closed[life]
-            found[GUIDANCE] = as_known(
-                self.issues, keys, sources, windows.origin, closed, settings.forecast, live=False
-            )
-        if len(self.table):
-            found[CONSTANTS] = self.table.constants(keys)
-        if settings.neighbours:
-            near = self._neighbourhood(keys, windows.origin)
-            until = np.repeat(windows.origin[:, None], near.keys.shape[1], axis=1)
-            if disturbing:
-                newest = np.where(
-                    np.diff(windows.start), np.append(windows.cells["time"], 0)[windows.start[1:] - 1], NEVER
-                )
-                until = np.where(_some(disturbing, BEHIND_SHARE, until.shape), newest[:, None] - 1, until)
-                until = np.where(_some(disturbing, THINNED_SHARE, until.shape), NEVER, until)
-            found[NEARBY] = nearby(windows, near, until, self._summaries, self._variables, settings.forecast)
-        return found
+        issues = None if disturbing else self.issues
+        informants = Informants(self.settings, self._variables, self.table, issues, self._panel, self._summaries)
+        keys = self.lives.key[life]
+        closed = self.lives.closed[life]
+        if disturbing:
+            return informants.inform(windows, keys, closed, seen_until=partial(_disturbed, disturbing, windows))
+        return informants.inform(windows, keys, closed)
 
-    def _neighbourhood(self, keys: Ints, origins: Ints) -> Neighbourhood:
+    def _panel(self, origins: Ints) -> Ints:
         lives = self.lives
-        if self._near and self._near.offsets is not None:
-            place = places_in(lives.keys, keys)
-            return Neighbourhood(self._near.keys[place], self._near.offsets[place])
-        size, patience = panel_size(self.settings) + 1, self.settings.forecast.idle_limit
-        return without_self(_lowest_living(lives.key, lives.born, lives.ended + patience, origins, size), keys)
+        forgotten = lives.ended + self.settings.forecast.idle_limit
+        return _lowest_living(lives.key, lives.born, forgotten, origins, panel_size(self.settings) + 1)
 
     def _summaries(self, keys: Ints, until: Ints) -> Ragged:
         lives = self.lives
         life = lives.at(keys, until)
         begin, end = lives.start[life] * (life >= 0), lives.start[life + 1] * (life >= 0)
         return summarise(lives.cells, begin, end, until, self._variables, self.settings.forecast, lives.delay)
+
+
+def _disturbed(rng: np.random.Generator, windows: Windows, until: Ints) -> Ints:
+    """Returns the times up to which neighbours are seen, with some yet to report and some missing."""
+    newest = np.where(np.diff(windows.start), np.append(windows.cells["time"], 0)[windows.start[1:] - 1], NEVER)
+    until = np.where(_some(rng, BEHIND_SHARE, until.shape), newest[:, None] - 1, until)
+    return np.where(_some(rng, THINNED_SHARE, until.shape), NEVER, until)
 
 
 def _some(rng: np.random.Generator, share: float, shape: tuple[int, ...]) -> Flags:

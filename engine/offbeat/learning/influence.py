@@ -3,7 +3,7 @@
 import numpy as np
 
 from offbeat.base.arrays import Flags, Floats, Ints, Records
-from offbeat.base.fairness import FAIR_LEAD, QUORUM, limit_of, shares_within
+from offbeat.base.fairness import FAIR_LEAD, QUORUM, fair_shares, limit_of
 from offbeat.history import origin_gap
 from offbeat.settings import ForecastSettings
 from offbeat_models.runtime.compiled import compiled
@@ -48,7 +48,7 @@ class OriginRates:
             self._replace(dict(list(self._origins.items())[-MAX_PACES // 2 :]))
         counts = np.fromiter(self._origins.values(), float)
         # Squared, so that all that a flood ever counts for is bounded.
-        weights = shares_within(counts, max(limit_of(counts, FAIR_LEAD), 2 * PACE_MEMORY)) ** 2
+        weights = fair_shares(counts, FAIR_LEAD, least_limit=2 * PACE_MEMORY) ** 2
         racing = np.flatnonzero(weights < 1).tolist()
         entities = list(self._origins) if racing else []
         return {entities[place]: float(weights[place]) for place in racing}

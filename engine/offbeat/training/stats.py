@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from offbeat.base.arrays import Flags, Floats, Ints
-from offbeat.base.fairness import limit_of, shares_within
+from offbeat.base.arrays import Floats, Ints
+from offbeat.base.fairness import fair_shares, limit_of
 from offbeat.features.series import describe
 from offbeat.forecasting.scalers import FENCE_WIDTHS, NO_FENCE, Scaler
 from offbeat.history import History
@@ -111,14 +111,15 @@ class TrainingStats:
             bulk = values.clip(*np.quantile(values, [tail := _tail(values), 1 - tail], method="nearest"))
             level, count = _means(entity, bulk, len(lasting))
             present = count > 0
-            weight = _within(count / lasting, present, DENSITY_LEAD)
+            weight = fair_shares(count / lasting, DENSITY_LEAD, present)
             if not turn[number]:
                 same = entity[1:] == entity[:-1]
                 move, pairs = _means(entity[1:][same], abs(np.diff(bulk))[same], len(lasting))
                 distance, _ = _means(entity, abs(bulk - np.median(level[present])), len(lasting))
                 # Squared, so that the further out an entity is, the less it pulls.
                 weight *= (
-                    np.minimum(_within(move, pairs > 0, MOVE_LEAD), _within(distance, present, DISTANCE_LEAD)) ** 2
+                    np.minimum(fair_shares(move, MOVE_LEAD, pairs > 0), fair_shares(distance, DISTANCE_LEAD, present))
+                    ** 2
                 )
             if (weight < 1).any():
                 self._odd[number], kept = weight, rng.random(len(cells)) < weight[entity]
@@ -134,7 +135,3 @@ def _tail(values: Floats) -> float:
 def _means(entity: Ints, values: Floats, entities: int = 0) -> tuple[Floats, Ints]:
     counts = np.bincount(entity, minlength=entities)
     return np.bincount(entity, values, entities) / counts.clip(1), counts
-
-
-def _within(sizes: Floats, counted: Flags, lead: float) -> Floats:
-    return shares_within(sizes, limit_of(sizes[counted], lead))
