@@ -118,7 +118,7 @@ def test_an_open_alert_carries_its_present_value_unit_and_chance():
     ((opened, _), (present,)) = pipeline.news, pipeline.engine.alerts.episodes()
     assert (opened.value, opened.unit, opened.chance, opened.probability) == (64, "mmHg", first["chance"], 1)
     assert (second["id"], second["cause"], second["value"], second["unit"]) == (opened.id, "reading", 41, "mmHg")
-    assert present.chance == second["chance"] > first["chance"] > 0.4
+    assert present.chance == second["chance"] > first["chance"] > 0.5
     assert present.description == "MAP is 41 mmHg, below 65."
 
 
