@@ -3,6 +3,7 @@
 import json
 import time
 from collections import defaultdict
+from functools import partial
 
 import polars as pl
 
@@ -13,8 +14,10 @@ from offbeat.demo import stations
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.history import History
 from offbeat.intake.journal import JournalBatch
+from offbeat.service.acknowledging import engines_have_passed
 from offbeat.training import train
 from offbeat_connectors.formats import json as json_format
+from offbeat_connectors.log.interface import Partition
 
 TABLES = """
 [forecast]
@@ -51,6 +54,15 @@ def test_three_workers_with_one_killed_publish_what_their_journals_imply(deploym
     def copy_journal():
         for record in deployment.read(settings.topics.own("journal")):
             journal[record.partition][record.offset] = record.value
+        return {Partition(settings.topics.own("journal"), number): max(held) for number, held in journal.items()}
+
+    def has_new_table(worker, count):
+        copy_journal()
+        return worker.log.count("lists 16") > count
+
+    def engines_have_read(offsets):
+        copy_journal()
+        return deployment.on_cluster(lambda cluster: engines_have_passed(cluster, settings.topics, offsets))
 
     def reached(hour):
         copy_journal()
@@ -66,14 +78,14 @@ def test_three_workers_with_one_killed_publish_what_their_journals_imply(deploym
             eventually(lambda: reached(375), "forecasts before the kill")
             next(worker for worker in workers if worker.metric("entities")).kill_and_wipe()
         if hour == 384:
-            # It is nobody's neighbour. A new neighbour's earlier readings would be missing from the copies.
-            remote = stations.table(16)[:1].with_columns(pl.col("latitude") - 20, entity=pl.lit("remote"))
-            table = pl.concat([stations.table(16), remote])
-            table.with_columns(label=pl.col("entity").replace("s0", None)).write_csv(tmp_path / "stations.csv")
-            alive = [worker for worker in workers if worker.process.poll() is None]
-            eventually(
-                lambda alive=alive: copy_journal() or all("lists 17" in own.log for own in alive), "the new table"
-            )
+            # It moves far away, so those that were near it each gain a new neighbour.
+            moved = pl.col("latitude") - 20 * (pl.col("entity") == "s0")
+            table = stations.table(16).with_columns(moved, label=pl.col("entity").replace("s0", None))
+            alive = {worker: worker.log.count("lists 16") for worker in workers if worker.process.poll() is None}
+            table.write_csv(tmp_path / "stations.csv")
+            for worker, count in alive.items():
+                eventually(partial(has_new_table, worker, count), "the new table")
+            eventually(partial(engines_have_read, copy_journal()), "the new neighbours' windows")
         time.sleep(0.1)
     eventually(lambda: reached(399), "the last forecasts")
 
@@ -99,6 +111,7 @@ def test_three_workers_with_one_killed_publish_what_their_journals_imply(deploym
     for found, expected in pairs:
         assert_same_forecasts(found, expected)
     assert copies > 16
+    assert any(JournalBatch.decode(data, 0).shares for records in journal.values() for data in records.values())
 
     (whole,), latest = Pipeline(settings, model).feed(stream, 2**61), deployment.latest()
     assert_same_forecasts(pl.concat(final), whole.table())

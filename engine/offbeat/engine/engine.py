@@ -23,6 +23,7 @@ from offbeat.engine.issuing import forecasts_of, issue
 from offbeat.engine.outside import Outside
 from offbeat.engine.repeats import Repeats
 from offbeat.engine.rounds import in_rounds
+from offbeat.engine.sharing import shared_readings
 from offbeat.engine.stays import Effects, Stays
 from offbeat.features.frame import FEATURE_TABLE, feature_frame
 from offbeat.features.series import Queries
@@ -149,7 +150,7 @@ class Engine:
             # An acknowledgement may be dated by a person's own computer, whose clock must not age any entity.
             ticks = not batch.acknowledgement and self.ticker.ticks(batch.arrival)
             adopts = self.alerts.awaits(self.offset)
-            if ticks or adopts or batch.table or batch.erase or batch.acknowledgement:
+            if ticks or adopts or batch.table or batch.erase or batch.acknowledgement or batch.shares:
                 self._take(batches[first:index], offsets[first:], applied)
                 self.alerts.reach(self.offset, batch.arrival)
                 first = index
@@ -158,6 +159,8 @@ class Engine:
             if batch.table and self.outside.take_table(batch.table):
                 self.alerts.use_table(self.outside.table, batch.arrival)
                 self.judge_again()
+            if batch.shares and len(shared := shared_readings(batch.shares, self.entities, self.store, self.variables)):
+                applied.transfers.append(shared)
             if batch.erase:
                 self._erase(frozenset(batch.erase), batch.arrival, applied)
             if batch.acknowledgement:

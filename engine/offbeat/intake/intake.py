@@ -13,7 +13,7 @@ from offbeat.base.arrays import Flags, Ints, offsets
 from offbeat.base.durations import HOUR
 from offbeat.intake.copies import CopyRouter
 from offbeat.intake.entity_table import EntityTable
-from offbeat.intake.journal import COPY, ENTRIES, NOTES, WINDOW, JournalBatch, TablePart, partitions_of
+from offbeat.intake.journal import COPY, COPY_TO, ENTRIES, NOTES, WINDOW, JournalBatch, TablePart, partitions_of
 from offbeat.intake.normaliser import MAX_NAME_BYTES, Normaliser
 from offbeat.settings import Settings
 from offbeat_connectors import readings as faults
@@ -190,6 +190,9 @@ class Intake:
             given |= zip(absent, blank(absent, len(readings)), strict=True)
         notes = [name for name in (*NOTES, WINDOW) if name in given and given[name].null_count() < len(readings)]
         rows = pl.DataFrame([given[name] for name in (*ENTRIES, *notes)])
+        if COPY_TO in given:
+            parts = rows.with_columns(given[COPY_TO], pl.lit(True).alias(COPY)).partition_by(COPY_TO)
+            return {part[COPY_TO][0]: JournalBatch(arrival, part.drop(COPY_TO)) for part in parts}
         if self._partitions == 1:
             return {0: JournalBatch(arrival, rows)}
         owners = partitions_of(rows["entity"].to_list(), self._partitions)

@@ -15,13 +15,14 @@ from offbeat.base.arrays import Ints
 from offbeat.base.errors import StateError
 from offbeat_connectors.readings import NAMESAKE, PROVENANCE, READINGS
 
-FORMAT = 5  # 4 added NOTES, COPY, the entity table, the events after CLOSE, and erasures; 5 acknowledgements
+FORMAT = 5  # 4 added NOTES, COPY, the entity table, events after CLOSE, and erasures; 5 Acknowledgement, Share
 _HEAD = struct.Struct(">4sHq")  # magic, format, arrival
 _MAGIC = b"OBJL"
 _TABLE_MAGIC = b"OBJT"
 _ERASE_MAGIC = b"OBJE"
 _ACKNOWLEDGE_MAGIC = b"OBJA"
-_MAGICS = (_MAGIC, _TABLE_MAGIC, _ERASE_MAGIC, _ACKNOWLEDGE_MAGIC)
+_SHARE_MAGIC = b"OBJS"
+_MAGICS = (_MAGIC, _TABLE_MAGIC, _ERASE_MAGIC, _ACKNOWLEDGE_MAGIC, _SHARE_MAGIC)
 _PART = struct.Struct(">II")
 # `record` is a row's position in its `source`, such as a Kafka offset. It rises within a source, which lets the
 # Engine drop repeats. Rows with a null source are never taken for repeats.
@@ -29,6 +30,7 @@ ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
 NOTES = pl.Schema({"unit": pl.String(), **PROVENANCE})  # a batch has only those of these that some row of it uses
 COPY = "copy"  # a column, likewise: true for a reading that another partition owns, and an entity here needs
 WINDOW = "window"  # and another: for an ABSORB, a SavedWindow
+COPY_TO = "copy_to"  # a column of rows on their way to the journal: the one partition that each is a copy for
 
 
 def partitions_of(entities: Sequence[str], partitions: int) -> Ints:
@@ -54,6 +56,13 @@ class Acknowledgement(NamedTuple):
     silence: int | None = None  # microseconds from the batch's arrival, for which only something worse is announced
 
 
+class Share(NamedTuple):
+    """Asks an entity's owner to copy its window to a partition that has begun to need it."""
+
+    entity: str
+    partition: int
+
+
 @dataclass(frozen=True)
 class JournalBatch:
     """With no rows, it only tells the Engine that time has passed."""
@@ -64,6 +73,7 @@ class JournalBatch:
     table: TablePart | None = None  # only in a batch with no rows
     erase: Sequence[str] | None = None  # likewise. If it is empty, it asks for a snapshot at once.
     acknowledgement: Acknowledgement | None = None  # likewise
+    shares: Sequence[Share] = ()  # likewise
 
     def encode(self, max_bytes: int) -> list[bytes]:
         """One record, or several if the rows do not fit in one."""
@@ -71,6 +81,8 @@ class JournalBatch:
             return [_HEAD.pack(_ERASE_MAGIC, FORMAT, self.arrival) + json.dumps(self.erase).encode()]
         if self.acknowledgement:
             return [_HEAD.pack(_ACKNOWLEDGE_MAGIC, FORMAT, self.arrival) + json.dumps(self.acknowledgement).encode()]
+        if self.shares:
+            return [_HEAD.pack(_SHARE_MAGIC, FORMAT, self.arrival) + json.dumps(self.shares).encode()]
         if self.table:
             return [
                 _HEAD.pack(_TABLE_MAGIC, FORMAT, self.arrival) + _PART.pack(*self.table[1:]) + packed(self.table.rows)
@@ -97,6 +109,9 @@ class JournalBatch:
         if magic == _ACKNOWLEDGE_MAGIC:
             acknowledgement = Acknowledgement(*json.loads(data[_HEAD.size :]))
             return cls(arrival, ENTRIES.to_frame(), offset, acknowledgement=acknowledgement)
+        if magic == _SHARE_MAGIC:
+            shares = [Share(*share) for share in json.loads(data[_HEAD.size :])]
+            return cls(arrival, ENTRIES.to_frame(), offset, shares=shares)
         if magic == _TABLE_MAGIC:
             part = TablePart(unpacked(data[_HEAD.size + _PART.size :]), *_PART.unpack_from(data, _HEAD.size))
             return cls(arrival, ENTRIES.to_frame(), offset, part)

@@ -31,7 +31,7 @@ class Reloader:
         self._rule_file = rule_file
         self._check = check
         self._table = entity_file(backend.settings)
-        self._announced = False
+        self._journalled: EntityTable | None = None  # the last one, where that is known
 
     async def catch_up(self) -> None:
         """Takes on what has changed in either file, while no Engine runs."""
@@ -40,11 +40,14 @@ class Reloader:
 
     async def announce(self, context: Context, writer: JournalWriter) -> None:
         """Puts the entity table in the journal, before this worker's Engines start."""
-        if self._table and not self._announced and self._table.is_fresh():
-            # A file that is being written just now is known to be short only beside the table that the Engines have.
+        if self._table and self._journalled is None and (self._table.is_fresh() or context.settings.neighbours):
+            # Only the table that the Engines have shows which neighbours are new, and whether a file that is being
+            # written just now is short.
             engine = await rebuilt(context, Partition(context.kafka.own("journal"), 0))
-            if len(engine.outside.table):
+            if len(engine.outside.table) and self._table.is_fresh():
                 await asyncio.to_thread(self._table.resume_from, engine.outside.table.rows)
+            if engine.offset >= 0:
+                self._journalled = engine.outside.table
         await self._journal_table(context, writer)
 
     async def follow(self, context: Context, writer: JournalWriter) -> None:
@@ -91,9 +94,9 @@ class Reloader:
         if not self._table:
             return {}
         table = await asyncio.to_thread(EntityTable, self._table.rows)
-        offsets = await writer.use_table(table, wall_clock())
+        offsets = await writer.use_table(table, wall_clock(), self._journalled)
         context.table = table  # only now, since an erasure takes a row that is not here to be gone from the journal
-        self._announced = True
+        self._journalled = table
         log.info("the entity table lists %d entities", len(table))
         return offsets
 

@@ -11,6 +11,7 @@ import polars as pl
 
 from offbeat.base.arrays import owners
 from offbeat.base.terminal import printable
+from offbeat.intake.copies import share_batches
 from offbeat.intake.entity_table import EntityTable
 from offbeat.intake.intake import Checked, Intake, advice_for, count_reasons, table_batches
 from offbeat.intake.journal import ENTRIES, JournalBatch
@@ -82,9 +83,18 @@ class JournalWriter:
         numbers = partitions or range(self._context.partitions)
         return await self._append([Outgoing(topic, record, None, number) for number in numbers])
 
-    async def use_table(self, table: EntityTable, now: int) -> dict[Partition, int]:
-        """Routes by this table and journals it. Returns its last offset in each partition."""
+    async def use_table(self, table: EntityTable, now: int, before: EntityTable | None = None) -> dict[Partition, int]:
+        """Routes by this table and journals it. Returns its last offset in each partition.
+
+        Each worker asks for the past of the neighbours that are new since `before`, as it has not been copying them.
+        """
+        context = self._context
         await asyncio.to_thread(self._intake.use_table, table)
+        if before is not None:
+            asks = await asyncio.to_thread(share_batches, context.settings, context.partitions, before, table, now)
+            await context.compute(lambda: None)  # readings that are being routed by the old table go first
+            for home, batch in asks:
+                await self.announce(batch, [home])
         offsets = {}
         for batch in await asyncio.to_thread(table_batches, table, now):
             offsets = await self.announce(batch)
