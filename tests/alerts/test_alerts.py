@@ -110,7 +110,7 @@ def test_a_site_with_noisy_probes_can_ask_for_several_readings():
 
 
 def test_an_open_alert_carries_its_present_value_unit_and_chance():
-    pipeline = Pipeline(make_settings(preset="icu", alerts={"low": LOW}))
+    pipeline = Pipeline(make_settings(variables={"MAP": {"unit": "mmHg"}}, alerts={"low": LOW}))
     first, second = (
         messages(pipeline.feed([record(hour, value, "MAP")], micros(hour)))[0]["alerts"][0]
         for hour, value in enumerate([64, 41])
@@ -120,6 +120,16 @@ def test_an_open_alert_carries_its_present_value_unit_and_chance():
     assert (second["id"], second["cause"], second["value"], second["unit"]) == (opened.id, "reading", 41, "mmHg")
     assert present.chance == second["chance"] > first["chance"] > 0.5
     assert present.description == "MAP is 41 mmHg, below 65."
+
+
+def test_a_first_reading_just_past_the_threshold_has_an_even_chance_where_a_preset_expects_it_to_recover():
+    pipeline = Pipeline(make_settings(preset="icu", alerts={"low": LOW}))
+    first, second = (
+        messages(pipeline.feed([record(hour, value, "MAP")], micros(hour)))[0] for hour, value in enumerate([64, 41])
+    )
+    assert first["variables"]["MAP"]["value"][0] > 65 > second["variables"]["MAP"]["value"][0]
+    assert first["alerts"][0]["chance"] == pytest.approx(0.5, abs=0.1)
+    assert (second["alerts"][0]["chance"] > 0.6, second["alerts"][0]["unit"]) == (True, "mmHg")
 
 
 @pytest.mark.parametrize("mending", [record(24, 82, "MAP"), record(24, variable="MAP", retract=True)])
