@@ -101,7 +101,9 @@ def _variables(means: pl.DataFrame, rows: pl.LazyFrame, unusual: pl.LazyFrame, f
     lead = pl.col("time").dt.epoch("us") - _ORIGIN
     horizon = horizons.gather(horizons.search_sorted(lead).clip(0, len(forecast.horizons) - 1))
     ahead = rows.group_by("variable", horizon=horizon).agg(**_MEANS, skill=_brier_skill(rows))
-    unusual_ahead = unusual.group_by("variable", horizon=horizon).agg(unusual=pl.struct(**_MEANS))
+    unusual_ahead = unusual.group_by("variable", horizon=horizon).agg(
+        unusual=pl.struct([mean.alias(name) for name, mean in _MEANS.items()])
+    )
     ahead = ahead.join(unusual_ahead, ["variable", "horizon"], "left").sort("horizon")
     by_horizon = ahead.collect().rows_by_key("variable", named=True)
     tails = unusual.group_by("variable").agg(**_MEANS).collect().rows_by_key("variable", named=True, unique=True)

@@ -32,4 +32,4 @@ def shared_readings(
             COPY_TO: np.array([one.partition for one in shares], np.int64)[share],
         }
     )
-    return rows.with_columns(action=SET, source=None, record=None).cast(dict(ENTRIES))
+    return rows.with_columns(action=SET, source=None, record=None).cast(ENTRIES)

@@ -88,8 +88,8 @@ def as_enacted(log: Records, is_alias: Flags, settings: Settings) -> Records:
         return log
     places = np.flatnonzero(_involved(log))
     names = _Names(settings)
-    rows = log[["entity", "time", "delay", "action"]][places].tolist()
-    keys = [names.take(_Row(*row, alias)) for row, alias in zip(rows, is_alias[places].tolist(), strict=True)]
+    columns = [log[name][places].tolist() for name in ("entity", "time", "delay", "action")]
+    keys = [names.take(row) for row in map(_Row, *columns, is_alias[places].tolist())]
     log = log.copy()
     log["entity"][places] = [key or 0 for key in keys]
     log["delay"][places[names.merges_at]] = names.survivors

@@ -8,7 +8,8 @@ from offbeat_models.runtime.compiled import compiled
 
 def tolerance_at(lead: Ints, lookback: int) -> Ints:
     """Returns how far from its target time a reading may be, for forecasts made so far ahead."""
-    return lead.clip(0, lookback) // 4
+    tolerance: Ints = lead.clip(0, lookback) // 4
+    return tolerance
 
 
 @compiled

@@ -10,6 +10,7 @@ from offbeat.base.episodes import Episode
 from offbeat.engine.engine import Engine
 from offbeat.intake.journal import partitions_of
 from offbeat.service.context import Context, wall_clock
+from offbeat.service.signing import signature
 from offbeat_connectors.log.interface import Outgoing, Partition, Record
 
 TAIL = 20_000  # records of each partition: far more than are written between two snapshots
@@ -21,7 +22,9 @@ WRITER = "offbeat.writer"  # a header: the worker process that published a rule'
 def outgoing(context: Context, episodes: Iterable[Episode]) -> list[Outgoing]:
     topic = context.kafka.alerts_topic
     return [
-        Outgoing(topic, msgspec.json.encode(episode.message()), episode.id.encode(), headers=context.signature)
+        Outgoing(
+            topic, msgspec.json.encode(episode.message()), episode.id.encode(), headers=signature(context.settings)
+        )
         for episode in episodes
     ]
 
@@ -29,7 +32,7 @@ def outgoing(context: Context, episodes: Iterable[Episode]) -> list[Outgoing]:
 def take_from(context: Context, engine: Engine, writer: str) -> list[Outgoing]:
     news = engine.alerts.take_news()
     context.metrics.count_news(news, wall_clock())
-    headers = [(WRITER, writer.encode())]
+    headers = [(WRITER, writer.encode()), *signature(context.settings)]
     return [record._replace(partition=HOME, headers=headers) for record in outgoing(context, news)]
 
 

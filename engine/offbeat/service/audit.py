@@ -15,7 +15,7 @@ from offbeat.base.arrays import FOREVER, NEVER
 from offbeat.base.durations import SECOND, to_micros
 from offbeat.base.episodes import Episode
 from offbeat.service.erasures import ENTITIES, Erased, offset_of
-from offbeat.service.topics import ALWAYS_SIGNED, GROUP_HEADER
+from offbeat.service.signing import has_always_signed, is_foreign
 from offbeat.settings import KafkaSettings
 from offbeat_connectors.log.interface import Log, Partition, Record
 from offbeat_connectors.readings import NAMESAKE
@@ -36,17 +36,6 @@ def _heading(record: Record) -> _Heading | None:
     with suppress(msgspec.MsgspecError):
         return msgspec.json.decode(record.value or b"", type=_Heading)
     return None
-
-
-def is_foreign(kafka: KafkaSettings, record: Record, *, always_signed: bool = False) -> bool:
-    """Whether another deployment wrote it. An unsigned one may be this deployment's, unless it has always signed."""
-    group = dict(record.headers).get(GROUP_HEADER)
-    return always_signed if group is None else group != kafka.group.encode()
-
-
-async def _has_always_signed(cluster: Log, kafka: KafkaSettings) -> bool:
-    keys = [record.key async for record in cluster.read_all(Partition(kafka.own("secret"), 0))]
-    return ALWAYS_SIGNED in keys
 
 
 def entities_of(kafka: KafkaSettings, record: Record) -> list[str] | None:
@@ -108,7 +97,7 @@ async def published(
 ) -> AsyncIterator[Record]:
     """In order within each entity. By "origin", an alert's time is its start."""
     whose = owners(kafka, topic, [entity]) if entity else None
-    always_signed = await _has_always_signed(cluster, kafka)
+    always_signed = await has_always_signed(cluster, kafka)
     for partition in await cluster.partitions(topic):
         start, stop = 0, None
         if by == "issued_at" and times != range(NEVER, FOREVER):
@@ -147,7 +136,7 @@ class ForecastArchive:
         """The forecast that a subscriber had at that time, or the newest from an origin up to it."""
         async with self._turn:
             if self._always_signed is None:
-                self._always_signed = await _has_always_signed(self._cluster, self._kafka)
+                self._always_signed = await has_always_signed(self._cluster, self._kafka)
             partitions = await self._cluster.partitions(self._kafka.output)
             home = self._cluster.partition_of(entity.encode(), len(partitions))
             for partition in sorted(partitions, key=lambda one: one.partition != home):  # the topic may have grown

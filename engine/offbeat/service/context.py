@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from offbeat.intake.entity_table import EntityTable
 from offbeat.metrics import Metrics
 from offbeat.service.erasures import ENTITIES, Erased
-from offbeat.service.topics import GROUP_HEADER
+from offbeat.service.signing import signature
 from offbeat.settings import KafkaSettings, Settings
 from offbeat_connectors.log.interface import MAX_RECORD_BYTES, Log, Outgoing, Partition
 
@@ -58,11 +58,6 @@ class Context:
     table: EntityTable = field(default_factory=EntityTable)  # as this worker last read it
     erased: Erased = field(default_factory=Erased)
 
-    @property
-    def signature(self) -> list[tuple[str, bytes]]:
-        """The headers by which a published record is known as this deployment's. An embedded journal needs none."""
-        return [(GROUP_HEADER, self.kafka.group.encode())] if self.settings.kafka else []
-
     def dead_letter(
         self,
         record: bytes | None,
@@ -76,7 +71,7 @@ class Context:
         """The record as it came, so that it can be mended and sent again. Headers say why and from where."""
         facts = {"reason": reason, "topic": topic, "partition": partition, "offset": offset, "size": len(record or b"")}
         headers = [(f"offbeat.{name}", str(fact)[:1024].encode()) for name, fact in facts.items()]
-        headers += self.signature
+        headers += signature(self.settings)
         if entities and len(listed := json.dumps(entities).encode()) <= 1024:
             headers.append((ENTITIES, listed))
         return Outgoing(

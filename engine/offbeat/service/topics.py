@@ -4,8 +4,9 @@ import logging
 
 from offbeat.base.durations import DAY
 from offbeat.base.errors import StateError, UsageError
+from offbeat.service.signing import mark_always_signed
 from offbeat.settings import OWN_TOPICS, Settings
-from offbeat_connectors.log.interface import Log, Outgoing, Topic
+from offbeat_connectors.log.interface import Log, Topic
 
 log = logging.getLogger("offbeat")
 WEEK = {"retention.ms": str(7 * DAY // 1000)}
@@ -14,10 +15,6 @@ KEPT = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1
 TRIMMED = KEPT | {"segment.bytes": str(64 * 2**20), "segment.ms": str(5 * 60 * 1000)}
 # Serving does not wait for the Learner, so if it falls this far behind it loses evidence, and says so.
 EVIDENCE = TRIMMED | {"retention.bytes": str(4 * 2**30)}
-# Deployments may publish to the same topic, so each signs its records with its group. Those that an earlier release
-# wrote are unsigned. A deployment that has signed from its first start has a record with this key beside its secret.
-GROUP_HEADER = "offbeat.group"
-ALWAYS_SIGNED = b"always-signed"
 
 
 async def insist_on_topics(cluster: Log, settings: Settings) -> None:
@@ -56,7 +53,7 @@ async def ensure_topics(cluster: Log, settings: Settings, *, only_create: bool =
         ]
     )
     if is_new and settings.kafka:
-        await cluster.send([Outgoing(kafka.own("secret"), b"", ALWAYS_SIGNED, partition=0)])
+        await mark_always_signed(cluster, kafka)
     if await cluster.ensure([Topic(snapshots, found[journal], TRIMMED)]) != {snapshots: found[journal]}:
         raise StateError(
             f"{journal} and {snapshots} have different numbers of partitions, which would part entities from their "

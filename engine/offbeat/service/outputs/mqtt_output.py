@@ -17,6 +17,7 @@ from offbeat.service.erasures import Cut
 from offbeat.service.outputs.delivery import Delivery
 from offbeat.service.outputs.ledger import MQTT
 from offbeat.service.outputs.mqtt_messages import MqttMessages
+from offbeat.service.signing import is_foreign
 from offbeat.settings import MqttSettings
 from offbeat_connectors.errors import ConnectorError, Outage
 from offbeat_connectors.log.interface import OffsetsGone, Partition, Reader, Record
@@ -131,7 +132,7 @@ class MqttOutput:
                 continue
             now, due, behind = wall_clock() // 1000, list[Record](), False
             for record in (record for records in polled.values() for record in records):
-                if audit.is_foreign(context.kafka, record):
+                if is_foreign(context.kafka, record):
                     continue
                 if record.topic == context.kafka.output and now - record.timestamp >= BEHIND_MS:
                     parts = [one for one in newest.get(record.key, ()) if one.timestamp == record.timestamp]
@@ -169,7 +170,7 @@ class MqttOutput:
         for partition in (partition for partition in self._ends if partition.topic == context.kafka.output):
             start = await context.cluster.offset_at(partition, since - SENDING_MS)
             async for record in context.cluster.read_all(partition, start):
-                if record.key in keys and not audit.is_foreign(context.kafka, record):
+                if record.key in keys and not is_foreign(context.kafka, record):
                     newest[record.key] = record
         messages = [one for record in newest.values() for one in self._of_record(record)]
         if (ledger := self._delivery.ledger) and MQTT in ledger.outboxes:

@@ -28,6 +28,7 @@ from offbeat.service.ingest.posts import Posts
 from offbeat.service.learning.active_model import ActiveModel
 from offbeat.service.serving.checkpoints import Checkpointer, PartitionState
 from offbeat.service.serving.owners import Owner, signatures
+from offbeat.service.signing import signature
 from offbeat.service.snapshots import Snapshots
 from offbeat.web.backend import Status, Unavailable
 from offbeat_connectors.log.group import Member
@@ -236,9 +237,9 @@ class EngineLoop:
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
         self._allow_for_hold_up(engines, now)
         forecasts = issue(engines, now, throttle=throttle)
-        signature = self._context.signature
+        headers = signature(self._context.settings)
         encoded = forecasts.encode(MAX_RECORD_BYTES) if forecasts else []
-        records = [Outgoing(topic, value, key, None, signature) for key, value in encoded]
+        records = [Outgoing(topic, value, key, None, headers) for key, value in encoded]
         if fhir := self._context.kafka.fhir:
             records += [one._replace(topic=fhir, value=data) for one in records for data in self._as_fhir(one.value)]
         waits = [(due - now) / SECOND for engine in engines if (due := engine.next_due(now)) is not None]
