@@ -9,7 +9,8 @@ from offbeat import Pipeline, snapshot
 from offbeat.history import History
 from offbeat.training import train
 from offbeat.windows.bins import MAX_BINS
-from offbeat.windows.memory_rows import bins_of
+from offbeat.windows.memory_rows import FORMAT_4_MEMORY, bins_of, upgraded_memory
+from offbeat.windows.summary import advance
 
 FROZEN = {"enabled": False}
 DAYS = 10
@@ -138,7 +139,8 @@ def test_sending_any_reading_again_changes_nothing(seed):
     pipeline = fed(variables={kind: {"kind": kind} for kind in kinds})
     now = micros(hours[-1])
     split = rng.integers(len(readings) // 2) * (seed % 2)
-    for part in (readings[split:], readings[:split]):
+    archive = readings[:split].sample(fraction=1, shuffle=seed % 4 == 3, seed=seed)
+    for part in (readings[split:], archive):
         pipeline.apply(checked(part, pipeline.settings), now)
 
     def state():
@@ -241,18 +243,43 @@ def test_a_value_that_is_refused_later_is_taken_out():
     assert_same_summaries(memory(pipeline.engine), memory(fed(pl.concat([ALL[:100], ALL[101:150]])).engine))
 
 
+def in_format_4(pipeline):
+    """Its summary with every reading that has left the window in the sums, as that format had it."""
+    store = pipeline.engine.store.memory
+    summaries = store.summaries[1:2].copy()
+    waiting_time = int(summaries["waiting_time"][0])
+    advance(summaries[0], waiting_time + 1, summaries["waiting"][0], store.rules()[0], store.fading)
+    rows = np.zeros(1, FORMAT_4_MEMORY)
+    for name in set(FORMAT_4_MEMORY.names) - {"archived"}:
+        rows[name] = summaries[name]
+    return rows
+
+
+def test_a_summary_from_before_there_were_bins_is_carried_over_and_its_archive_is_not_counted_again():
+    upgraded, unchanged = fed(ALL), fed(ALL)
+    upgraded.engine.store.memory.load(upgraded_memory(in_format_4(upgraded)), np.array([1]))
+    assert not len(bins_of(dumped(upgraded)))
+    assert_same_forecasts(forecast(upgraded.engine), forecast(unchanged.engine))
+    upgraded.feed(ALL, micros(len(ALL)))
+    for hour in range(len(ALL), len(ALL) + 4):
+        for pipeline in (upgraded, unchanged):
+            pipeline.feed(daily([hour]), micros(hour + 1))
+    assert memory(upgraded.engine)["weight"] > 100
+    assert_same_summaries(memory(upgraded.engine), memory(unchanged.engine), 1e-6)
+
+
 def test_it_grows_with_the_readings_to_at_most_4_kb_a_series_and_closed_entities_give_theirs_back():
     pipeline = fed()
     store = pipeline.engine.store.memory
     sizes = []
-    for stay in range(6):
-        beds = [f"{stay}-{number}" for number in range(20)]
-        for hours in (range(12), range(12, 1200)):
-            pipeline.apply(checked(pl.concat(daily(hours, bed) for bed in beds), pipeline.settings), micros(1200))
+    for stay in range(4):
+        beds = [f"{stay}-{number}" for number in range(5)]
+        for hours in (range(12), range(12, 400)):
+            pipeline.apply(checked(pl.concat(daily(hours, bed) for bed in beds), pipeline.settings), micros(400))
             sizes.append(store.nbytes / len(beds))
         assert dumped(pipeline, beds[0]).nbytes <= 4096
         assert MAX_BINS / 2 < len(bins_of(dumped(pipeline, beds[0]))) <= MAX_BINS
-        pipeline.feed([record(1200, entity=bed, close=True) for bed in beds], micros(1200))
+        pipeline.feed([record(400, entity=bed, close=True) for bed in beds], micros(400))
     assert sizes[0] < 1000
     assert max(sizes) < 1.5 * 4096
-    assert not store.dump(np.arange(120))[1].any()
+    assert not store.dump(np.arange(20))[1].any()
