@@ -6,7 +6,7 @@ import pytest
 from helpers import at, make_settings, micros, window
 from offbeat import Intake, Pipeline, snapshot
 from offbeat.cli.inputs import reconciler_for
-from offbeat.engine.stays import StayRecords
+from offbeat.engine.locations import Location
 from offbeat_connectors.formats import json as json_format
 from wire import obx
 
@@ -283,10 +283,12 @@ def test_an_a45_moves_each_of_its_visits_and_merges_no_patients():
 def test_what_was_stored_without_visits_or_universal_ids_keeps_its_names_and_beds():
     ward = Ward()
     ward.send(0, *(result(0, patient=patient, visit="") for patient in ("1^^^North", "1^^^South", "2")))
-    stored = {"locations": {"1@@South": [True, micros(0), "W\x1f4"]}, "closes": {}, "merges": {}, "retractions": {}}
+    locations = {"1@@South": [True, micros(0), "W\x1f4"]}
+    pasts = {"1": {"authority": "North"}, "1@@South": {"authority": "South"}, "2": {}}
     for pipeline in (ward.pipeline, ward._in_bulk):
-        pipeline.engine.stays.records = msgspec.msgpack.decode(msgspec.msgpack.encode(stored), type=StayRecords)
-        pipeline.engine.reconciler.load({"1": {"authority": "North"}, "1@@South": {"authority": "South"}, "2": {}})
+        pipeline.engine.stays.began.clear()
+        pipeline.engine.stays.locations.update(msgspec.convert(locations, dict[str, Location]))
+        pipeline.engine.reconciler.load(msgspec.msgpack.encode(pasts))
     patients = "1^^^South&1.2&ISO", "1^^^North&1.1&ISO", "2^^^&1.1&ISO"
     found = ward.send(1, *(result(1, patient=patient) for patient in patients), event("A02", -MONTH, "9", patient="2"))
     assert found == {"1": (None, [0, 1]), "1@@South": ("4", [0, 1]), "2": (None, [0, 1])}

@@ -68,7 +68,7 @@ def test_a_close_cannot_be_undone_for_ever_and_a_retracted_reading_stays_away():
     assert ("HR", 3) in window(own.engine)
     own.feed([event(8, "b", reopen=True), event(8, "stranger", reopen=True)], micros(8))
     assert own.rejected == {"nothing_to_reopen": 2}
-    assert not own.engine.stays.records.closes
+    assert not own.engine.stays.closes
     with pytest.raises(UsageError, match="reopen_within"):
         make_settings(entities={"reopen_within": "3d"})
 
@@ -122,7 +122,7 @@ def test_a_retraction_under_the_survivors_name_counts_though_it_overtakes_the_me
     assert window(cluster.home("b"), "b") == window(whole.engine, "b")
     assert cluster.home("b").windows(np.array([0])).origin == whole.engine.windows(np.array([0])).origin
     cluster.send([record(7, 80, "HR", "b")], 7)
-    assert not cluster.home("b").stays.records.retractions
+    assert not cluster.home("b").stays.retractions
 
 
 def test_a_merge_across_partitions_brings_the_window_and_later_readings_once():
@@ -200,7 +200,8 @@ def test_any_merges_even_in_a_loop_lose_no_reading_and_replay_alike(seed):
         (again := Engine(engine.settings)).apply(journal[: (cut := rng.randrange(len(journal) + 1))])
         (again := restarted(again)).apply(journal[cut:])
         assert {name: window(again, name) for name in held if cluster.home(name) is engine}.items() <= held.items()
-        assert again.stays.records == engine.stays.records
+        assert (again.stays.merges.by_name, again.stays.began) == (engine.stays.merges.by_name, engine.stays.began)
+        assert again.stays.former_names == engine.stays.former_names
 
 
 def test_alerts_explain_themselves_and_follow_the_patient(tmp_path):

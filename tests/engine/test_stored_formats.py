@@ -11,11 +11,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from formats import write_stays
 from formats.write import numbers
 from helpers import make_settings, micros, record, window
-from offbeat import Engine, Pipeline, Settings, TrainedModel, UsageError, snapshot
+from offbeat import Engine, Intake, Pipeline, Settings, TrainedModel, UsageError, snapshot
 from offbeat.base import archive
 from offbeat.base.archive import unpack
 from offbeat.base.errors import StateError
@@ -98,6 +100,27 @@ def test_the_embedded_journal_of_any_release_opens_whole_and_a_newer_one_is_refu
     monkeypatch.setattr(database, "FORMAT", 0)
     with pytest.raises(ConnectorError, match="upgrade"):
         database.Database(path)
+
+
+def test_a_close_and_a_merge_that_an_earlier_release_began_are_carried_through():
+    folder = Path(__file__).parents[1] / "formats" / "stays-4"
+    settings = Settings.from_dict(write_stays.TABLES)
+    intake = Intake(settings)
+    engine = snapshot.load((folder / "snapshot").read_bytes(), settings)
+    engine.apply([JournalBatch.decode((folder / "journal").read_bytes(), 1)])
+    later = [write_stays.message("closed", write_stays.HOURS, reopen=True)]
+    later += [write_stays.message(name, 19.5, variable="rain", value=4) for name in ("closed", "old")]
+    (transfers,) = engine.apply([write_stays.batch(intake, later)]).transfers
+    engine.apply([intake.route(transfers, micros(write_stays.HOURS))[0]])
+    whole = Engine(settings)
+    whole.apply([write_stays.batch(intake, [*write_stays.stay("closed"), later[1]])])
+    (expected,) = whole.peek("closed", settings.forecast.horizons, 0).messages()
+    for name, bed in (("closed", "closed"), ("survivor", "old")):
+        assert window(engine, name) == window(whole, "closed")
+        (found,) = engine.peek(name, settings.forecast.horizons, 0).messages()
+        assert found["bed"] == bed
+        assert found["variables"]["HR"]["value"] == pytest.approx(expected["variables"]["HR"]["value"], rel=1e-4)
+        assert engine.windows(np.array([engine.entities.slots[name]])).memory["first"].tolist() == [micros(0)] * 3
 
 
 def test_newer_formats_are_refused_by_name(monkeypatch):

@@ -17,6 +17,7 @@ from offbeat.settings import Settings
 from offbeat.settings.expressions import Derivation
 from offbeat.windows.entities import Entities
 from offbeat.windows.grid import Windows
+from offbeat.windows.joining import write_among
 from offbeat.windows.store import CHANGE, WindowStore, as_changes
 from offbeat.windows.thinning import thinned
 from offbeat.windows.variables import AMOUNT, COUNTER, STATIC, Variables
@@ -46,15 +47,18 @@ class Deriver:
         self._reach = max((one.reach for one in self.derivations), default=0)
         self._names = list({name for one in self.derivations for name in (one.variable, *one.inputs)})
         self._lapses = {one.variable: Lapses(len(one.inputs)) for one in self.derivations}
-        most = settings.limits.entity_readings * (2 + self._reach // self._lookback)
-        self.store = WindowStore(self._lookback, variables, most, 0, self._reach)
+        self.most = settings.limits.entity_readings * (2 + self._reach // self._lookback)
+        self.store = WindowStore(self._lookback, variables, self.most, 0, self._reach)
 
-    def expand(self, changes: Records) -> Records:
-        """Returns the same CHANGE records in the same order within each entity, with derived ones among them."""
+    def expand(self, changes: Records, *, joining: bool = False) -> Records:
+        """Returns the same CHANGE records in the same order within each entity, with derived ones among them.
+
+        With `joining`, they are a whole window, which goes among one entity's readings.
+        """
         if not self.derivations or not len(changes):
             return changes
         rounds = in_rounds(changes, changes["action"] == CLOSE)
-        return joined([self._expand(part) for _, part in rounds], CHANGE)
+        return joined([self._expand(part, joining) for _, part in rounds], CHANGE)
 
     def preview(self, changes: Records) -> Records:
         """Returns readings that do not enter the window, with the derived values at their times. Stores nothing."""
@@ -128,7 +132,7 @@ class Deriver:
         made["source"] = made["record"] = -1
         return after[wanted], made
 
-    def _expand(self, changes: Records) -> Records:
+    def _expand(self, changes: Records, joining: bool) -> Records:
         """Each entity has at most one close, which comes first."""
         if (closes := changes["action"] == CLOSE).any():
             self.store.write(changes.compress(closes))
@@ -140,7 +144,11 @@ class Deriver:
             found = [self._changes(derivation, changes, part) for part in self._parts(changes, touching)]
             changes = _inserted(changes, found)
         kept = np.isin(changes["variable"], self._variables.find(self._names)) & (changes["action"] != CLOSE)
-        self.store.write(changes.compress(kept & ~changes["past"]))
+        stored = changes.compress(kept & ~changes["past"])
+        if joining:
+            write_among(self.store, stored, self.most)
+        else:
+            self.store.write(stored)
         return changes
 
     def _changes(self, derivation: Derivation, changes: Records, touching: Ints) -> tuple[Ints, Records]:

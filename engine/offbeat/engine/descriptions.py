@@ -1,18 +1,19 @@
 """What is known of entities besides their readings: their labels, places and units."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from offbeat.engine.locations import Location
 from offbeat.engine.outside import Outside
-from offbeat.engine.stays import Stays
 from offbeat.forecasting.forecasts import Description
 from offbeat.intake.reconcile import Reconciler
 from offbeat_connectors.readings import IN
 
 
-def describe(outside: Outside, stays: Stays, reconciler: Reconciler, names: Sequence[str]) -> dict[str, Description]:
+def describe(
+    outside: Outside, locations: Mapping[str, Location], reconciler: Reconciler, names: Sequence[str]
+) -> dict[str, Description]:
     """Returns each entity's label, place and units, where any is known. The feed's place outranks the table's."""
     found = outside.descriptions(names)
-    locations = stays.records.locations
     if not (locations or reconciler):
         return found
     for name in names:

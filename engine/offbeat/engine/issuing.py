@@ -4,52 +4,24 @@ from collections.abc import Sequence
 from copy import copy
 from functools import lru_cache
 from math import isfinite
-from typing import Protocol
 
 import numpy as np
 
-from offbeat.alerts.tracker import AlertTracker, Describe
 from offbeat.alerts.watch import Outlook
-from offbeat.base.arrays import Floats, Ints, Records, joined
-from offbeat.engine.agenda import Agenda
-from offbeat.engine.outside import Outside
+from offbeat.base.arrays import Ints, Records, joined
+from offbeat.engine.stores import Stores
 from offbeat.features.series import Queries
-from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.forecasts import Description, Forecasts
 from offbeat.forecasting.novelty import stale
 from offbeat.forecasting.spans import nest
 from offbeat.monitoring.chances import outlook, questions
-from offbeat.monitoring.scoring import Scorer
-from offbeat.settings import Settings
 from offbeat.windows.clock_rules import TOO_FAST
-from offbeat.windows.entities import ENTITY, Entities
+from offbeat.windows.entities import ENTITY
 from offbeat.windows.grid import CONSTANTS, Windows
 from offbeat.windows.variables import Variables
 
 
-class Issuer(Protocol):
-    """The parts of an Engine that forecasting uses."""
-
-    settings: Settings
-    entities: Entities
-    variables: Variables
-    agenda: Agenda
-    outside: Outside
-    scorer: Scorer
-    alerts: AlertTracker
-    offset: int
-    doubted: int
-
-    @property
-    def forecaster(self) -> Forecaster: ...
-    def windows(self, slots: Ints) -> Windows: ...
-    def wake(self, now: int) -> None: ...
-    @property
-    def describe(self) -> Describe: ...
-    def thresholds(self, rule: str, slots: Ints) -> Floats: ...
-
-
-def issue(engines: Sequence[Issuer], now: int, *, throttle: bool = True) -> Forecasts | None:
+def issue(engines: Sequence[Stores], now: int, *, throttle: bool = True) -> Forecasts | None:
     """For changed entities, each Engine's longest waiting first. They must share their settings and forecaster."""
     for engine in engines:
         engine.wake(now)
@@ -74,7 +46,7 @@ def issue(engines: Sequence[Issuer], now: int, *, throttle: bool = True) -> Fore
 
 
 def forecasts_of(
-    chosen: Sequence[tuple[Issuer, Ints]], horizons: tuple[int, ...], now: int, *, alerting: bool = False
+    chosen: Sequence[tuple[Stores, Ints]], horizons: tuple[int, ...], now: int, *, alerting: bool = False
 ) -> Forecasts:
     first, (windows, variables) = chosen[0][0], _gathered(chosen)
     names = [engine.entities.names[slot] for engine, slots in chosen for slot in slots.tolist()]
@@ -130,7 +102,7 @@ def _outlooks(origins: Ints, windows: Ints, found: Records) -> list[Outlook]:
     return outlooks
 
 
-def _gathered(chosen: Sequence[tuple[Issuer, Ints]]) -> tuple[Windows, Variables]:
+def _gathered(chosen: Sequence[tuple[Stores, Ints]]) -> tuple[Windows, Variables]:
     """Each Engine numbers variables in its own way."""
     parts = [engine.outside.around(engine.windows(slots), slots) for engine, slots in chosen]
     if len(parts) == 1:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from offbeat.base.arrays import NEVER, Flags, Ints, Ragged, Records, key_of, keys_of
+from offbeat.base.arrays import NEVER, Flags, Ints, Ragged, Records, keys_of
 from offbeat.features.neighbours import summarise
 from offbeat.features.outside import Informants
 from offbeat.forecasting.forecasts import Description
@@ -86,19 +86,18 @@ class Outside:
             self.table = self.table.with_part(*part)
         return bool(changed)
 
-    def erase(self, names: Collection[str]) -> None:
+    def erase_copies(self, names: Collection[str]) -> None:
         copied = self.copies.entities.slots
         self.copies.forget(np.array([copied[name] for name in sorted(names) if name in copied], np.int64))
-        for key in map(key_of, names):
-            self.ahead.issues.pop(key, None)
-            self.ahead.idle.pop(key, None)
         self._panel = None
 
-    def take(self, frame: pl.DataFrame, rows: Records) -> Taken:
-        """Takes the copies and the readings ahead. `rows` are the frame's as ROW, with no slots yet."""
+    def take(self, frame: pl.DataFrame, rows: Records, merged: Collection[str]) -> Taken:
+        """Takes the copies, and the readings ahead but for those under `merged` names. `rows` are as ROW."""
         self._panel = None
         copy = frame[COPY].fill_null(False).to_numpy() if COPY in frame.columns else np.zeros(len(rows), bool)
         ahead = np.append(self._variables.ahead, False)[rows["variable"]] & (rows["action"] != CLOSE)
+        if merged and ahead.any():
+            ahead &= copy | ~frame["entity"].is_in(list(merged)).to_numpy()
         if self._settings.neighbours and (chosen := copy & ~ahead).any():
             self.copies.take(frame["entity"].filter(chosen), rows.compress(chosen))
         keys, issued, refused, thinned = np.empty(0, np.int64), np.empty(0, AHEAD), np.zeros(len(rows), bool), 0
@@ -114,10 +113,14 @@ class Outside:
         own = keys[accepted[ahead]], issued.compress(accepted[ahead])
         return Taken(~copy & ~ahead, refused & ~copy, accepted, *own, thinned, owed)
 
-    def age(self, patience: int) -> None:
-        """At each tick. What has been unheard of for more than so many is forgotten."""
+    def age_copies(self, patience: int) -> None:
+        """Forgets the copies that have been unheard of for more than so many ticks."""
         self.copies.age(patience)
-        self._panel, clocks = None, dict[int, int]()
+        self._panel = None
+
+    def age_ahead(self, patience: int) -> None:
+        """Forgets the readings ahead that no forecast can need, or that no entity has used for so many ticks."""
+        clocks: dict[int, int] = {}
         if self.ahead.issues:
             table = self._entities.table.compress(self._entities.table["clock"] != NEVER)
             table = table.take(np.argsort(-table["clock"]))
@@ -156,10 +159,6 @@ class Outside:
         elif self._settings.neighbours:
             needed = np.append(needed, self._lowest_keys())
         return np.where(np.isin(keys, needed), 0, lots)
-
-    def renumber(self, numbers: Ints) -> None:
-        for part in (self.ahead, self.copies.store, self.copies.clocks):
-            part.renumber(numbers)
 
     def _owe(self, keys: Ints, issued: Records, arrival: int) -> Ints:
         """A new issue is worth a new forecast, to each entity that can see it already."""

@@ -29,7 +29,7 @@ _PART = struct.Struct(">II")
 ENTRIES = pl.Schema({**READINGS, "source": pl.String(), "record": pl.Int64()})
 NOTES = pl.Schema({"unit": pl.String(), **PROVENANCE})  # a batch has only those of these that some row of it uses
 COPY = "copy"  # a column, likewise: true for a reading that another partition owns, and an entity here needs
-WINDOW = "window"  # and another: for an ABSORB, a SavedWindow
+WINDOW = "window"  # and another: for an ABSORB, what one Engine tells another of a merge
 COPY_TO = "copy_to"  # a column of rows on their way to the journal: the one partition that each is a copy for
 
 

@@ -3,9 +3,8 @@
 Each entity is judged by its own past alone. An Engine keeps this with its windows, and a file command for its file.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import polars as pl
@@ -30,7 +29,7 @@ class _Past(msgspec.Struct, omit_defaults=True):
     authority: str | None = None
     units: dict[str, str] = {}  # in which each series began
     newest: dict[str, tuple[int, float | None, str]] = {}  # each variable's time, value and channel
-    corrections: dict[str, int] = {}  # the highest revision, by time and variable
+    corrections: dict[str, int] = {}  # the highest revision, by time and variable. A close may be undone, so they stay.
     visits: Visits | None = None
     alias_of: tuple[str, int] | None = None  # the patient's first record number, and when that was last passed on
 
@@ -82,10 +81,39 @@ class Reconciler:
     def keep(self, entities: Collection[str]) -> None:
         self._use({name: past for name, past in self._entities.items() if name in entities})
 
+    def forget(self, entities: Collection[str]) -> None:
+        self.keep(self._entities.keys() - set(entities))
+
     def units(self, entity: str) -> dict[str, str]:
-        """Of its series whose variables declare none."""
+        """Returns the units of an entity's series whose variables declare none, as they are shown."""
         past = self._entities.get(entity)
         return {name: unit.partition(OR)[0] for name, unit in past.units.items()} if past else {}
+
+    def stated_units(self, entity: str) -> dict[str, str]:
+        """Returns the same units as their readings stated them."""
+        past = self._entities.get(entity)
+        return dict(past.units) if past else {}
+
+    def stated_unit(self, entity: str, variable: str) -> str | None:
+        past = self._entities.get(entity)
+        return past.units.get(variable) if past else None
+
+    def join_units(self, entity: str, units: Mapping[str, str]) -> dict[str, tuple[float, float] | None]:
+        """Takes the units of series that join an entity. A series that the entity has already keeps its unit.
+
+        Returns, for each variable whose unit differs, the factor and the offset that convert it, or None.
+        """
+        firsts = {variable: self._first_unit(entity, variable, unit) for variable, unit in units.items()}
+        return {name: conversion(units[name], first) for name, first in firsts.items() if _differ(units[name], first)}
+
+    def corrections(self, entity: str) -> dict[str, int]:
+        past = self._entities.get(entity)
+        return dict(past.corrections) if past else {}
+
+    def join_corrections(self, entity: str, corrections: Mapping[str, int]) -> None:
+        past = self._past(entity)
+        joined = {**corrections, **past.corrections}
+        past.corrections = dict(list(joined.items())[-MAX_CORRECTIONS:])
 
     def first_holder(self, name: str) -> str | None:
         """The plain id, if `name` adds the authority of the entity that has that."""
@@ -98,11 +126,11 @@ class Reconciler:
     def __bool__(self) -> bool:
         return bool(self._entities)
 
-    def dump(self) -> Any:
-        return msgspec.to_builtins(self._entities)
+    def dump(self) -> bytes:
+        return msgspec.msgpack.encode(self._entities)
 
-    def load(self, dumped: Any) -> None:
-        self._use(msgspec.convert(dumped, dict[str, _Past]))
+    def load(self, data: bytes) -> None:
+        self._use(msgspec.msgpack.decode(data, type=dict[str, _Past]))
 
     def _past(self, entity: str) -> _Past:
         """Past the limit on entities, whose readings are rejected anyway, nothing is remembered."""
@@ -163,7 +191,6 @@ class Reconciler:
             return Fault.OTHER_VISIT
         if action == CLOSE:
             past.newest = {variable: newest for variable, newest in past.newest.items() if newest[0] > time}
-            past.corrections = {cell: last for cell, last in past.corrections.items() if int(cell.split()[0]) > time}
         return None
 
     def _repeats_alias(self, entity: str, first_id: str, time: int) -> bool:
@@ -203,14 +230,18 @@ class Reconciler:
         for name in entities:
             self._list_namesake(name)
 
+    def _first_unit(self, entity: str, variable: str, unit: str) -> str:
+        """Returns the unit that a series began in, which is this one if it has had none."""
+        units = self._past(entity).units
+        return units.setdefault(variable, unit) if len(units) < self.max_variables else units.get(variable, unit)
+
     def _by_unit(self, readings: pl.DataFrame) -> Sorted:
         """A series whose variable declares no unit stays in the one that it began in."""
         keys, changes = ["entity", "variable", "unit"], []
         stated = readings.filter(action=SET).select(keys).drop_nulls() if "unit" in readings.columns else None
         for entity, variable, unit in () if stated is None else stated.unique(maintain_order=True).iter_rows():
-            units = self._past(entity).units
-            first = units.setdefault(variable, unit) if len(units) < self.max_variables else units.get(variable, unit)
-            if folded(first) != folded(unit) or (first != unit and conversion(unit, first)):
+            first = self._first_unit(entity, variable, unit)
+            if _differ(unit, first):
                 changes.append((entity, variable, unit, first, *(conversion(unit, first) or (None, None))))
         if not changes:
             return readings, readings.clear().with_columns(reason=pl.lit(None, pl.String))
@@ -227,6 +258,11 @@ class Reconciler:
             ),
         )
         return _sorted(joined.select(readings.columns), joined["reason"])
+
+
+def _differ(unit: str, first: str) -> bool:
+    """Spellings that differ only in case are one unit, unless both are known, as mW and MW are."""
+    return folded(first) != folded(unit) or (first != unit and conversion(unit, first) is not None)
 
 
 def _sorted(readings: pl.DataFrame, reasons: pl.Series) -> Sorted:

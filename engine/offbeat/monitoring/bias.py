@@ -69,15 +69,35 @@ class BiasWatch:
         completed = _add(self._table, places, hour, difference[chosen], swing[chosen], compared[chosen])
         return [change for place in np.unique(places[completed]).tolist() for change in self._judge(self._table[place])]
 
-    def drop(self, slots: Ints, numbers: Ints | None = None) -> list[SensorChange]:
-        """Stops watching these entities; and given the variables' new `numbers`, those that have none."""
-        rows = self.rows
-        gone = np.isin(rows["slot"], slots) | (False if numbers is None else numbers[rows["variable"]] < 0)
-        ended = [self._change(row, ended=True) for row in rows.compress(gone & (rows["start"] != NEVER))]
-        if gone.any() or numbers is not None:
-            rows = rows.compress(~gone)
-            rows["variable"] = rows["variable"] if numbers is None else numbers[rows["variable"]]
-            self.load(rows)
+    def put(self, slot: int, rows: Records) -> list[SensorChange]:
+        """Gives an entity these histories, and returns the episodes that go on with them.
+
+        A history that it has already stands, if that is as long or has an open episode.
+        """
+        places = self._admit(np.full(len(rows), slot), rows["variable"].astype(np.int64), rows["against"] == 1)
+        held = self._table.take(places)
+        unused = (held["watched"] == 0) & (held["count"] == 0)
+        places = places[wins := (unused | (rows["watched"] > held["watched"])) & (held["start"] == NEVER)]
+        self._table[places] = rows.compress(wins)
+        self._table["slot"][places] = slot
+        return [self._change(row, ended=False) for row in self._table.take(places) if row["start"] != NEVER]
+
+    def drop(self, slots: Ints) -> list[SensorChange]:
+        """Stops watching these entities, and returns the episodes that this ends."""
+        return self._remove(np.isin(self.rows["slot"], slots))
+
+    def renumber(self, numbers: Ints) -> list[SensorChange]:
+        """Gives variables their new numbers, and returns the episodes that end because theirs is -1."""
+        ended = self._remove(numbers[self.rows["variable"]] < 0)
+        self.rows["variable"] = numbers[self.rows["variable"]]
+        self.load(self.rows)
+        return ended
+
+    def _remove(self, gone: Flags) -> list[SensorChange]:
+        if not gone.any():
+            return []
+        ended = [self._change(row, ended=True) for row in self.rows.compress(gone & (self.rows["start"] != NEVER))]
+        self.load(self.rows.compress(~gone))
         return ended
 
     def _admit(self, slot: Ints, variable: Ints, against: Flags) -> Ints:

@@ -149,8 +149,7 @@ class EvidenceCollector:
         self._origins += keys.repeat(completed).tolist()
 
     def renumber(self, numbers: Ints) -> None:
-        self.sensors.renumber(numbers)
-        self.biases.drop(numbers[:0], numbers)
+        """Gives new numbers to the variables in the evidence that is still to be collected."""
         self._tables = {name: [renumbered(rows, numbers) for rows in parts] for name, parts in self._tables.items()}
 
     def collect(self, journal: int, first: int, last: int, arrival: int) -> Evidence | None:

@@ -23,8 +23,17 @@ class RecentForecasts:
 
     def forget(self, keys: Ints) -> None:
         if len(keys):
-            gone = np.flatnonzero(np.isin(self._keys[: self._added], keys))
-            self._keys[gone], self._rows[gone] = 0, 0
+            self._clear(np.flatnonzero(np.isin(self._keys[: self._added], keys)))
+
+    def renumber(self, numbers: Ints) -> None:
+        """Gives variables their new numbers, and forgets those whose number is -1."""
+        used = np.flatnonzero(self._keys[: self._added])
+        self._rows["variable"][used] = numbers[self._rows["variable"][used]]
+        self._clear(used[self._rows["variable"][used] < 0])
+
+    def _clear(self, places: Ints) -> None:
+        self._keys[places] = 0
+        self._rows[places] = 0
 
     def of(self, key: int) -> Records:
         return self._rows.take(np.flatnonzero(self._keys[: self._added] == key))

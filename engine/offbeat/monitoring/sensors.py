@@ -1,11 +1,12 @@
 """Finds stuck, silent and wild sensors, by each entity's own recent habits."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from offbeat.base.arrays import NEVER, Flags, Floats, Ints
+from offbeat.base.arrays import NEVER, Flags, Floats, Ints, Records
 from offbeat.features.series import Series
 from offbeat.windows.entities import Entities
 from offbeat.windows.grid import Windows
@@ -19,6 +20,9 @@ SILENT_DEVIATIONS = 25  # of the gaps: random arrivals leave so long a gap about
 # A fault code repeats exactly, this many times a series' own range away from it. What rests at zero leaps further.
 CODE_RANGES, CODE_RANGES_FROM_ZERO, READINGS_BEFORE_CODE = 20, 1000, 6
 WHOLE_ENTITY = -1
+FAULT = np.dtype(
+    [("slot", np.int64), ("variable", np.int64), ("kind", "U6"), ("start", np.int64), ("value", np.float64)]
+)
 
 
 @dataclass(frozen=True)
@@ -70,13 +74,13 @@ class Sensors:
                     self._end(slot, variable, int(seen[place]))
             for variable, place in places.items():
                 if wild[place] != NEVER:
-                    self._begin(slot, variable, "wild", int(wild[place]), float(code[place]))
+                    self.begin(slot, variable, "wild", int(wild[place]), float(code[place]))
                     if tamed[place] != NEVER:
                         self._end(slot, variable, int(tamed[place]))
                 elif silent[place]:
-                    self._begin(slot, variable, "silent", int(seen[place]))
+                    self.begin(slot, variable, "silent", int(seen[place]))
                 elif stuck[place] != NEVER:
-                    self._begin(slot, variable, "stuck", int(stuck[place]), float(last[place]))
+                    self.begin(slot, variable, "stuck", int(stuck[place]), float(last[place]))
             if closing[window]:
                 for variable in list(self.open.get(slot, ())):
                     silence = max(now - int(self._entities.table["arrived"][slot]), 0) * (variable == WHOLE_ENTITY)
@@ -87,7 +91,16 @@ class Sensors:
         rows = windows.row_starts()
         patience = _patience(rows.start, rows.cells["time"].copy()).clip(self._shortest)
         for place in np.flatnonzero(now - self._entities.table["arrived"][slots] > patience):
-            self._begin(int(slots[place]), WHOLE_ENTITY, "silent", int(windows.origin[place]))
+            self.begin(int(slots[place]), WHOLE_ENTITY, "silent", int(windows.origin[place]))
+
+    def faults(self, slots: Iterable[int]) -> Records:
+        """Returns these entities' open faults, as FAULT records."""
+        rows = [(slot, variable, *fault) for slot in slots for variable, fault in self.open.get(slot, {}).items()]
+        return np.array(rows, FAULT)
+
+    def end_all_of(self, slots: Ints) -> None:
+        for slot, variable, _, start, _ in self.faults(slots.tolist()).tolist():
+            self._end(slot, variable, start, for_good=variable == WHOLE_ENTITY)
 
     def end_all_but(self, variables: Ints) -> None:
         kept = {WHOLE_ENTITY, *variables.tolist()}
@@ -98,7 +111,7 @@ class Sensors:
         new = {WHOLE_ENTITY: WHOLE_ENTITY} | dict(enumerate(numbers.tolist()))
         self.open = {slot: {new[v]: fault for v, fault in faults.items()} for slot, faults in self.open.items()}
 
-    def _begin(self, slot: int, variable: int, kind: str, start: int, value: float = 0.0) -> None:
+    def begin(self, slot: int, variable: int, kind: str, start: int, value: float = 0.0) -> None:
         if variable not in self.open.get(slot, ()):
             self.open.setdefault(slot, {})[variable] = kind, start, value
             self._report(slot, variable, kind, start, None, value)

@@ -40,7 +40,7 @@ class Roster:
         self._lookback = engines[0].settings.forecast.lookback if engines else 0
         self._search = re.sub(_BED, "bed", search.lower().replace(",", " ")).split()
         self._table = engines[0].outside.table.rows if engines else pl.DataFrame()
-        self._locations = [dict(engine.stays.records.locations) for engine in engines] if self._search else []
+        self._locations = [dict(engine.stays.locations) for engine in engines] if self._search else []
 
     def lists(self, count: int, urgent: int, faults: Iterable[Episode]) -> Row:
         """So many of those that the search finds, and of those that need attention, which no search hides."""

@@ -1,6 +1,6 @@
 """Readings known in advance, such as a weather model's forecasts, with each issue that is still needed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -88,6 +88,14 @@ class AheadStore:
         self._entities, self._most = entities, most
         self.issues: dict[int, Records] = {}  # `in_order`
         self.idle: dict[int, int] = {}  # ticks since each was heard from
+
+    def of(self, key: int) -> Records:
+        return self.issues.get(key, _NONE)
+
+    def drop(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self.issues.pop(key, None)
+            self.idle.pop(key, None)
 
     def add(self, keys: Ints, rows: Records) -> tuple[Flags, int]:
         """Which found no room for their entity, and how many of the oldest issues' rows made way."""

@@ -29,8 +29,8 @@ ENTITY = np.dtype(
         ("issued", np.int64),  # wall time of its last forecast
     ]
 )
-_NEW = np.zeros((), ENTITY)
-_NEW[["clock", "closed", "arrived", "arrived_before", "standing", "doubted", "waiting", "issued"]] = NEVER
+NEW_ENTITY = np.zeros((), ENTITY)
+NEW_ENTITY[["clock", "closed", "arrived", "arrived_before", "standing", "doubted", "waiting", "issued"]] = NEVER
 
 
 class Entities:
@@ -69,7 +69,7 @@ class Entities:
                 self.names.append("")
                 self._table = with_room(self._table, len(self.names))
             slot = self.slots[name] = self._free.pop()
-            self.names[slot], self._table[slot] = name, _NEW
+            self.names[slot], self._table[slot] = name, NEW_ENTITY
             self._table["key"][slot], self._by_key = key_of(name), None
 
     def find(self, keys: Ints) -> Ints:
@@ -82,6 +82,17 @@ class Entities:
     def has_window(self, name: str) -> bool:
         return name in self.slots and bool(self._table["clock"][self.slots[name]] != NEVER)
 
+    def closed(self, slot: int) -> int:
+        """Returns the time of an entity's latest close, or NEVER if no reading bears that out."""
+        entity = self._table[slot]
+        return NEVER if entity["unfounded"] else int(entity["closed"])
+
+    def owe_forecast(self, slot: int, arrival: int) -> None:
+        """Notes a change other than a reading, if the entity has a window."""
+        entity = self._table[slot]
+        if entity["waiting"] == NEVER and entity["clock"] != NEVER:
+            entity["waiting"] = arrival
+
     def mark_issued(self, slots: Ints, now: int) -> None:
         self._table["waiting"][slots], self._table["issued"][slots] = NEVER, now
 
@@ -89,7 +100,7 @@ class Entities:
         return np.fromiter(self.slots.values(), np.int64, len(self.slots))
 
     def release(self, slots: Ints) -> None:
-        self._table[slots], self._by_key = _NEW, None
+        self._table[slots], self._by_key = NEW_ENTITY, None
         for slot in slots.tolist():
             del self.slots[self.names[slot]]
             self.names[slot] = ""
