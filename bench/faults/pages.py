@@ -211,19 +211,21 @@ def _unannounced(entity: str, crossings: list[Entry], entries: list[Entry], aler
 
 
 def _silences(entries: list[Entry], lookback: int) -> Iterator[Silence]:
-    """Only a recent reading that is newer than the rest breaks a silence."""
-    heard, newest, moved = None, -inf, False
+    """Only a recent reading at a new time breaks a silence, or a window that a merge or a reopening brings."""
+    heard, times, moved = None, set(), False
     for entry in entries:
         ends_stay = entry.action in ENDED_BY.values()
-        is_new = entry.action != RETRACTION and entry.time > max(newest, entry.arrival - lookback)
+        brings = entry.action == WINDOW or (entry.action == REOPEN and heard is None)
+        is_read = entry.action == READING and entry.time not in times
+        is_new = (brings or is_read) and entry.time > entry.arrival - lookback
         if heard is not None and (ends_stay or is_new):
             yield Silence(heard, moved, entry)
         if ends_stay:
-            heard, newest = None, -inf
+            heard, times = None, set()
         elif is_new:
             heard = max(heard or 0, entry.arrival)
-            newest = entry.time
-            moved = entry.action != READING
+            times.add(entry.time)
+            moved = brings
 
 
 def _must_page(gap: Silence, calm_at: int) -> bool:

@@ -178,8 +178,9 @@ def test_a_late_crossing_says_so_and_stays_open_long_enough_to_be_seen(ward):
 def test_a_fast_feed_that_is_sent_again_pages_no_one_again():
     one = Ward(alerts={"low": LOW | {"within": "4m"}})
     records = [reading(second / 60, 50 if second in (100, 101) else 82 + second % 3) for second in range(1800)]
-    assert one.send(30, *records) == ["opened", "recovered"]
-    assert one.send(31, *records) == []
+    assert one.send(30, *records) == ["opened"]
+    assert list(one.follow(CALM[:5], 0.3, start=30).values()) == [["recovered"]]
+    assert one.send(32, *records) == []
     assert one.send(32, reading(200.5 / 60, 50)) == ["opened"]
 
 
@@ -417,3 +418,76 @@ def test_an_engine_that_is_behind_its_journal_goes_by_the_time_that_it_has_reach
     assert (one.send(14), engine.next_due(micros(14 / 60)), engine.next_alarm()) == ([], None, micros(10 / 60))
     engine.heard_until = micros(10 / 60)
     assert one.send(15) == ["opened"]
+
+
+@pytest.mark.parametrize(("live", "notice"), [(38, "worse"), (62, "crossed")])
+def test_a_late_crossing_does_not_hide_a_live_one(ward, live, notice):
+    one = ward()
+    one.follow(CALM, 20)
+    assert [one.send(461, reading(minute, 40)) for minute in (61, 62, 63)] == [["opened"], [], []]
+    assert one.read(470, live) == [notice]
+
+
+def test_a_late_deep_crossing_does_not_hide_a_live_fall(ward):
+    one = ward()
+    one.follow([*CALM, 63], 20)
+    assert (one.send(481, reading(61, 30)), one.read(490, 38)) == (["worse"], ["worse"])
+
+
+@pytest.mark.parametrize("between", [[63] * 12, [63, 70, 78] * 4, [85, 85, *[62] * 10]])
+def test_a_deep_fall_that_is_over_does_not_hide_the_next(ward, between):
+    assert ward().follow([22, *between, 33], 10) == {0: ["opened"], 13: ["worse"]}
+
+
+@pytest.mark.parametrize(
+    ("variable", "rule", "values"),
+    [
+        ("Temp", {"above": 38.3}, [38.4, 39.5, 40.8]),
+        ("pH", {"below": 7.25}, [7.24, 7.1, 6.95]),
+        ("SpO2", {"below": 92}, [91, 86, 81]),
+    ],
+)
+def test_a_patient_who_is_admitted_ill_and_charted_seldom_is_announced_as_worse(variable, rule, values):
+    one = Ward(preset="icu", alerts={"rule": {"variable": variable, "within": "4h"} | rule})
+    told = [one.read(240 * place, value, variable) for place, value in enumerate(values)]
+    assert told == [["opened"], ["worse"], ["worse"]]
+
+
+def test_a_backlog_of_dips_is_one_page_that_stays_open(ward):
+    backlog = [reading(minute, 60 if minute % 60 == 0 else 85) for minute in range(0, 720, 10)]
+    assert ward().send(720, *backlog) == ["opened"]
+
+
+def test_a_fast_feed_is_judged_among_its_own_neighbours_however_late():
+    one = Ward(alerts={"low": LOW | {"readings": 3}})
+    one.send(40, *(reading(second / 60, 82) for second in range(600, 2400)))
+    assert [one.send(41, reading(second / 60, 35)) for second in range(4)] == [[], [], ["opened"], []]
+    rain = Ward(alerts={"heavy": LOW | {"below": None, "above": 5}}, variables={"MAP": {"kind": "counter"}})
+    totals = [reading(minute, minute / 2) for minute in range(1300)]
+    assert (rain.send(1300, *totals), rain.send(1301, *totals[10:20]), rain.send(1302, *totals[99:110])) == ([], [], [])
+
+
+QUIET = {"alerts": {"no_signal": {"silent_for": "10m"}}}
+
+
+def test_a_monitor_whose_clock_is_slow_or_set_back_is_not_silent(ward):
+    one = ward(**QUIET)
+    one.read(0, 37, "Temp")
+    told = [one.send(minute, reading(minute - 15 - 20.5 * (minute > 20), 80)) for minute in range(2, 50, 3)]
+    assert not any(told)
+    assert (one.send(48, event(48, merge_into="b")), one.send(57), one.send(58)) == ([], [], ["opened"])
+
+
+def test_what_trails_a_discharge_is_no_new_stay_but_a_monitor_that_goes_on_is(ward):
+    one = ward(**QUIET)
+    one.read(0, 80), one.read(2, 80)
+    one.send(2.5, event(1, close=True))
+    assert [one.read(3, 80), one.send(30), one.read(90, 1, "Lactate"), one.send(200)] == [[]] * 4
+    assert (one.follow([80] * 4, 4, start=300), one.send(322)) == ({}, ["opened"])
+
+
+def test_silence_counts_from_when_a_rule_begins_to_cover_an_entity(ward):
+    one = ward(alerts={"no_signal": {"silent_for": "10m", "where": "ward = 'ICU'"}})
+    one.read(0, 80)
+    moved = one.send(200, event(200, move_to={"ward": "ICU"}))
+    assert (moved, one.send(209), one.send(210)) == ([], [], ["opened"])

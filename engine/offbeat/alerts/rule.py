@@ -23,6 +23,7 @@ class Rule:
         self.unit = declared.unit
         self.counter = declared.kind == "counter"  # so the rule is about its rises
         self.static = declared.kind == "static"  # so its last reading stands, however old
+        self.extent = declared.range[1] - declared.range[0] if declared.range else math.inf
         self.max_rate = declared.max_rate or math.inf
 
     @property

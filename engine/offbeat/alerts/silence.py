@@ -1,33 +1,62 @@
 """A watch for a rule on silence: nothing new has arrived for `silent_for`, by the wall clock."""
 
 from offbeat.alerts.states import Event
-from offbeat.alerts.watch import Readings, Watch
+from offbeat.alerts.watch import Readings, Terms, Watch
 from offbeat.base.arrays import FOREVER, NEVER
+
+KEPT_TIMES = 64
 
 
 class SilenceWatch(Watch, kw_only=True):
-    newest: int = NEVER  # when its newest reading was taken
+    times: tuple[int, ...] = ()  # of its latest readings, by which a repeat is known
+    # A monitor runs on for a moment after a discharge, and laboratory results come later still. So after a close, only
+    # readings that have kept coming for `silent_for` are a new stay. This is when they began, or FOREVER.
+    trailing: int | None = None
+
+    @property
+    def finished(self) -> bool:
+        return super().finished and self.trailing is None
+
+    @property
+    def _patience(self) -> int:
+        return self.rule.settings.silent_for or 0
 
     def _read(self, given: Readings, now: int) -> None:
-        """Only a newer reading counts, since a gateway that repeats its last one has nothing to say."""
+        """A repeat does not count, since a gateway that keeps sending its last reading has nothing to say."""
+        if given.judged:
+            self.trailing = None
         for reading in given.readings:
-            taken = min(reading.time, reading.arrival)
-            if reading.value is None or taken <= self.newest:
+            if reading.time not in self.times:
+                self.times = (*self.times[1 - KEPT_TIMES :], reading.time)
+            elif not given.judged:
                 continue
-            self.newest = taken
-            self.heard = max(self.heard, taken if given.judged else reading.arrival)
-            if self.alert and self.heard + (self.rule.settings.silent_for or 0) > reading.arrival:
-                self._end("recovered", self.heard, reading.arrival)
+            self._hear(reading.arrival)
+
+    def _hear(self, arrival: int) -> None:
+        if self.trailing is not None:
+            if arrival - self.heard > self._patience:
+                self.trailing = arrival
+            elif arrival - self.trailing >= self._patience:
+                self.trailing = None
+        self.heard = max(self.heard, arrival)
+        self._end("recovered", arrival, arrival)
+
+    def _apply_terms(self, terms: Terms, now: int) -> None:
+        """Silence counts from when the rule begins to cover the entity, which may only now be given a monitor."""
+        if terms.covered and not self.terms.covered and self.heard != NEVER:
+            self.heard = max(self.heard, now)
+        super()._apply_terms(terms, now)
 
     def _close(self, time: int, now: int) -> None:
-        if self.newest <= time:
+        if max(self.times, default=NEVER) - time < self._patience:  # or else it is of an earlier stay
             self._end("closed", time, now)
-            self.heard = self.newest = NEVER
+            self.heard = NEVER
+            self.times = ()
+            self.trailing = FOREVER
 
     def _silent_at(self) -> int:
-        if self.alert or self.heard == NEVER or not self.terms.covered:
-            return FOREVER
-        return self.heard + (self.rule.settings.silent_for or 0)
+        watching = self.heard != NEVER and self.trailing is None and self.terms.covered
+        return self.heard + self._patience if watching and not self.alert else FOREVER
 
     def _fall_silent(self, now: int) -> None:
         start = self._silent_at()

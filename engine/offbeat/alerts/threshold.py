@@ -11,13 +11,14 @@ import msgspec
 import numpy as np
 
 from offbeat.alerts.series import Reading, Revision, Series
-from offbeat.alerts.states import Event, State
+from offbeat.alerts.states import TRANSITIONS, Event, State
 from offbeat.alerts.watch import Alert, Outlook, Readings, Terms, Watch
 from offbeat.base.arrays import FOREVER, NEVER
 from offbeat.base.episodes import Reason
 
 CLEAR_READINGS = 4  # in a row, to end an alert that a reading has borne out, unless they take over twice `within`
-TELLING_READINGS = 8  # with fewer, nothing is known of how a series moves
+TELLING_READINGS = 4  # with fewer, nothing is known of how a series moves
+RANGE_STEPS = 40  # in a declared range, at least: 0.05 of a pH, 2.5 points of saturation, or 0.8 degrees of fever
 KEPT_ENDED = 64
 
 
@@ -31,11 +32,13 @@ class Ended(NamedTuple):
 
 class ThresholdWatch(Watch, kw_only=True):
     series: Series = msgspec.field(default_factory=Series)
+    stragglers: Series | None = None  # the latest run of readings that are older than all that `series` has room for
     outlook: Outlook = Outlook(NEVER)  # the latest
     likely: int = NEVER  # the latest origin at which the forecast reached the rule's probability
-    # When the open alert's first and last crossings were taken. A late crossing counts as last from when it came.
-    first_crossed: int = FOREVER
-    last_crossed: int = NEVER
+    first_crossed: int = FOREVER  # when the open alert's first crossing was taken
+    last_crossed: int = NEVER  # and its last
+    held_from: int = NEVER  # the same, but a late crossing counts from when it came, so that someone sees it
+    announced: float | None = None  # the level that the open alert last announced
     step: float = 0.0  # the change that counts as clearly worse, or as clearly recovered
     ended: tuple[Ended, ...] = ()
 
@@ -55,6 +58,8 @@ class ThresholdWatch(Watch, kw_only=True):
         if alert and crossed:
             self.first_crossed = min(self.first_crossed, alert.crossing_at or alert.start)
             self.last_crossed = max(self.last_crossed, alert.crossing_at or alert.start)
+            self.held_from = max(self.held_from, self.last_crossed)
+            self.announced = alert.worst if self.announced is None else self.announced
             self.step = self.step or self._clear_step(alert.worst or self.terms.threshold)
         else:
             self._forget_crossings()
@@ -64,25 +69,39 @@ class ThresholdWatch(Watch, kw_only=True):
 
     def _read(self, given: Readings, now: int) -> None:
         moved = []
+        # In a backlog, a crossing that newer readings have long overtaken is late, though it is judged before them.
+        newest = NEVER if self.historic else max(min(reading.time, reading.arrival) for reading in given.readings)
         for reading in given.readings:
             self._end_if_apart(reading)
-            clock = self.series.clock
-            count = len(self.series)
-            revisions = self.series.put(reading, self.rule)
-            if revisions or len(self.series) > count:
-                self.heard = max(self.heard, reading.arrival)
+            revisions = self._put(reading)
             if given.judged:
                 moved += revisions
                 continue
             for revision in revisions:
-                self._judge(revision, reading.arrival, late=revision.taken < clock)
+                self._judge(revision, reading.arrival, max(newest, self.series.clock))
             if self.alert and any(self._mends(revision) for revision in revisions):
                 self._count_again("corrected", reading.arrival)
+            if self.alert and self.alert.worst is not None and revisions:
+                self._follow_improvement(reading.arrival)
             if self.alert and self.historic:  # no forecast follows an archive that is older than the window
                 self._end_if_settled(self.series.clock, reading.arrival)
         if moved:
             self._judge_latest(now, among={revision.taken for revision in moved})
         self.series.trim(self.rule)
+        if self.stragglers:
+            self.stragglers.trim(self.rule)
+
+    def _put(self, reading: Reading) -> list[Revision]:
+        series = self.series
+        if reading.time <= series.dropped:  # so its neighbours are not among those that are kept
+            if not self.stragglers or abs(reading.time - self.stragglers.clock) > self.rule.hold:
+                self.stragglers = Series()
+            series = self.stragglers
+        count = len(series)
+        revisions = series.put(reading, self.rule)
+        if revisions or len(series) > count:
+            self.heard = max(self.heard, reading.arrival)
+        return revisions
 
     def _end_if_apart(self, reading: Reading) -> None:
         """A reading that is a whole look-back from the others, as an archive's next stay is, starts afresh."""
@@ -92,24 +111,28 @@ class ThresholdWatch(Watch, kw_only=True):
             self._end("silent", clock, reading.arrival)
             self._start_afresh()
 
-    def _judge(self, revision: Revision, now: int, *, late: bool = False) -> None:
-        if not self.terms.covered:
-            return
-        if self.is_past(revision.level):
-            if not self._was_announced(revision):
-                self._cross(revision, now, late=late)
-        elif self.state is State.CROSSED and revision.taken - self.last_crossed >= self.rule.hold:
-            self._improve(revision.amount, now)
+    def _judge(self, revision: Revision, now: int, clock: int) -> None:
+        """`clock` is when the newest reading that has arrived was taken."""
+        if self.terms.covered and self.is_past(revision.level) and not self._was_announced(revision):
+            self._cross(revision, now, clock)
 
-    def _improve(self, amount: float, now: int) -> None:
-        """Takes a reading on the safe side, a whole hold after the last crossing."""
+    def _follow_improvement(self, now: int) -> None:
+        """Notes a clear recovery, and measures `worse` from the latest readings once a deep fall is over."""
+        assert self.alert
+        series = self.series
         side = self.rule.side
         threshold = self.terms.threshold
-        if side * (threshold - amount) >= self.step:
+        newest = self.newest
+        well_clear = newest is not None and side * (threshold - newest) >= self.step
+        if well_clear and series.clock - self.last_crossed >= self.rule.hold:
             self._step(Event.RECOVERY, now)
-        elif self.alert and side * ((self.alert.worse_at or 0) - threshold) > 2 * self.step:
-            # It may only be hovering, but a deep fall is over, and must not hide the next one.
-            self.alert = msgspec.structs.replace(self.alert, worse_at=_rounded(threshold + side * self.step))
+        if self.alert.worse_at is None or side * (self.alert.worse_at - threshold) <= 2 * self.step:
+            return
+        first = min(series.since(series.clock - self.rule.hold).start, max(len(series) - CLEAR_READINGS, 0))
+        depth = np.nanmax(side * (np.array(series.levels[first:]) - threshold), initial=0)
+        worse_at = threshold + side * (float(depth) + self.step)
+        if side * (self.alert.worse_at - worse_at) > self.step:  # any less may only be noise
+            self.alert = msgspec.structs.replace(self.alert, worse_at=_rounded(worse_at))
 
     def _was_announced(self, revision: Revision) -> bool:
         """A fast feed's reading may be a repeat of one that the series had no room to keep."""
@@ -118,45 +141,60 @@ class ThresholdWatch(Watch, kw_only=True):
             for alert in self.ended
         )
 
-    def _cross(self, revision: Revision, now: int, *, late: bool) -> None:
+    def _cross(self, revision: Revision, now: int, clock: int) -> None:
         alert = self.alert
         side = self.rule.side
-        if alert and alert.worse_at is not None and side * (revision.level - alert.worse_at) > 0:
-            event = Event.WORSENING
-        elif alert and revision.taken <= self.last_crossed:  # it fills in a stretch that has been announced
-            event = None
-        elif alert and alert.silenced_until is not None and now < alert.silenced_until:
-            event = Event.SILENCED_CROSSING
-        else:
-            event = Event.CROSSING
-        worst = revision.level
-        if alert and alert.worst is not None and side * (alert.worst - worst) > 0:
-            worst = alert.worst
-        if event and (self.state, event) != (State.CROSSED, Event.CROSSING):
-            step = self._clear_step(revision.level)
-            fields = {} if alert else {"start": revision.taken, "probability": 1.0}
-            fields |= {"value": revision.amount, "taken": revision.taken, "worst": worst}
+        level = revision.level
+        late = clock - revision.taken >= max(self.rule.hold, 1)
+        event = self._event_of(revision, now, late=late)
+        worst = level if alert is None or alert.worst is None else side * max(side * level, side * alert.worst)
+        if event and event in TRANSITIONS[self.state]:
+            step = self._clear_step(level)
+            worse_at = _rounded(level + side * step)
+            if late:  # it says nothing of the present, from which a fall must still be announced
+                standing = alert.worse_at if alert else None
+                worse_at = _rounded(self.terms.threshold + side * step) if standing is None else standing
+            fields = {"value": revision.amount, "taken": revision.taken, "worst": worst, "worse_at": worse_at}
+            if alert is None:
+                fields |= {"start": revision.taken, "probability": 1.0}
             if event is not Event.WORSENING:
                 fields["crossing_at"] = revision.taken
-            if self._step(event, now, **fields, worse_at=_rounded(revision.level + side * step)):
+            if self._step(event, now, **fields):
                 self.step = step
+                self.announced = level
+                self.held_from = max(self.held_from, clock, self.outlook.origin if late else NEVER)
         if self.alert and self.alert.worst != worst:
             self.alert = msgspec.structs.replace(self.alert, worst=worst)
-        # The readings that follow a late crossing are known already, and must not end its alert before anyone sees it.
-        held_from = max(self.series.clock, self.outlook.origin) if late and event else revision.taken
         self.first_crossed = min(self.first_crossed, revision.taken)
-        self.last_crossed = max(self.last_crossed, held_from)
+        self.last_crossed = max(self.last_crossed, revision.taken)
+        self.held_from = max(self.held_from, revision.taken)
+
+    def _event_of(self, revision: Revision, now: int, *, late: bool) -> Event | None:
+        """Returns what a crossing is to the alert, or None if it only fills in a stretch that has been announced."""
+        alert = self.alert
+        side = self.rule.side
+        if alert is None:
+            return Event.CROSSING
+        if late and self.announced is not None:
+            return Event.WORSENING if side * (revision.level - self.announced) > self.step else None
+        if alert.worse_at is not None and side * (revision.level - alert.worse_at) > 0:
+            return Event.WORSENING
+        if revision.taken <= self.last_crossed:
+            return None
+        silenced = alert.silenced_until is not None and now < alert.silenced_until
+        return Event.SILENCED_CROSSING if silenced else Event.CROSSING
 
     def _clear_step(self, level: float) -> float:
         """Returns how much further a reading must go, to be clearly worse.
 
         A tenth of the threshold suits a pressure or a rate. It is too much for a fever and too little for a frost, so
-        it is kept in proportion to how far the series' ordinary readings range from the threshold.
+        it is kept in proportion to the variable's range, and to how far the series' ordinary readings lie from the
+        threshold.
         """
         if self.rule.settings.worse_by:
             return self.rule.settings.worse_by
         threshold = self.terms.threshold
-        step = abs(threshold) / 10
+        step = min(abs(threshold) / 10, self.rule.extent / RANGE_STEPS)
         levels = np.array(self.series.levels)
         clear = levels[self.rule.side * (levels - threshold) <= 0]
         if len(clear) >= TELLING_READINGS:
@@ -186,6 +224,7 @@ class ThresholdWatch(Watch, kw_only=True):
         worse_at = _rounded(worst + side * self.step)
         if alert.worse_at is not None and side * (alert.worse_at - worse_at) < 0:
             worse_at = alert.worse_at
+        self.announced = worst
         self.alert = msgspec.structs.replace(alert, worst=worst, worse_at=worse_at)
 
     def _judge_latest(self, now: int, among: set[int] | None = None) -> None:
@@ -196,7 +235,7 @@ class ThresholdWatch(Watch, kw_only=True):
             taken = series.taken[place]
             if (among is None or taken in among) and self.is_past(level := series.levels[place]):
                 (amount,) = series.amounts(place, self.rule, place + 1)
-                self._judge(Revision(taken, np.nan, level, amount), now)
+                self._judge(Revision(taken, np.nan, level, amount), now, series.clock)
 
     def _apply_terms(self, terms: Terms, now: int) -> None:
         changed = (terms.covered, terms.threshold) != (self.terms.covered, self.terms.threshold)
@@ -223,7 +262,7 @@ class ThresholdWatch(Watch, kw_only=True):
 
     def _end_if_settled(self, time: int, now: int) -> None:
         settings = self.rule.settings
-        held = time - max(self.last_crossed, self.likely) < self.rule.hold
+        held = time - max(self.held_from, self.likely) < self.rule.hold
         if held or (self.outlook.chance or 0) >= settings.clears_at:
             return
         if self.state is State.FORESEEN:
@@ -233,9 +272,9 @@ class ThresholdWatch(Watch, kw_only=True):
         latest = self.series.amounts(max(len(self.series) - CLEAR_READINGS, 0), self.rule)
         if self.is_past(latest[-1]):
             return
-        since = self.series.since(self.last_crossed + 1)
+        since = self.series.since(self.held_from + 1)
         in_a_row = len(since) >= CLEAR_READINGS and not any(map(self.is_past, latest))
-        if in_a_row or time - self.last_crossed >= 2 * settings.span:
+        if in_a_row or time - self.held_from >= 2 * settings.span:
             self._end("recovered", time, now)
 
     def _close(self, time: int, now: int) -> None:
@@ -262,8 +301,8 @@ class ThresholdWatch(Watch, kw_only=True):
         self.heard = NEVER
 
     def _end(self, reason: Reason, time: int, now: int) -> None:
-        if self.alert and self.alert.worse_at is not None and reason in ("recovered", "closed"):
-            ended = Ended(self.first_crossed, self.last_crossed, self.alert.worse_at)
+        if self.alert and self.alert.worst is not None and reason in ("recovered", "closed"):
+            ended = Ended(self.first_crossed, self.last_crossed, self.alert.worst + self.rule.side * self.step)
             self.ended = (*self.ended[1 - KEPT_ENDED :], ended)
         super()._end(reason, time, now)
         self._forget_crossings()
@@ -271,10 +310,12 @@ class ThresholdWatch(Watch, kw_only=True):
 
     def _forget_crossings(self) -> None:
         self.first_crossed = FOREVER
-        self.last_crossed = NEVER
+        self.last_crossed = self.held_from = NEVER
+        self.announced = None
 
     def _start_afresh(self) -> None:
         self.series = Series()
+        self.stragglers = None
         self.outlook = Outlook(NEVER)
         self.ended = ()
 

@@ -305,9 +305,9 @@ class AlertTracker:
         order = np.lexsort((chosen["time"], chosen["arrival"], chosen["slot"], ~historic))
         if rule.settings.silent_for:
             order = order[(~historic & (chosen["action"] == SET))[order]]
-        if rule.settings.silent_for and not self.on_input:  # a backtest gives each reading an arrival of its own
-            same = (np.diff(chosen["slot"][order]) == 0) & (np.diff(chosen["arrival"][order]) == 0)
-            order = order[~np.append(same, False)[: len(order)]]  # of those that arrived together, the newest
+            columns = [chosen[name][order] for name in ("slot", "arrival", "time")]
+            repeated = np.all([np.diff(column) == 0 for column in columns], axis=0)  # by another variable
+            order = order[~np.append(repeated, False)[: len(order)]]
         by_watch = defaultdict(list)
         rows = chosen.take(order)[["slot", "time", "value", "action", "arrival"]].tolist()
         for (slot, time, value, action, arrival), old in zip(rows, historic[order].tolist(), strict=True):

@@ -54,7 +54,6 @@ class EngineLoop:
         self._awaited = 0  # partitions assigned and not yet loaded
         self._patience, self._checkpointer = POLL_SECONDS, Checkpointer(context, member, owner, writer)
         self._packer = Compute("snapshots")
-        self._passed_at = wall_clock()  # when it last made a pass
 
     def progress(self) -> Status:
         behind = [owned.caught_up_at - owned.engine.offset for owned in self.owned.values() if not owned.restored]
@@ -124,9 +123,7 @@ class EngineLoop:
             offset = min(max(committed, restored.resume_at), restored.end) - 1
             since[:0] = upgraded_alerts(earlier, engine.alerts, engine.entities, offset)
         await context.compute(engine.alerts.adopt, since)
-        # Readings that waited at their source meanwhile come first, so that an outage is not taken for silence.
-        engine.asleep_until = wall_clock() + context.kafka.session_timeout
-        engine.heard_until = NEVER
+        engine.heard_until = int(engine.entities.table["arrived"].max(initial=NEVER))
         # Any of these that the Engine does not have once it has caught up was published by a worker that had stalled.
         still_open = (one for one in {one.id: one for one in published}.values() if one.end is None)
         return PartitionState(engine, restored.end - 1, snapshots, alerts_read, deque(still_open))
@@ -214,8 +211,23 @@ class EngineLoop:
             self._checkpointer.note(partition, owned, applied)
             self._posts.note(applied)
         owned.unsaved += time.thread_time() - began
-        arrivals = [batch.arrival for batch in batches if not batch.acknowledgement]  # which a person's clock dates
-        owned.engine.heard_until = min(max([owned.engine.heard_until, *arrivals]), wall_clock())
+        self._follow_time(owned.engine, batches)
+
+    def _follow_time(self, engine: Engine, batches: list[JournalBatch]) -> None:
+        """Tells an Engine what time its journal has reached.
+
+        A gap in the journal may be an outage, so the readings that waited at their source are given time to come before
+        anything is taken for silence. That goes by the journal alone, so restarts cannot keep putting a page off.
+        """
+        patience = self._context.kafka.session_timeout
+        now = wall_clock()
+        for batch in batches:
+            if batch.acknowledgement:  # which a person's own computer may have dated
+                continue
+            arrival = min(batch.arrival, now)
+            if engine.heard_until != NEVER and arrival - engine.heard_until > 2 * patience:
+                engine.asleep_until = arrival + patience
+            engine.heard_until = max(engine.heard_until, arrival)
 
     def overhear(self, episode: Episode, record: Record) -> None:
         """Is given each message on the alerts topic, to find any that a former owner has published too late."""
@@ -234,7 +246,6 @@ class EngineLoop:
         """One pass. Also notes how long it is until the next is due."""
         topic, now = self._context.kafka.output, wall_clock()
         engines = [owned.engine for owned in self.owned.values() if owned.restored]
-        self._allow_for_hold_up(engines, now)
         forecasts = issue(engines, now, throttle=throttle)
         records = (
             [Outgoing(topic, value, key) for key, value in forecasts.encode(MAX_RECORD_BYTES)] if forecasts else []
@@ -245,18 +256,6 @@ class EngineLoop:
         waits += [NEWS_SECONDS for engine in engines if engine.alerts.has_news]
         self._patience = max(min([*waits, POLL_SECONDS]), 0)
         return forecasts, records
-
-    def _allow_for_hold_up(self, engines: list[Engine], now: int) -> None:
-        """After a stall or an outage, what waited meanwhile is read before anything is taken for silence.
-
-        Only an Engine that was awake at the last pass is put to sleep, so one that is always slow still wakes.
-        """
-        patience = self._context.kafka.session_timeout
-        if now - self._passed_at > patience:
-            for engine in engines:
-                if engine.asleep_until <= self._passed_at:
-                    engine.asleep_until = now + patience
-        self._passed_at = now
 
     def _as_fhir(self, message: bytes) -> list[bytes]:
         bundles = fhir_bundles(msgspec.json.decode(message), self._context.settings, FHIR_ENTRIES)
