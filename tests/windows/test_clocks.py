@@ -169,7 +169,8 @@ def test_older_readings_mixed_into_a_live_feed_change_neither_windows_nor_origin
         )
         assert [one | ignored for one in found] == to_rounding([one | ignored for one in expected])
         assert window(mixed.engine, entity) == window(alone.engine, entity)
-    assert remembers or list(map(vars, mixed.news)) == to_rounding(list(map(vars, alone.news)))
+    live = [one for one in map(vars, mixed.news) if not one.get("historic")]  # old readings raise only historic alerts
+    assert remembers or live == to_rounding(list(map(vars, alone.news)))
     assert not mixed.rejected
     assert mixed.archived > 500
 
