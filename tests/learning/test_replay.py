@@ -51,6 +51,13 @@ def test_a_stay_leaves_the_replay_store_within_ninety_days_of_its_close_by_defau
     assert key_of("closed") not in pipeline.learner.replay.rows()["entity"]
 
 
+def test_an_open_stay_is_kept_between_its_readings_however_briefly_closed_ones_are():
+    pipeline = Pipeline(make_settings(learning=NO_RUNS | {"keep_closed": "1m"}))
+    play(pipeline, stay("open", range(5)) + stay("closed", range(5)) + event(5, "closed", close=True))
+    pipeline.feed([], micros(7))
+    assert (stored(pipeline.learner, "open"), stored(pipeline.learner, "closed")) == (5, 0)
+
+
 def test_a_full_store_keeps_the_closes_by_which_stays_under_one_name_lapse():
     settings = make_settings("1h", ["1h"], learning={"replay_readings": 1000, "keep_closed": "30d"})
     store = ReplayStore(settings, Variables({}, 1, ["x"]))

@@ -1,14 +1,16 @@
-"""Deployments that publish to the same topics, on a real broker."""
+"""What a running service keeps, and what its audit gives."""
 
 import json
 from datetime import UTC, datetime
 
 from deployment import eventually
-from helpers import WARD_TOML, record
-from offbeat.base.arrays import FOREVER
+from helpers import WARD_TOML, offbeat, record
+from offbeat.base.arrays import FOREVER, key_of
+from offbeat.learning import state
 from offbeat.service import audit
-from offbeat.service.erasures import Erased
+from offbeat.service.erasures import Erased, read_secrets
 from offbeat.service.topics import ensure_topics
+from offbeat_connectors.log import chunks
 from offbeat_connectors.log.interface import Outgoing, Topic
 
 
@@ -47,3 +49,23 @@ def test_an_audit_gives_only_what_its_own_deployment_published(deployment):
     assert audited(first) == ([forecast, b"junk"], forecast)
     assert audited(second) == ([], None)
     assert audited(upgraded) == ([unsigned], unsigned)
+
+
+def test_a_closed_stay_lapses_from_every_snapshot_of_the_learner_with_no_more_traffic(alone):
+    alone.configure(f'{WARD_TOML}[learning]\nkeep_closed = "1s"\n', learning=True)
+    worker = alone.start()
+    readings = [record(hour, 80, entity=name) for name in ("closed", "open") for hour in range(5)]
+    assert worker.post(b"\n".join(readings)).json()["accepted"] == 10
+    secrets = alone.on_cluster(lambda cluster: read_secrets(cluster, alone.settings))
+
+    def keys_in_snapshots():
+        joiner = chunks.Joiner()
+        wholes = (joiner.add(one.offset, one.value) for one in alone.read(alone.kafka.own("learner-snapshots")))
+        learners = (state.load(data, alone.settings, secrets) for _, data in filter(None, wholes))
+        return [set(learner.replay.rows()["entity"].tolist()) for learner in learners]
+
+    eventually(lambda: worker.metric("replay_readings") == 10, "the replay store")
+    assert offbeat(alone, "erase", "stranger").returncode == 0  # which has the Learner take snapshots
+    assert keys_in_snapshots()[-1] == {key_of("closed"), key_of("open")}
+    worker.post(record(5, None, None, "closed", close=True))
+    eventually(lambda: keys_in_snapshots() == [{key_of("open")}] * 2, "the stay to lapse", 120)

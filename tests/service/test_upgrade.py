@@ -44,7 +44,8 @@ def test_windows_alerts_model_and_replay_store_are_whole(request, tmp_path, fold
     else:
         (tmp_path / "state").mkdir()
         shutil.copy(folder / "offbeat.sqlite", tmp_path / "state")
-    worker, entities = deployment.start(), sorted({row[0] for row in facts["readings"]})
+    worker = deployment.start(environment={"OFFBEAT_LEARNING__KEEP_CLOSED": "3650d"})  # the samples grow older
+    entities = sorted({row[0] for row in facts["readings"]})
     eventually(lambda: worker.metric("replay_readings") == len(facts["readings"]), "the replay store", 60)
     shown = [worker.get("/api/entity", entity=entity).json() for entity in entities]
     held = [

@@ -24,6 +24,7 @@ class ReplayStore:
         self._limit = settings.learning.replay_readings
         self._keep_closed = settings.learning.keep_closed
         self._lookback = settings.forecast.lookback
+        self._idle_limit = settings.forecast.idle_limit
         self._together = settings.entities_inform_others
         self._variables = variables
         self._parts: list[Records] = [np.empty(0, LOGGED)]
@@ -60,7 +61,7 @@ class ReplayStore:
         return np.array([np.isin(linked, stored).any() for linked in names], bool)
 
     def expire(self, now: int) -> Ints | None:
-        """Drops the stays of which nothing has arrived for `learning.keep_closed`.
+        """Drops the stays that ended `learning.keep_closed` ago.
 
         Returns the keys of the entities of which nothing is left, or None if nothing was dropped.
         """
@@ -76,8 +77,10 @@ class ReplayStore:
         oldest_kept = (self._sweep + 1) * period - self._keep_closed
         if not (rows["arrival"] < oldest_kept).any():
             return None
-        heard = pl.DataFrame({"stay": _stays(rows), "arrival": rows["arrival"]}).select(pl.max("arrival").over("stay"))
-        lapsed = heard.to_series().to_numpy() < oldest_kept
+        stays = pl.DataFrame({"stay": _stays(rows), "arrival": rows["arrival"], "closed": rows["action"] == CLOSE})
+        # A stay's close may have been lost with some evidence. Its Engine has still forgotten it after so long.
+        ended = pl.max("arrival") + pl.when(pl.any("closed")).then(0).otherwise(self._idle_limit)
+        lapsed = stays.select(ended.over("stay")).to_series().to_numpy() < oldest_kept
         if not lapsed.any():
             return None
         self._hold(rows.compress(~lapsed))
