@@ -355,6 +355,17 @@ def test_derived_values_closed_windows_and_alerts_follow_a_change_of_what_is_val
         assert max(window(engine, name).values()) == 74
 
 
+def test_long_memory_loses_only_the_readings_that_changed_settings_refuse():
+    settings = make_settings(variables={"HR": {"missing": [75.5]}}).without_learning()
+    engine, clean = Engine(make_settings().without_learning()), Engine(settings)
+    for one in (engine, clean):
+        send(one, [record(hour, 75.5 if hour == 30 else 70 + hour % 7) for hour in range(100)], 99)
+    found, expected = (one.windows(np.array([0])).memory for one in (restarted(engine, settings), clean))
+    assert found["first"] == micros(0)
+    assert found["weight"] == pytest.approx(expected["weight"], rel=1e-3)
+    assert found["total"] == pytest.approx(expected["total"], rel=1e-3)
+
+
 def test_a_merge_only_appends_to_windows_so_its_cost_is_in_proportion_to_them(monkeypatch):
     def appending(store, changes):
         cells = changes.compress(changes["action"] == SET)[["slot", "time", "variable"]].tolist()

@@ -1,5 +1,6 @@
 """How today's settings differ from those that a snapshot was made under, and what that outdates."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,10 @@ def with_derived(settings: Settings, variables: Collection[str]) -> set[str]:
     return found
 
 
+def _kind(terms: Mapping[str, Any], variable: str) -> str:
+    return str(json.loads(terms.get(f"variables.{variable}", "{}")).get("kind", "level"))
+
+
 class Revision:
     def __init__(self, settings: Settings, terms: Mapping[str, Any], derivations: Mapping[str, str]) -> None:
         """`terms` and `derivations` are what `terms_of` and `derivations_of` gave then."""
@@ -51,10 +56,17 @@ class Revision:
         self.derivations_changed = derivations != derivations_of(settings)
         variables = [key.removeprefix("variables.") for key in self.changed if key.startswith("variables.")]
         self._outdated = with_derived(settings, variables)
+        derived = {*derivations, *derivations_of(settings)}
+        other_kind = {name for name in variables if _kind(terms, name) != _kind(today, name)}
+        self._redefined = self._outdated & (derived | other_kind)
 
     def outdates(self, variables: Sequence[str]) -> Flags:
         """Marks the variables whose settings have changed, or whose inputs' have."""
         return np.array([name in self._outdated for name in variables], bool)
+
+    def redefines(self, variables: Sequence[str]) -> Flags:
+        """Marks those of the outdated variables whose old values cannot simply be checked again."""
+        return np.array([name in self._redefined for name in variables], bool)
 
     def accepts(self, readings: Records, variables: Sequence[str]) -> Flags:
         """Marks the readings that Intake would accept today. They are in their variables' units already."""

@@ -75,11 +75,15 @@ class Memory(Part):
         return lambda: arrays
 
     def load(self, stored: Stored) -> None:
-        if self.stores.settings.forecast.remembered:
-            memory = self.stores.store.memory
-            outdated = stored.revision.outdates(self.stores.variables.names)
-            memory.load(stored.arrays["memory"], stored.arrays["memory_counts"])
-            memory.renumber(np.where(outdated, -1, np.arange(len(outdated))))
+        if not self.stores.settings.forecast.remembered:
+            return
+        memory = self.stores.store.memory
+        names = self.stores.variables.names
+        revision = stored.revision
+        memory.load(stored.arrays["memory"], stored.arrays["memory_counts"])
+        if revision.changed:
+            memory.renumber(np.where(revision.redefines(names), -1, np.arange(len(names))))
+            memory.recheck(np.flatnonzero(revision.outdates(names)), lambda cells: revision.accepts(cells, names))
 
     def convert(self, rows: Records, factors: Floats, offsets: Floats) -> Records:
         for place in np.unique(rows["variable"], return_index=True)[1]:
