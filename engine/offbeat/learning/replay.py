@@ -79,7 +79,7 @@ class ReplayStore:
             return None
         stays = pl.DataFrame({"stay": _stays(rows), "arrival": rows["arrival"], "closed": rows["action"] == CLOSE})
         # A stay's close may have been lost with some evidence. Its Engine has still forgotten it after so long.
-        ended = pl.max("arrival") + pl.when(pl.any("closed")).then(0).otherwise(self._idle_limit)
+        ended = pl.max("arrival") + pl.when(pl.col("closed").any()).then(0).otherwise(self._idle_limit)
         lapsed = stays.select(ended.over("stay")).to_series().to_numpy() < oldest_kept
         if not lapsed.any():
             return None
