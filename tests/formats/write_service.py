@@ -47,9 +47,14 @@ def run(deployment):
     return facts
 
 
-async def contents(log):
+def group_of(folder):
+    """Returns a fixture's name on Kafka. Each has its own, so that one broker can hold them all."""
+    return "old" if folder.name == "service-1" else folder.name
+
+
+async def contents(log, group):
     partitions = [
-        part for topic in await log.topics() if topic.startswith("old") for part in await log.partitions(topic)
+        part for topic in await log.topics() if topic.startswith(group) for part in await log.partitions(topic)
     ]
     bounds = []
     async with log.consumer() as reader:
@@ -57,7 +62,7 @@ async def contents(log):
     for part in partitions:
         records = [(one.key, one.value, one.headers) async for one in log.read_all(part)]
         bounds.append((*part, first[part], records))
-    marks = await log.committed("old", await log.partitions("old-in"))
+    marks = await log.committed(group, await log.partitions(f"{group}-in"))
     return {"partitions": bounds, "marks": [(*part, *mark) for part, mark in marks.items()]}
 
 
@@ -68,8 +73,9 @@ def main(folder):
         facts = {"embedded": run(Deployment(None, "offbeat", Path(scratch) / "alone"))}
         with closing(sqlite3.connect(Path(scratch) / "alone" / "state" / "offbeat.sqlite")) as database:
             database.execute("VACUUM INTO ?", [str(folder / "offbeat.sqlite")])
-        facts["kafka"] = run(deployment := Deployment(broker.bootstrap, "old", Path(scratch)))
-        (folder / "topics.msgpack").write_bytes(msgspec.msgpack.encode(deployment.on_cluster(contents)))
+        facts["kafka"] = run(deployment := Deployment(broker.bootstrap, group_of(folder), Path(scratch)))
+        topics = deployment.on_cluster(lambda log: contents(log, group_of(folder)))
+        (folder / "topics.msgpack").write_bytes(msgspec.msgpack.encode(topics))
     (folder / "facts.json").write_text(json.dumps(facts) + "\n")
 
 

@@ -19,7 +19,7 @@ from offbeat.engine.issuing import forecasts_of, issue
 from offbeat.engine.sharing import shared_readings
 from offbeat.engine.state import EntityState
 from offbeat.engine.stores import Stores
-from offbeat.engine.writing import REJECTED, Applied, Writer
+from offbeat.engine.writing import Applied, Writer
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.forecasting.forecasts import Forecasts
 from offbeat.intake.journal import COPY, ENTRIES, WINDOW, JournalBatch
@@ -30,7 +30,7 @@ from offbeat.windows.clocks import ROW
 from offbeat.windows.grid import Grid
 from offbeat_connectors.readings import CLOSE, MERGE
 
-__all__ = ["REJECTED", "Applied", "Engine"]
+__all__ = ["Applied", "Engine"]
 
 RECONCILED = frozenset({"unit", "revision", "channel", "authority", "visit"})
 
