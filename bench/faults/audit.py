@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from faults.pages import CLOSE, ERASURE, MERGE, REOPEN, WINDOW, Entry, audit_pages, micros
+from faults.pages import CLOSE, ERASURE, MERGE, REOPEN, TEMPORARY, WINDOW, Entry, audit_pages, micros
 from offbeat.base.arrays import key_of, offsets
 from offbeat.forecasting.forecaster import Forecaster
 from offbeat.windows.grid import CELL, Windows
@@ -25,7 +25,6 @@ ROW_BITS = 20  # a row's number is its record's offset, then its place in the re
 TOLERANCE = 1e-4  # of a forecast's largest number. float32 sums differ in their last digits with the batch.
 STALE = "stale"  # the variable of readings that are sent after a close, which the Engine must reject
 ARCHIVED = "archived"  # and of those far older than the look-back, which it must accept and keep out of windows
-TEMPORARY = "-unknown"  # ends the name under which a stay goes until it is merged
 GAPS_PER_LOOKBACK = 8  # after a longer gap than the look-back over this, a time may be held until the next bears it out
 
 

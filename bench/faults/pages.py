@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from itertools import pairwise
 from math import inf
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 READING, RETRACTION, CLOSE, REOPEN, MERGE, _, WINDOW, ERASURE = range(8)  # a journal row's actions, then an erasure
 SECOND = 10**6
+TEMPORARY = "-unknown"  # ends the name under which a stay goes until it is merged
 VARIABLE, BELOW, WORSE_BY = "MAP", 65, 6
 HOLD = 900 * SECOND  # a quarter of `within`
 SILENT_FOR = 10 * SECOND
@@ -86,7 +87,8 @@ def audit_pages(
     for entity in journals.keys() | {entity for entity, _ in alerts}:
         entries = journals.get(entity, [])
         low, quiet = (list(alerts[entity, rule].values()) for rule in RULES)
-        gaps = list(_silences(entries, lookback))
+        brought = {entry.time for entry in journals.get(entity + TEMPORARY, ()) if entry.action == READING}
+        gaps = list(_silences(entries, lookback, brought))
         found += _of_ends(low + quiet, entries, lookback)
         found += _invented_silences(quiet, gaps)
         if entity not in erased:  # or else its alerts need not be delivered
@@ -210,8 +212,11 @@ def _unannounced(entity: str, crossings: list[Entry], entries: list[Entry], aler
             yield "escalations_unannounced", (entity, crossing, told)
 
 
-def _silences(entries: list[Entry], lookback: int) -> Iterator[Silence]:
-    """Only a recent reading at a new time breaks a silence, or a window that a merge or a reopening brings."""
+def _silences(entries: list[Entry], lookback: int, brought: Collection[int] = ()) -> Iterator[Silence]:
+    """Only a recent reading at a new time breaks a silence, or a window that a merge or a reopening brings.
+
+    `brought` are the times of the readings in a merged window. Those of a closed one come back when it is reopened.
+    """
     heard, times, moved = None, set(), False
     for entry in entries:
         ends_stay = entry.action in ENDED_BY.values()
@@ -221,10 +226,11 @@ def _silences(entries: list[Entry], lookback: int) -> Iterator[Silence]:
         if heard is not None and (ends_stay or is_new):
             yield Silence(heard, moved, entry)
         if ends_stay:
-            heard, times = None, set()
+            heard = None
+            times = times if entry.action == CLOSE else set()
         elif is_new:
             heard = max(heard or 0, entry.arrival)
-            times.add(entry.time)
+            times.update(brought if entry.action == WINDOW else [entry.time] if is_read else [])
             moved = brings
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from faults.audit import ARCHIVED, GAPS_PER_LOOKBACK, STALE, TEMPORARY
+from faults.audit import ARCHIVED, GAPS_PER_LOOKBACK, STALE
+from faults.pages import TEMPORARY
 from offbeat import Settings
 from offbeat.base.durations import DAY
 from offbeat.windows.thinning import thinning_period
