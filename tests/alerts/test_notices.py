@@ -420,7 +420,7 @@ def test_an_engine_that_is_behind_its_journal_goes_by_the_time_that_it_has_reach
     assert one.send(15) == ["opened"]
 
 
-@pytest.mark.parametrize(("live", "notice"), [(38, "worse"), (62, "crossed")])
+@pytest.mark.parametrize(("live", "notice"), [(30, "worse"), (38, "crossed"), (62, "crossed")])
 def test_a_late_crossing_does_not_hide_a_live_one(ward, live, notice):
     one = ward()
     one.follow(CALM, 20)

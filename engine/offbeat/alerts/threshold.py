@@ -175,13 +175,17 @@ class ThresholdWatch(Watch, kw_only=True):
         side = self.rule.side
         if alert is None:
             return Event.CROSSING
+        deeper = self.announced is not None and side * (revision.level - self.announced) > self.step
         if late and self.announced is not None:
-            return Event.WORSENING if side * (revision.level - self.announced) > self.step else None
+            return Event.WORSENING if deeper else None
+        silenced = alert.silenced_until is not None and now < alert.silenced_until
+        anew = revision.taken > self.last_crossed
+        if anew and self.state is State.RECOVERING and not (deeper or silenced):
+            return Event.CROSSING
         if alert.worse_at is not None and side * (revision.level - alert.worse_at) > 0:
             return Event.WORSENING
-        if revision.taken <= self.last_crossed:
+        if not anew:
             return None
-        silenced = alert.silenced_until is not None and now < alert.silenced_until
         return Event.SILENCED_CROSSING if silenced else Event.CROSSING
 
     def _clear_step(self, level: float) -> float:
