@@ -5,11 +5,12 @@ import json
 import os
 import re
 import signal
+import time
 
 import polars as pl
 
 from deployment import as_table, eventually
-from helpers import WARD_TOML, assert_same_forecasts, at, frame, offbeat, record
+from helpers import WARD_TOML, assert_same_forecasts, at, frame, micros, offbeat, record
 from offbeat import Pipeline, TrainedModel
 from offbeat.backtest.running import run_backtest
 from offbeat.demo import ward
@@ -97,15 +98,20 @@ def test_an_archive_beside_live_data_leaves_the_window_and_its_alert_alone_throu
         told = [json.loads(found.value) for found in deployment.read(deployment.kafka.alerts_topic)]
         return [(one["state"], one["cause"], one["value"]) for one in told if one.get("rule")]
 
+    began = int(time.time() - micros(0) / 1e6) // 3600 - 18  # in hours, so that the readings are within the look-back
+
     def read(first, values):
-        deployment.send([record(hour, value, "MAP") for hour, value in enumerate(values, first)], partition=0)
-        origin = at(first + len(values) - 1).strftime("%Y-%m-%dT%H:%M:%SZ")
+        sent = [record(began + step / 2, value, "MAP") for step, value in enumerate(values, first)]
+        deployment.send(sent, partition=0)
+        origin = at(began + (first + len(values) - 1) / 2).strftime("%Y-%m-%dT%H:%M:%SZ")
         return eventually(lambda: (last := deployment.latest().get("a", {})).get("origin") == origin and last, origin)
 
-    read(0, [82, 50, *[82] * 30])
+    read(0, [82, 50])
+    read(2, [82] * 30)
     eventually(lambda: len(alerts()) == 2, "an alert to open and end")
     read(32, [45])
-    frame([("a", hour, "MAP", 90 + hour % 5) for hour in range(-700, -400)]).write_parquet(tmp_path / "old.parquet")
+    archive = [("a", began + hour, "MAP", 90 + hour % 5) for hour in range(-700, -400)]
+    frame(archive).write_parquet(tmp_path / "old.parquet")
     assert offbeat(deployment, "publish", tmp_path / "old.parquet").returncode == 0
     eventually(lambda: worker.metric("archived_total") == 300, "the archive to be counted")
     eventually(lambda: worker.metric("replay_readings") == 333, "it to reach training")
@@ -116,7 +122,7 @@ def test_an_archive_beside_live_data_leaves_the_window_and_its_alert_alone_throu
     worker = deployment.start()
     assert [(one["cause"], one["value"]) for one in read(33, [44])["alerts"]] == [("reading", 44)]
     assert worker.stop() == 0
-    assert alerts() == [("open", "reading", 50), ("ended", "reading", 50), ("open", "reading", 45)]
+    assert alerts() == [("open", "reading", 50), ("ended", "reading", 82), ("open", "reading", 45)]
     origins = [json.loads(found.value)["origin"] for found in deployment.read(deployment.kafka.output)]
     assert origins == sorted(origins)
 
