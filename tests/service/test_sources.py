@@ -96,7 +96,7 @@ def test_posted_readings_and_open_alerts_survive_sigkill(alone, tmp_path):
     assert (reply.status_code, reply.json()["accepted"], reply.json()["rejected"]) == (200, 1, {"bad_value": 1})
     assert [worker.post(*given).status_code for given in ([b"{"], [b" " * 300_000])] == [422, 413]
     assert worker.post(b"", source="other").status_code == 404
-    eventually(lambda: worker.metric("alerts_open", rule="low"), "the alert")
+    eventually(lambda: worker.get("/api/alerts").json()["historic"], "the alert")  # as its reading is old
     assert worker.post((HEAD + obx()).encode(), source="monitors").json()["accepted"] == 1
     worker.process.send_signal(signal.SIGKILL)
 
