@@ -166,7 +166,8 @@ class _Message(Segments):
         return _Order(*identities[0], identities, visit, *about, self.location(), revision, {})
 
     def _result(self, segment: Segment, order: _Order) -> Row:
-        fields, get = _DESCRIBING(segment), self.marks.get
+        fields = _DESCRIBING(segment)
+        get = self.marks.get
         describe = _remembered_measure if sum(map(len, fields)) < 1000 else _measure
         own = describe(fields, order.code, order.fluid, self.marks, self.dialect)
         if (observed := get(segment[14])) not in NO_VALUE:
@@ -193,6 +194,7 @@ class _Message(Segments):
         elif value == '""':  # HL7's way to erase
             action = RETRACT
         reading, unit = (value, own.unit) if action == SET else (None, None)
-        time, revision = self.time(observed, order.observed), order.revision + (corrects or action == RETRACT)
+        time = self.time(observed, order.observed)
+        revision = order.revision + (corrects or action == RETRACT)
         notes = revision, own.channel, order.authority, None, order.location, order.visit
         return Row(order.entity, time, own.variable, reading, unit, action, None, *notes)

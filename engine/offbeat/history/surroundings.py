@@ -38,7 +38,10 @@ class Surroundings:
         self, settings: Settings, table: EntityTable, variables: Variables, lives: Lives, ahead: Records
     ) -> None:
         """`ahead` are LOGGED, in order of arrival."""
-        self.settings, self.table, self._variables, self.lives = settings, table, variables, lives
+        self.settings = settings
+        self.table = table
+        self._variables = variables
+        self.lives = lives
         rows = np.zeros(len(ahead), AHEAD)
         rows["time"], rows["variable"], rows["known"] = ahead["time"], ahead["variable"], ahead["time"] + ahead["delay"]
         rows["value"], order = (
